@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: serve test lock
+
+serve: $(READY)
+	$(BIN)/transom serve $(ARGS)
+
+test: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n auto
+
+$(READY): pyproject.toml requirements.lock requirements-dev.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q uv
+	$(BIN)/uv pip install -q -p .venv -r requirements-dev.lock -e .
+	touch $@
+
+lock:
+	$(BIN)/uv pip compile -q --universal --no-header --no-annotate pyproject.toml -o requirements.lock
+	$(BIN)/uv pip compile -q --universal --no-header --no-annotate pyproject.toml --group dev -c requirements.lock -o requirements-dev.lock
+
+# Each suite with needs of its own keeps its target beside it.
+include $(wildcard tests/*/targets.mk bench/targets.mk)

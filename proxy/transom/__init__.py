@@ -1,0 +1,1 @@
+"""Transom: a reverse proxy that gives any client an endless conversation."""

@@ -1,0 +1,1 @@
+"""Pure: histories, their canonical form, the steps taken on them, and search."""

@@ -1,0 +1,1 @@
+"""Calling model servers, and reading what they say of themselves."""

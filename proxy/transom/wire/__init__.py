@@ -1,0 +1,1 @@
+"""The three APIs: JSON to items, edits to JSON, and rounds to one reply."""
