@@ -1,0 +1,111 @@
+"""For each API: what of a request litellm may see, and how its answers go on the wire."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from transom.errors import Problem, invalid
+
+Json = dict[str, Any]
+
+# litellm runs these tools itself, on hosts and models that the tool's own fields name.
+TOOLS_RUN_BY_LITELLM = ("advisor", "file_search", "mcp")
+
+ANTHROPIC_ERROR_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+
+
+@dataclass(frozen=True)
+class Api:
+    function: str
+    parameters: str
+    """All that is passed on. Any other name could be one of litellm's own arguments."""
+    required: tuple[str, ...]
+    error: Callable[[Problem], Json]
+    error_event: Callable[[Problem], Json]
+    end: bytes = b""
+
+    def arguments(self, request: Json) -> Json:
+        arguments = {name: request[name] for name in self.parameters.split() if request.get(name) is not None}
+        for name in self.required:
+            if name not in arguments:
+                raise invalid(f"The request has no `{name}`.", name)
+        match arguments.get("tools", []):
+            case list(tools) if all(isinstance(tool, dict) for tool in tools):
+                for kind in (str(tool.get("type")) for tool in tools):
+                    if kind.startswith(TOOLS_RUN_BY_LITELLM):
+                        raise invalid(f"A translated route cannot run a hosted `{kind}`.", "tools")
+            case _:
+                raise invalid("`tools` must be a list of objects.", "tools")
+        return arguments
+
+
+def encode(value: Any) -> bytes:
+    if not isinstance(value, dict):
+        value = value.model_dump(mode="json", exclude_none=True, by_alias=True, warnings=False)
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def event(value: Any) -> bytes:
+    """litellm's streams hold objects, or for Messages bytes that are events already."""
+    if isinstance(value, bytes):
+        return value
+    kind = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+    name = f"event: {getattr(kind, 'value', kind)}\n".encode() if kind else b""
+    return name + b"data: " + encode(value) + b"\n\n"
+
+
+def _openai_error(problem: Problem) -> Json:
+    kind = "invalid_request_error" if problem.status < 500 else "server_error"
+    return {"error": {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}}
+
+
+def _responses_error_event(problem: Problem) -> Json:
+    error = _openai_error(problem)
+    return {**error, **error["error"], "type": "error"}
+
+
+def _anthropic_error(problem: Problem) -> Json:
+    kind = ANTHROPIC_ERROR_TYPES.get(problem.status, "invalid_request_error" if problem.status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": problem.message}}
+
+
+CHAT = Api(
+    "acompletion",
+    "messages stream stream_options tools tool_choice parallel_tool_calls functions function_call max_tokens "
+    "max_completion_tokens temperature top_p top_k n stop seed frequency_penalty presence_penalty logit_bias logprobs "
+    "top_logprobs response_format reasoning_effort thinking verbosity modalities audio prediction web_search_options "
+    "service_tier store user safety_identifier prompt_cache_key prompt_cache_retention",
+    ("messages",),
+    _openai_error,
+    _openai_error,
+    end=b"data: [DONE]\n\n",
+)
+RESPONSES = Api(
+    "aresponses",
+    "input instructions stream tools tool_choice parallel_tool_calls max_output_tokens max_tool_calls temperature "
+    "top_p top_logprobs text reasoning include truncation previous_response_id context_management service_tier store "
+    "user safety_identifier prompt_cache_key prompt_cache_retention",
+    ("input",),
+    _openai_error,
+    _responses_error_event,
+)
+MESSAGES = Api(
+    "anthropic_messages",
+    "messages system stream tools tool_choice max_tokens temperature top_p top_k stop_sequences thinking "
+    "output_config output_format cache_control context_management service_tier",
+    ("messages", "max_tokens"),
+    _anthropic_error,
+    _anthropic_error,
+)
+
+APIS = {"/chat/completions": CHAT, "/responses": RESPONSES, "/messages": MESSAGES}
