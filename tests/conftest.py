@@ -1,0 +1,66 @@
+"""Fixtures over the harness; its docstring shows them in use."""
+
+from contextlib import ExitStack
+
+import pytest
+
+pytest.register_assert_rewrite("tests.harness")
+
+from tests.harness import APIS, Conversation, Proxy, Server  # noqa: E402
+
+
+@pytest.fixture(params=APIS)
+def api(request):
+    return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def stream(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_proxy(server, tmp_path_factory):
+    with Proxy(server.url, tmp_path_factory.mktemp("proxy")) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def proxy(shared_proxy):
+    """The process that tests share. It may be restarted. What it logs is shown with a failure, and is no traceback."""
+    seen = len(shared_proxy.log)
+    yield shared_proxy
+    logged = shared_proxy.log[seen:]
+    print(logged[-6000:])
+    assert "Traceback" not in logged
+
+
+@pytest.fixture
+def launch(server, tmp_path_factory):
+    """Starts a process for this test alone: launch(config=None, args=(), env=None)."""
+    with ExitStack() as stack:
+        yield lambda *args, **kwargs: stack.enter_context(
+            Proxy(server.url, tmp_path_factory.mktemp("proxy"), *args, **kwargs)
+        )
+
+
+@pytest.fixture
+def start(request, server):
+    """Starts a conversation as a new tenant, or as the tenant of `model`. The rest goes to Conversation.
+
+    The scripted model enforces the profile's context window, unless `window` gives its real one.
+    """
+
+    def start(profile, api="chat", stream=False, *, proxy=None, model=None, window=None, rules=(), scale=1, **rest):
+        proxy = proxy or request.getfixturevalue("proxy")
+        model = model or server.model(window or profile.settings.get("context_window"), rules, scale=scale)
+        return Conversation(proxy.url, model, profile.name, api, stream, **rest)
+
+    yield start
+    server.models.clear()

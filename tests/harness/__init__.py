@@ -1,0 +1,51 @@
+"""Black-box test rig: real SDK client -> real `transom serve` process -> scripted upstream.
+
+    SMALL = profile(context_window=4000)     # at module level: a [models] table of the shared proxy
+
+    def test_example(start, api, stream):    # `api` and `stream` parametrise; see conftest.py
+        talk = start(SMALL, api, stream, tools=["read"])      # a tenant and a scripted model of its own
+        talk.model.queue(calls("get_context_remaining"), Reply("Hello."))
+        turn = talk.say("Hi")                # turn.text, .calls, .events, .window, .left, .requests
+        assert "tokens left" in turn.requests[1].last.text
+        check_promises(talk)                 # P1 to P4
+
+For a process of your own (other config, kill -9) use the `launch` fixture: `start(..., proxy=launch(config))`.
+For other clients, `server.model(...)` gives a scripted model, reached with `model.key` as the API key.
+"""
+
+from .checks import check_fits, check_invisible, check_prefix, check_promises, check_task
+from .client import Conversation, Turn
+from .proxy import Profile, Proxy, free_port, profile
+from .reading import APIS, Message, Request, count, read
+from .rendering import parse_sse, sse
+from .script import Call, Error, Raw, Reply, calls, words
+from .upstream import Model, Server
+
+__all__ = [
+    "APIS",
+    "Call",
+    "Conversation",
+    "Error",
+    "Message",
+    "Model",
+    "Profile",
+    "Proxy",
+    "Raw",
+    "Reply",
+    "Request",
+    "Server",
+    "Turn",
+    "calls",
+    "check_fits",
+    "check_invisible",
+    "check_prefix",
+    "check_promises",
+    "check_task",
+    "count",
+    "free_port",
+    "parse_sse",
+    "profile",
+    "read",
+    "sse",
+    "words",
+]

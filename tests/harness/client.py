@@ -1,0 +1,197 @@
+"""A conversation held through the official SDKs, with its history kept as real clients keep it."""
+
+import copy
+import json
+from dataclasses import dataclass
+
+import anthropic
+import httpx2
+import openai
+
+from .reading import read
+from .rendering import parse_sse
+from .script import Call
+
+FINISHES = {"tool_calls": "calls", "tool_use": "calls", "end_turn": "stop", "max_tokens": "length"}
+SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
+
+
+@dataclass
+class Turn:
+    """One request by the client, and all that came of it."""
+
+    sent: object  # the client's own Request
+    requests: list  # what the upstream got for it
+    response: httpx2.Response
+    body: dict  # the reply, as the SDK assembled it
+    items: list  # what it adds to the history
+    text: str
+    calls: list[Call]
+    reasoning: str | None
+    finish: str  # stop, calls or length
+
+    @property
+    def headers(self):
+        return self.response.headers
+
+    @property
+    def events(self):
+        return set(self.headers.get("x-transom-events", "").replace(",", " ").split())
+
+    @property
+    def window(self):
+        return int(self.headers["x-transom-window"])
+
+    @property
+    def left(self):
+        left = self.headers["x-transom-tokens-left"]
+        return left if left == "unknown" else int(left)
+
+    @property
+    def request(self):
+        """The upstream request that was answered last."""
+        return self.requests[-1]
+
+    @property
+    def prompt_tokens(self):
+        names = ("prompt_tokens", "input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+        return sum(self.body["usage"].get(name) or 0 for name in names)
+
+    @property
+    def chunks(self):
+        return parse_sse(self.response.content)
+
+
+class Conversation:
+    """`history` is in the API's own form. `tools` are names, or whole definitions. `fields` join every body."""
+
+    def __init__(self, url, model, name, api, stream=False, system=None, tools=(), headers=None, **fields):
+        self.url, self.model, self.name, self.api, self.stream = url, model, name, api, stream
+        self.system, self.tools, self.headers, self.fields = system, list(tools), headers or {}, fields
+        self.history = [{"role": "system", "content": system}] if system and api == "chat" else []
+        self.turns = []
+
+    def say(self, content, **fields):
+        self.add("user", content)
+        return self.send(**fields)
+
+    def give(self, *outputs, **fields):
+        """Answers the last reply's calls. A single output serves them all."""
+        self.add_results(*outputs)
+        return self.send(**fields)
+
+    def add(self, role, content):
+        self.history.append({"role": role, "content": content})
+
+    def add_results(self, *outputs):
+        made = read(self.api, self.body()).last.calls
+        pairs = list(zip(made, outputs * len(made) if len(outputs) == 1 else outputs, strict=True))
+        assert pairs, "the last reply made no call"
+        if self.api == "chat":
+            self.history += [{"role": "tool", "tool_call_id": call.id, "content": out} for call, out in pairs]
+        elif self.api == "responses":
+            self.history += [{"type": "function_call_output", "call_id": call.id, "output": out} for call, out in pairs]
+        else:
+            self.add("user", [{"type": "tool_result", "tool_use_id": call.id, "content": out} for call, out in pairs])
+
+    def retry(self):
+        """Throws the last reply away and sends its request again."""
+        del self.history[len(self.turns[-1].sent.items) :]
+        return self.send()
+
+    def fork(self, after=None):
+        """An independent copy, as things stood after that turn (default: now). It shares the model and the key."""
+        other = copy.copy(self)
+        other.history = copy.deepcopy(self.history if after is None else after.sent.items + after.items)
+        other.turns, other.headers, other.fields = [], dict(self.headers), dict(self.fields)
+        return other
+
+    def edit(self, old, new):
+        """Replaces a piece of plain text wherever the history has it."""
+        before = json.dumps(self.history, ensure_ascii=False)
+        assert old in before
+        self.history = json.loads(before.replace(old, new))
+
+    def set_system(self, system):
+        self.system = system
+        if self.api == "chat":
+            self.history[0] = {"role": "system", "content": system}
+
+    def body(self, **fields):
+        """The next request's body, for a test that sends it by other means."""
+        body = {"model": self.name, "input" if self.api == "responses" else "messages": list(self.history)}
+        if self.system and self.api != "chat":
+            body["instructions" if self.api == "responses" else "system"] = self.system
+        if self.tools:
+            body["tools"] = [self._tool(tool) if isinstance(tool, str) else tool for tool in self.tools]
+        if self.api == "messages":
+            body["max_tokens"] = 200
+        if self.api == "chat" and self.stream:
+            body["stream_options"] = {"include_usage": True}
+        body |= self.fields | fields
+        if self.api == "responses" and "max_tokens" in body:
+            body["max_output_tokens"] = body.pop("max_tokens")
+        return {key: value for key, value in body.items() if value is not None}
+
+    def send(self, **fields):
+        """Raises the SDK's own error when the reply is one. A field set to None is left out."""
+        body, seen, responses = self.body(**fields), len(self.model.requests), []
+
+        def keep(response):
+            response.read()
+            responses.append(response)
+
+        with httpx2.Client(verify=False, trust_env=False, event_hooks={"response": [keep]}) as http:
+            options = {"api_key": self.model.key, "max_retries": 0, "timeout": 60, "default_headers": self.headers}
+            reply, items, finish = getattr(self, f"_{self.api}")(body, http_client=http, **options)
+        said = read(self.api, {"messages": items, "input": items}).messages
+        turn = Turn(
+            sent=read(self.api, json.loads(responses[0].request.content), raw=responses[0].request.content),
+            requests=self.model.requests[seen:],
+            response=responses[0],
+            body=reply,
+            items=items,
+            text="".join(message.text for message in said),
+            calls=[call for message in said for call in message.calls],
+            reasoning=said[0].reasoning if said else None,
+            finish=FINISHES.get(finish, finish),
+        )
+        self.history += copy.deepcopy(items)
+        self.turns.append(turn)
+        return turn
+
+    def _tool(self, name):
+        if self.api == "messages":
+            return {"name": name, "input_schema": SCHEMA}
+        function = {"name": name, "parameters": SCHEMA}
+        return {"type": "function", **({"function": function} if self.api == "chat" else function)}
+
+    # The body goes as `extra_body`: the SDKs' own walk over a long history would take most of a test's time.
+
+    def _chat(self, body, **options):
+        completions = openai.OpenAI(base_url=f"{self.url}/v1", **options).chat.completions
+        if self.stream:
+            with completions.stream(model=self.name, messages=[], extra_body=body) as stream:
+                reply = stream.until_done().current_completion_snapshot.to_dict(warnings=False)
+        else:
+            reply = completions.create(model=self.name, messages=[], extra_body=body).to_dict()
+        return reply, [reply["choices"][0]["message"]], reply["choices"][0]["finish_reason"]
+
+    def _responses(self, body, **options):
+        responses = openai.OpenAI(base_url=f"{self.url}/v1", **options).responses
+        if self.stream:
+            with responses.stream(model=self.name, input=[], extra_body=body) as stream:
+                reply = list(stream)[-1].response.to_dict(warnings=False)
+        else:
+            reply = responses.create(model=self.name, input=[], extra_body=body).to_dict()
+        done = "calls" if any(item["type"] == "function_call" for item in reply["output"]) else "stop"
+        return reply, reply["output"], {"completed": done, "incomplete": "length"}.get(reply["status"], reply["status"])
+
+    def _messages(self, body, **options):
+        messages = anthropic.Anthropic(base_url=self.url, **options).messages
+        if self.stream:
+            with messages.stream(model=self.name, messages=[], max_tokens=1, extra_body=body) as stream:
+                reply = stream.get_final_message().to_dict(warnings=False)
+        else:
+            reply = messages.create(model=self.name, messages=[], max_tokens=1, extra_body=body).to_dict()
+        return reply, [{"role": "assistant", "content": reply["content"]}], reply["stop_reason"]
