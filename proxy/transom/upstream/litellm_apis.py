@@ -1,27 +1,15 @@
 """For each API: what of a request litellm may see, and how its answers go on the wire."""
 
-import json
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Any
 
 from transom.errors import Problem, invalid
-
-Json = dict[str, Any]
+from transom.upstream import litellm_answers as answers
+from transom.upstream.litellm_answers import Json
+from transom.upstream.litellm_failures import ANTHROPIC_ERROR_TYPES
 
 # litellm runs these tools itself, on hosts and models that the tool's own fields name.
 TOOLS_RUN_BY_LITELLM = ("advisor", "file_search", "mcp")
-
-ANTHROPIC_ERROR_TYPES = {
-    401: "authentication_error",
-    402: "billing_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    504: "timeout_error",
-    529: "overloaded_error",
-}
 
 
 @dataclass(frozen=True)
@@ -32,6 +20,8 @@ class Api:
     required: tuple[str, ...]
     error: Callable[[Problem], Json]
     error_event: Callable[[Problem], Json]
+    whole: Callable[[Json], Json] = dict
+    stream: Callable[[AsyncIterator[Json]], AsyncIterator[Json]] = aiter
     end: bytes = b""
 
     def arguments(self, request: Json) -> Json:
@@ -47,21 +37,6 @@ class Api:
             case _:
                 raise invalid("`tools` must be a list of objects.", "tools")
         return arguments
-
-
-def encode(value: Any) -> bytes:
-    if not isinstance(value, dict):
-        value = value.model_dump(mode="json", exclude_none=True, by_alias=True, warnings=False)
-    return json.dumps(value, separators=(",", ":")).encode()
-
-
-def event(value: Any) -> bytes:
-    """litellm's streams hold objects, or for Messages bytes that are events already."""
-    if isinstance(value, bytes):
-        return value
-    kind = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
-    name = f"event: {getattr(kind, 'value', kind)}\n".encode() if kind else b""
-    return name + b"data: " + encode(value) + b"\n\n"
 
 
 def _openai_error(problem: Problem) -> Json:
@@ -88,6 +63,8 @@ CHAT = Api(
     ("messages",),
     _openai_error,
     _openai_error,
+    whole=answers.completion,
+    stream=answers.completion_chunks,
     end=b"data: [DONE]\n\n",
 )
 RESPONSES = Api(
@@ -98,6 +75,8 @@ RESPONSES = Api(
     ("input",),
     _openai_error,
     _responses_error_event,
+    whole=answers.response,
+    stream=answers.response_events,
 )
 MESSAGES = Api(
     "anthropic_messages",

@@ -13,7 +13,7 @@ ENVIRONMENT = {
     "LITELLM_MODE": "PRODUCTION",  # any other mode reads .env files
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
-    "LITELLM_RUST": "false",  # its native code would not see the guard on links
+    "MAX_IMAGE_URL_DOWNLOAD_SIZE_MB": "0",
 }
 
 # An operator who wants a cloud machine's own identity sets these to "false".
@@ -23,6 +23,8 @@ SETTINGS = {
     "suppress_debug_info": True,
     "disable_hf_tokenizer_download": True,
     "disable_anthropic_gemini_context_caching_transform": True,  # it would create billed caches for each cache marker
+    "disable_token_counter": True,  # it would count each whole request on the event loop
+    "modify_params": True,  # Claude goes on without thinking when a client has not echoed its thinking blocks
     "turn_off_message_logging": True,
     "user_url_validation": True,
 }
@@ -33,13 +35,15 @@ LOGGERS = ("LiteLLM", "LiteLLM Proxy", "LiteLLM Router")
 @functools.cache
 def load() -> ModuleType:
     """Takes seconds the first time, so call it in a thread."""
-    os.environ.update(ENVIRONMENT_DEFAULTS | dict(os.environ) | ENVIRONMENT)
+    os.environ.update(ENVIRONMENT)
+    for variable, default in ENVIRONMENT_DEFAULTS.items():
+        os.environ.setdefault(variable, default)
     litellm = importlib.import_module("litellm")
     for name, value in SETTINGS.items():
         setattr(litellm, name, value)
     for name in LOGGERS:
         logging.getLogger(name).disabled = True
-    # No setting stops every download of a link in a message, but each download passes this check first.
+    # Bedrock's downloads ignore the size limit above, but pass this check first.
     vars(importlib.import_module("litellm.litellm_core_utils.url_utils"))["validate_url"] = _refuse_link
     return litellm
 

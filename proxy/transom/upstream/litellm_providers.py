@@ -1,9 +1,8 @@
-"""How litellm reaches a provider, with whose key, and what the provider said when it refused."""
+"""How litellm reaches a provider, and with whose key."""
 
-import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -22,6 +21,8 @@ CREDENTIAL = re.compile(r"(key|key_id|token|secret|password|credentials)$", re.I
 # litellm reads a key such as "os.environ/NAME" or "oidc/file/PATH" as the place where the real key is.
 KEY_REFERENCES = ("os.environ/", "oidc/")
 
+GOOGLE_CREDENTIALS = ("vertex_credentials", "VERTEXAI_CREDENTIALS", "GOOGLE_APPLICATION_CREDENTIALS")
+
 
 @dataclass(frozen=True)
 class Route:
@@ -33,14 +34,32 @@ class Route:
     chat_only: bool
 
     def arguments(self, litellm: ModuleType, headers: Headers) -> dict[str, Any]:
-        """litellm's own arguments. Of a request, only the client's key can get into them."""
+        """litellm's own arguments. Of a request, only its key and its beta flags can get into them."""
         model = f"{CHAT_ONLY_PROVIDER}/{self.model}" if self.chat_only else self.model
+        provider = model.partition("/")[0]
+        if provider == "vertex_ai":
+            self._require_google_credentials()
         arguments = {"model": model, "timeout": self.timeout, "num_retries": 0, "max_retries": 0, "drop_params": True}
+        if self.chat_only:
+            arguments["use_chat_completions_api"] = True
+        elif "claude" in model and (flags := [value for name, value in headers if name == "anthropic-beta"]):
+            arguments["extra_headers"] = {"anthropic-beta": ",".join(flags)}
         if self.api_base:
-            arguments["api_base"] = _api_base(self.api_base, model.partition("/")[0])
+            arguments["api_base"] = _api_base(self.api_base, provider)
         if key := self.api_key or (self._takes_client_key(litellm) and _client_key(headers)):
             arguments["api_key"] = key
         return arguments | dict(self.options)
+
+    def _require_google_credentials(self) -> None:
+        # Without them litellm's native code asks the metadata server, whatever NO_GCE_CHECK says.
+        named = any(self.options.get(name) or os.environ.get(name) for name in GOOGLE_CREDENTIALS)
+        if not named and os.environ.get("NO_GCE_CHECK") == "true":
+            raise Problem(
+                401,
+                "no_credentials",
+                "Transom has no credentials for Vertex AI. Set vertex_credentials in litellm_options or "
+                "GOOGLE_APPLICATION_CREDENTIALS, or NO_GCE_CHECK=false to use the machine's own identity.",
+            )
 
     def _takes_client_key(self, litellm: ModuleType) -> bool:
         if any(map(CREDENTIAL.search, self.options)):
@@ -62,40 +81,3 @@ def _client_key(headers: Headers) -> str | None:
     sent = dict(headers)
     key = sent.get("x-api-key") or sent.get("authorization", "").partition(" ")[2].strip()
     return None if key.startswith(KEY_REFERENCES) else key
-
-
-def read_failure(error: BaseException, arguments: Mapping[str, Any]) -> Problem:
-    """The provider's own status and words, from under the layers in which litellm wraps them."""
-    causes = list(_causes(error))
-    if own := next((cause for cause in causes if isinstance(cause, Problem)), None):
-        return own
-    cause = next((cause for cause in reversed(causes) if hasattr(cause, "status_code")), error)
-    status = getattr(cause, "status_code", None)
-    code, message = _words(str(getattr(cause, "message", cause)))
-    return Problem(status if status in range(400, 600) else 502, code, _without_keys(message, arguments))
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def _words(text: str) -> tuple[str, str]:
-    try:
-        body, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
-    except ValueError:
-        return "upstream_error", text
-    match body.get("error", body):
-        case {"message": str(message), "code": str(code)} | {"message": str(message), "type": str(code)}:
-            return code, message
-        case {"message": str(message)} | str(message):
-            return "upstream_error", message
-    return "upstream_error", text
-
-
-def _without_keys(text: str, arguments: Mapping[str, Any]) -> str:
-    for name, value in (*arguments.items(), *os.environ.items()):
-        if CREDENTIAL.search(name) and isinstance(value, str) and len(value) >= 8:
-            text = text.replace(value, "[key]")
-    return text

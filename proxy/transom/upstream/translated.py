@@ -3,13 +3,21 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing
 from typing import Any
 
 from transom.errors import Problem, invalid
 from transom.upstream import litellm_library
 from transom.upstream.backend import Body, Headers, Response
-from transom.upstream.litellm_apis import APIS, CHAT, MESSAGES, Api, Json, encode, event
-from transom.upstream.litellm_providers import Route, read_failure
+from transom.upstream.litellm_answers import Json, events, plain
+from transom.upstream.litellm_apis import APIS, CHAT, MESSAGES, Api
+from transom.upstream.litellm_failures import read_failure
+from transom.upstream.litellm_providers import Route
+
+# litellm sends these before the provider has said anything, so an error that follows them can still have its status.
+OPENING_EVENTS = ("message_start", "ping", "response.created", "response.in_progress")
+
+READ_AHEAD = 64
 
 
 class Translated:
@@ -35,9 +43,9 @@ class Translated:
         try:
             arguments = api.arguments(_parse(body)) | self._route.arguments(litellm, headers)
             answer = await getattr(litellm, api.function)(**arguments)
-            if not arguments.get("stream"):
-                return Whole(200, answer)
-            return Stream(api, answer, arguments)
+            if arguments.get("stream"):
+                return await Stream(api, answer, arguments).opened()
+            return Whole(200, api.whole(plain(answer)))
         except Exception as error:  # noqa: BLE001  litellm's errors have no common base
             problem = read_failure(error, arguments)
             return Whole(problem.status, api.error(problem))
@@ -56,10 +64,10 @@ def _parse(body: Body) -> Json:
 class Whole:
     streamed = False
 
-    def __init__(self, status: int, value: Any) -> None:
+    def __init__(self, status: int, value: Json) -> None:
         self.status = status
         self.headers: Headers = [("content-type", "application/json")]
-        self._body = encode(value)
+        self._body = json.dumps(value).encode()
 
     async def chunks(self) -> AsyncIterator[bytes]:
         yield self._body
@@ -69,20 +77,50 @@ class Whole:
 
 
 class Stream:
+    """One task reads litellm's stream and closes it, so that `close` works whoever is waiting for a chunk."""
+
     streamed = True
     status = 200
 
     def __init__(self, api: Api, source: Any, arguments: Json) -> None:
         self.headers: Headers = [("content-type", "text/event-stream")]
-        self._api, self._source, self._arguments = api, source, arguments
+        self._api = api
+        self._opening: list[Json] = []
+        self._queue: asyncio.Queue[Json | Problem | None] = asyncio.Queue(READ_AHEAD)
+        self._reader = asyncio.create_task(self._read(source, arguments))
+
+    async def opened(self) -> "Stream":
+        """Waits for the first output, and raises an error that comes before it."""
+        try:
+            while isinstance(event := await self._queue.get(), dict):
+                self._opening.append(event)
+                if event.get("type") not in OPENING_EVENTS:
+                    return self
+        except asyncio.CancelledError:
+            self.close()
+            raise
+        raise event or Problem(502, "upstream_error", "The upstream's stream ended before any output.")
 
     async def chunks(self) -> AsyncIterator[bytes]:
-        try:
-            async for value in self._source:
-                yield event(value)
-            yield self._api.end
-        except Exception as error:  # noqa: BLE001
-            yield event(self._api.error_event(read_failure(error, self._arguments)))
+        yield b"".join(map(_frame, self._opening))
+        while isinstance(event := await self._queue.get(), dict):
+            yield _frame(event)
+        yield _frame(self._api.error_event(event)) if event else self._api.end
 
     def close(self) -> None:
-        self._closing = asyncio.ensure_future(self._source.aclose())
+        self._reader.cancel()
+
+    async def _read(self, source: Any, arguments: Json) -> None:
+        failure = None
+        try:
+            async with aclosing(source):
+                async for event in self._api.stream(events(source)):
+                    await self._queue.put(event)
+        except Exception as error:  # noqa: BLE001  litellm's errors have no common base
+            failure = read_failure(error, arguments)
+        await self._queue.put(failure)
+
+
+def _frame(event: Json) -> bytes:
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n".encode()
