@@ -1,5 +1,6 @@
 """What the core knows of a message, whichever API carried it."""
 
+import json
 from enum import IntEnum
 
 from msgspec import Struct
@@ -40,5 +41,17 @@ class Item(Struct, frozen=True):
 
     def transcript(self) -> str:
         """All its text, as search indexes it and the model reads it back."""
-        calls = [f"{call.name}({call.arguments})" for call in self.calls]
+        calls = [f"{call.name}({_unescaped(call.arguments)})" for call in self.calls]
         return "\n".join(filter(None, [*(result.text for result in self.results), self.text, *calls]))
+
+
+def _unescaped(arguments: str) -> str:
+    """JSON arguments with each escape as its character, so that a file that was written reads as that file."""
+    if "\\" not in arguments or not arguments.lstrip().startswith("{"):
+        return arguments
+    body = arguments.replace("\\\\", "\\u005c").replace('\\"', '"').replace('"', '\\"')
+    try:
+        text: str = json.loads(f'"{body}"', strict=False)
+    except ValueError:
+        return arguments
+    return text.encode(errors="replace").decode()  # An escape may be half of a surrogate pair.
