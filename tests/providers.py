@@ -10,8 +10,10 @@ import hashlib
 import itertools
 import json
 import struct
+import threading
 import zlib
 from collections import deque
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -422,6 +424,7 @@ ROUTES = {
     "/model/{model}/{action:converse|converse-stream}": BedrockConverse(),
     "/model/{model}/{action:invoke|invoke-with-response-stream}": BedrockInvoke(),
 }
+DISCOVERY = ("/v1/models", "/props", "/api/v0/models", "/api/ps", "/model/info")
 
 
 class Providers:
@@ -429,12 +432,33 @@ class Providers:
         self.numbers = itertools.count(1)
         self.reset()
 
+    @contextmanager
+    def serving(self):
+        loop = asyncio.new_event_loop()
+        runner = web.AppRunner(self.app(), shutdown_timeout=0.1)
+        loop.run_until_complete(runner.setup())
+        loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
+        self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+        thread = threading.Thread(target=loop.run_forever, daemon=True)
+        thread.start()
+        try:
+            yield self
+        finally:
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+            loop.run_until_complete(runner.cleanup())
+            loop.close()
+
     def reset(self):
         self.script = deque()
         """Replies and refusals, in order. When it is empty the model says "Noted."."""
+        self.key = f"client-key-{next(self.numbers):010}"
+        """What the test's client sends, which makes it a tenant of its own."""
         self.window = 1_000_000
-        self.seen, self.refused, self.strays = [], [], []
-        self.left = False
+        self.requests, self.refused = [], []
+        self.strays = []
+        """Requests for anything but a model or a token."""
+        self.left = threading.Event()
         """The caller hung up on a stream."""
 
     def app(self):
@@ -446,7 +470,7 @@ class Providers:
 
     @web.middleware
     async def note_strays(self, request, handler):
-        if request.match_info.http_exception:
+        if request.match_info.http_exception and request.path not in DISCOVERY:
             self.strays.append(f"{request.method} {request.raw_path}")
         return await handler(request)
 
@@ -458,7 +482,7 @@ class Providers:
             body = await request.json()
             headers = {name.lower(): value for name, value in request.headers.items()}
             seen = Seen(request.path, headers, body, *provider.read(body))
-            self.seen.append(seen)
+            self.requests.append(seen)
             try:
                 reply = self.reply(provider, seen)
             except Refusal as refusal:
@@ -498,5 +522,5 @@ class Providers:
         if ending == "hang":
             while request.transport:
                 await asyncio.sleep(0.01)
-            self.left = True
+            self.left.set()
         return response

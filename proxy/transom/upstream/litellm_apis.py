@@ -29,13 +29,14 @@ class Api:
         for name in self.required:
             if name not in arguments:
                 raise invalid(f"The request has no `{name}`.", name)
-        match arguments.get("tools", []):
-            case list(tools) if all(isinstance(tool, dict) for tool in tools):
-                for kind in (str(tool.get("type")) for tool in tools):
-                    if kind.startswith(TOOLS_RUN_BY_LITELLM):
-                        raise invalid(f"A translated route cannot run a hosted `{kind}`.", "tools")
-            case _:
-                raise invalid("`tools` must be a list of objects.", "tools")
+        for name in ("messages", "input", "tools"):
+            value = arguments.get(name, [])
+            listed = isinstance(value, list) and all(isinstance(each, dict) for each in value)
+            if not listed and not (name == "input" and isinstance(value, str)):
+                raise invalid(f"`{name}` must be a list of objects.", name)
+        for tool in arguments.get("tools", []):
+            if str(tool.get("type")).startswith(TOOLS_RUN_BY_LITELLM):
+                raise invalid(f"A translated route cannot run a hosted `{tool['type']}`.", "tools")
         return arguments
 
 

@@ -67,7 +67,7 @@ def _answer(error: object) -> tuple[int, str] | None:
 
 def _words(text: str) -> tuple[str, str]:
     """The code and the message of a JSON error body, else the text itself."""
-    text = WRAPPING.sub("", text)
+    text = WRAPPING.sub("", text).partition("\nTraceback (most recent call last)")[0]
     try:
         body, _ = json.JSONDecoder().raw_decode(text)
     except ValueError:

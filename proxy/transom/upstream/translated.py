@@ -58,7 +58,8 @@ def _parse(body: Body) -> Json:
         request = None
     if not isinstance(request, dict):
         raise invalid("The body must be a JSON object.")
-    return request
+    # litellm cannot send the half of a surrogate pair that JavaScript clients leave after slicing a string.
+    return dict(json.loads(json.dumps(request, ensure_ascii=False).encode(errors="replace")))
 
 
 class Whole:
@@ -108,7 +109,9 @@ class Stream:
         yield _frame(self._api.error_event(event)) if event else self._api.end
 
     def close(self) -> None:
-        self._reader.cancel()
+        if self._reader.cancel():
+            # Cancelled once, litellm goes on reading Claude's Messages stream from Bedrock, to learn what it cost.
+            self._reader.get_loop().call_later(0.2, self._reader.cancel)
 
     async def _read(self, source: Any, arguments: Json) -> None:
         failure = None
