@@ -49,7 +49,10 @@ class Model:
 
     def complete(self, request, reply):
         """Fills in what the script left open: ids, signatures, finish and usage."""
-        made = [replace(call, id=call.id or self._call_id(request, n)) for n, call in enumerate(reply.calls)]
+        made = [
+            replace(call, id=self._call_id(request, n) if call.id is None else call.id)
+            for n, call in enumerate(reply.calls)
+        ]
         if made and "gemini" in self.rules:
             made[0] = replace(made[0], signature=digest(made[0].id))
         reasoning = reply.reasoning

@@ -1,0 +1,318 @@
+"""Which step a request continues: retries, forks, edits, and strangers on the same key."""
+
+import json
+import re
+
+import anthropic
+import openai
+import pytest
+
+from tests.harness import (
+    Call,
+    Error,
+    Reply,
+    calls,
+    check_fits,
+    check_prefix,
+    check_promises,
+    check_task,
+    profile,
+    words,
+)
+from tests.harness.moves import chat_until, proceed, roll, use
+
+SMALL = profile(context_window=4000)
+LARGE = profile(context_window=200_000)
+SECRET = "the vault code is 4711"
+SAVE = calls("context_notes", action="write", name="vault", text=SECRET)
+
+
+def confide(talk, reply="Noted.", opening="Keep my papers safe."):
+    """Gives the conversation hidden state."""
+    talk.model.queue(SAVE, reply)
+    return talk.say(opening)
+
+
+def is_recognised(talk):
+    """Sends the history as it stands, and tells whether any of the hidden state came with it."""
+    talk.model.queue(calls("context_notes", action="read", name="vault"))
+    turn = talk.send()
+    check_fits(turn.requests)
+    recalled = SECRET in turn.request.last.text
+    assert recalled or not any(SECRET.encode() in request.raw for request in turn.requests)
+    return recalled
+
+
+def test_a_retry_sends_the_same_bytes(start, api, stream):
+    talk = start(SMALL, api, stream)
+    first = talk.say("Hi")
+    assert talk.retry().request.raw == first.request.raw
+    while "reminder" not in (turn := talk.say(words(250, seed=len(talk.history)))).events:
+        assert turn.window == 1
+    again = talk.retry()
+    assert again.request.raw == turn.request.raw
+    assert "reminder" in again.events
+    assert len(proceed(talk).request.fragments("context_reminder")) == 1
+
+
+def test_a_retry_forgets_what_the_discarded_reply_did(start, api):
+    talk = start(LARGE, api)
+    talk.say("Hi")
+    confide(talk)
+    talk.retry()
+    talk.add("user", "And now?")
+    assert not is_recognised(talk)
+
+
+def test_a_failed_request_spends_no_reminder(start, api):
+    talk = start(SMALL, api)
+    talk.say("Hi")
+    talk.model.queue(Error(500, "The server fell over."))
+    with pytest.raises((openai.InternalServerError, anthropic.InternalServerError)):
+        talk.say(words(2450))
+    failed = talk.model.requests[-1]
+    assert len(failed.fragments("context_reminder")) == 1
+    turn = talk.send()
+    assert turn.request.raw == failed.raw
+    assert "reminder" in turn.events
+
+
+def test_forks_and_side_requests_leave_the_main_line_as_it_was(start, api, stream):
+    talk = start(SMALL, api, stream, headers={"x-session-id": "s1"})
+    title = talk.fork()
+    title.say("Write a title for this chat.")
+    early = talk.say("Hi")
+    talk.say(words(500))
+    side, old = talk.fork(), talk.fork(after=early)
+    confide(side)
+    roll(side)
+    chat_until(old, 2, size=700)
+    title.say("Shorter, please.")
+    talk.add("user", "Back to the main line.")
+    assert not is_recognised(talk)
+    assert talk.turns[-1].window == 1
+    check_promises(talk)
+    check_prefix([early.request, *old.turns[0].requests])
+
+
+def test_two_agents_with_the_same_task_stay_apart(start, api):
+    one = start(LARGE, api)
+    other = one.fork()
+    confide(one, "I will take the left half.", opening="hi")
+    other.model.queue("I will take the right half.")
+    other.say("hi")
+    for talk in (one, other):
+        talk.add("user", "Go on.")
+    assert (is_recognised(other), is_recognised(one)) == (False, True)
+
+
+def test_the_same_reply_alone_proves_nothing(start, api):
+    one = start(LARGE, api)
+    other = one.fork()
+    confide(one, "Hello!", opening="hi, I am Ada")
+    other.add("user", "hi, I am Bo")
+    other.history += one.turns[0].items
+    other.add("user", "Go on.")
+    assert not is_recognised(other)
+
+
+def test_another_key_inherits_nothing(start, api):
+    talk = start(LARGE, api, tools=["read"], headers={"x-transom-session": "s1"})
+    confide(talk, calls("read"))
+    talk.add_results("Done.")
+    stranger = start(LARGE, api, tools=["read"], headers={"x-transom-session": "s1"})
+    stranger.history = list(talk.history)
+    assert (is_recognised(stranger), is_recognised(talk)) == (False, True)
+
+
+@pytest.mark.parametrize(("api", "field"), [("chat", "user"), ("responses", "safety_identifier")])
+def test_a_user_field_narrows_the_tenant(start, api, field):
+    talk = start(LARGE, api, **{field: "ada"})
+    confide(talk)
+    talk.add("user", "Go on.")
+    other = talk.fork()
+    other.fields[field] = "bo"
+    assert (is_recognised(other), is_recognised(talk)) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("call_id", "proves"),
+    [("call_Zq81LmN4vB7xK2pW", True), ("call_Zq81LmN4vB7xK2p", False), ("functions.read_a_long_file:0", False)],
+)
+def test_a_long_call_id_is_proof_after_an_edit(start, api, call_id, proves):
+    talk = start(LARGE, api, tools=["read"])
+    confide(talk, Reply(calls=[Call("read", id=call_id)]))
+    talk.add_results("Done.")
+    talk.edit("my papers", "the deeds")
+    assert is_recognised(talk) == proves
+    assert "the deeds" in talk.turns[-1].request.text
+    assert "my papers" not in talk.turns[-1].request.text
+
+
+def test_a_call_id_issued_twice_is_no_proof(start, api):
+    reply = Reply(calls=[Call("read", id="call_0000000000000000000000")])
+    one = start(LARGE, api, tools=["read"])
+    other = one.fork()
+    other.model.queue(reply)
+    other.say("Something else.")
+    confide(one, reply)
+    other.add_results("Done.")
+    other.edit("Something else.", "Something new.")
+    assert not is_recognised(other)
+
+
+@pytest.mark.parametrize("header", ["x-transom-session", "x-session-id", "session_id", "x-session-affinity"])
+def test_a_session_header_and_the_reply_are_proof(start, header):
+    talk = start(LARGE, headers={header: "s1"})
+    confide(talk, opening="Keep my papers safe. [retrieved: page 3]")
+    talk.edit(" [retrieved: page 3]", "")
+    talk.add("user", "Go on. [retrieved: page 9]")
+    elsewhere, unanswered = talk.fork(), talk.fork()
+    elsewhere.headers[header] = "s2"
+    unanswered.edit("Noted.", "Something that was never said.")
+    assert [is_recognised(each) for each in (elsewhere, unanswered, talk)] == [False, False, True]
+
+
+def test_the_thread_id_follows_the_session_header(start):
+    talk = start(LARGE)
+
+    def thread(opening, session):
+        fork = talk.fork()
+        fork.headers = {"x-session-id": session} if session else {}
+        return fork.say(opening).request.identity["Thread id"]
+
+    assert thread("One.", "private-a") == thread("Two.", "private-a") != thread("One.", "private-b")
+    assert "private" not in thread("One.", "private-a")
+    assert thread(words(500) + " one", None) == thread(words(500) + " two", None) != thread("Three.", None)
+
+
+@pytest.mark.parametrize(("replies", "size", "proves"), [(3, 400, True), (3, 100, False), (1, 1500, False)])
+def test_the_system_prompt_may_change_once_enough_replies_match(start, api, replies, size, proves):
+    talk = start(LARGE, api, system="Today is Monday.")
+    confide(talk, words(size))
+    for n in range(1, replies):
+        talk.model.queue(words(size, seed=n))
+        proceed(talk)
+    talk.set_system("Today is Tuesday.")
+    talk.add("user", "And today?")
+    assert is_recognised(talk) == proves
+    assert talk.turns[-1].request.messages[0].text.startswith("Today is Tuesday.")
+
+
+def walk(value):
+    if isinstance(value, dict):
+        yield value
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from walk(inner)
+
+
+def reformat_arguments(talk):
+    for node in walk(talk.history):
+        if "arguments" in node:
+            node["arguments"] = json.dumps(json.loads(node["arguments"]), indent=2, sort_keys=True)
+        if node.get("type") == "tool_use":
+            node["input"] = dict(sorted(node["input"].items()))
+
+
+def to_parts_with_a_marker(talk):
+    part = {"type": "input_text" if talk.api == "responses" else "text", "text": talk.history[0]["content"]}
+    talk.history[0]["content"] = [{**part, "cache_control": {"type": "ephemeral"}}]
+
+
+def strip_text(talk):
+    talk.edit("  Padded.  ", "Padded.")
+
+
+def swap_null_and_empty(talk):
+    for node in walk(talk.history):
+        if node.get("role") == "assistant" and not node.get("content"):
+            node["content"] = "" if node.get("content") is None else None
+
+
+def drop_reasoning(talk):
+    talk.history = [item for item in talk.history if item.get("type") != "reasoning"]
+    for node in talk.history:
+        node.pop("reasoning_content", None)
+        if isinstance(node.get("content"), list):
+            node["content"] = [part for part in node["content"] if part["type"] != "thinking"]
+
+
+def drop_item_ids(talk):
+    drop_reasoning(talk)
+    for node in talk.history:
+        node.pop("id", None)
+        node.pop("status", None)
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [reformat_arguments, to_parts_with_a_marker, strip_text, swap_null_and_empty, drop_reasoning, drop_item_ids],
+)
+def test_the_habits_of_clients_do_not_hide_a_history(start, api, habit):
+    talk = start(LARGE, api, tools=["read"])
+    confide(talk, Reply(calls=[Call("read", {"path": "é", "lines": [1, 2]}, id="c1")], reasoning="Read it."))
+    talk.model.queue("  Padded.  ")
+    talk.give("Done.")
+    habit(talk)
+    talk.add("user", "Go on.")
+    assert is_recognised(talk)
+
+
+def test_a_result_that_the_client_blanked_reaches_the_model_blanked(start, api):
+    talk = start(LARGE, api, tools=["read"])
+    confide(talk, calls("read", path="a"))
+    talk.model.queue(calls("read", path="b"))
+    talk.give("The bulky text of a.")
+    talk.add_results("The text of b.")
+    talk.edit("The bulky text of a.", "[cleared]")
+    assert is_recognised(talk)
+    assert "bulky" not in talk.turns[-1].request.text
+
+
+def test_a_client_that_compacts_keeps_its_notes(start, proxy, api):
+    talk = start(SMALL, api, tools=["read"])
+    confide(talk)
+    chat_until(talk, 2, size=700)
+    talk.model.queue(calls("read", path="a"))
+    last = proceed(talk)
+    talk.history = [{"role": "user", "content": "Summary: papers are kept."}, *last.items]
+    talk.add_results("The text of a.")
+    seen = len(proxy.log)
+    assert is_recognised(talk)
+    request = talk.turns[-1].requests[0]
+    assert "Summary: papers are kept." in request.text
+    assert request.last.text == "The text of a."
+    assert "Question" not in request.text
+    assert "compact" in proxy.log[seen:]
+    proceed(talk)
+    check_prefix([request for turn in talk.turns[-2:] for request in turn.requests])
+
+
+def test_an_unknown_history_over_the_limit_is_answered_and_then_known(start, api):
+    talk = start(SMALL, api)
+    for n in range(40):
+        talk.add("user", f"Question {n}: {words(100, seed=n)}")
+        talk.add("assistant", f"Reply {n}: {words(100, seed=-n)}")
+    turn = talk.say("What was the first question?")
+    assert len(turn.requests) == 1
+    assert turn.request.opening
+    assert re.search(r"^#14\b", use(talk, "context_history", query='"Question 7"'), re.M)
+    assert talk.turns[-1].request.window == turn.request.window
+    check_promises(talk)
+
+
+def test_a_client_that_is_never_recognised_still_keeps_its_cache(start, api):
+    talk = start(SMALL, api)
+    for n in range(45):
+        turn = talk.say(f"Question {n}: {words(120, seed=n)}")
+        talk.history[len(turn.sent.items) :] = [{"role": "assistant", "content": f"The client's own wording {n}."}]
+        check_task(turn.sent, turn.requests)
+    requests = talk.model.requests
+    check_fits(requests)
+    assert len(requests) == 45
+    breaks = [
+        at
+        for at in range(1, 45)
+        if requests[at].messages[: len(requests[at - 1].messages)] != requests[at - 1].messages
+    ]
+    assert 1 <= len(breaks) <= 8, breaks
