@@ -12,13 +12,12 @@ from pathlib import Path
 
 from transom.conversation.items import Call, Item, Role
 from transom.conversation.search import Index
+from transom.tokens import load_tokenizer
 
 CONVERSATIONS = Path(__file__).resolve().parents[2] / "shared" / "conversations"
 ENGLISH = ["pi-refactor", "cc-log-viewer", "cc-sound-recorder", "openhands-ponyc-4588", "tau-retail-day", "realmem-lin"]
 CHINESE = ["zh-kimi-staged", "zh-memorybank"]
 VISIBLE_SHARE = 0.1
-MILLION_TOKENS = 4_000_000
-"""In bytes of UTF-8."""
 
 
 def load(name):
@@ -57,6 +56,7 @@ def sliced(shortest, longest, pattern=r"(?s).+"):
 
 IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]{7,}"
 HAN = "[\u4e00-\u9fff]+"
+QUESTION = "what did we find about {} earlier?"
 DRAWS = [
     ("word or identifier", ENGLISH, matching(IDENTIFIER), "{}"),
     ("path or dotted name", ENGLISH, matching(r"[\w-]+(?:[./][\w-]+)+"), "{}"),
@@ -67,7 +67,8 @@ DRAWS = [
     ("Chinese, 2 characters", CHINESE, sliced(2, 2, HAN), "{}"),
     ("Chinese, 3-8 characters", CHINESE, sliced(3, 8, HAN), "{}"),
     ("Chinese, any 4-20 characters", CHINESE, sliced(4, 20), "{}"),
-    ("identifier inside a question", ENGLISH, matching(IDENTIFIER), "what did we find about {} earlier?"),
+    ("identifier inside a question", ENGLISH, matching(r"\b[A-Za-z]+(?:_|[a-z][A-Z])\w+"), QUESTION),
+    ("any word inside a question", ENGLISH, matching(IDENTIFIER), QUESTION),
     ("Chinese inside a question", CHINESE, sliced(4, 8, HAN), "我之前说过的{}是什么？"),
 ]
 
@@ -134,10 +135,10 @@ def milliseconds(work, *arguments):
 def speed(names, questions):
     """CPU ms: a bare FTS5 index, a first search, and later searches that each follow two new messages."""
     source = cycle([text for name in names for text in transcripts(name)])
-    texts, size = [], 0
-    while size < MILLION_TOKENS:
+    texts, size, count = [], 0, load_tokenizer()
+    while size < 1_000_000:
         texts.append(next(source))
-        size += len(texts[-1].encode())
+        size += count(texts[-1])
     rng = random.Random(0)
     draws = [draw for _, languages, draw, _ in DRAWS if names[0] in languages]
     strings = [string for _ in range(200) if (string := rng.choice(draws)(rng, rng.choice(texts)))]
@@ -178,7 +179,7 @@ def report_questions():
 
 
 def report_speed():
-    print("4 MB of history, about 1M tokens: CPU ms, and as a multiple of a bare FTS5 index")
+    print("1M tokens of history: CPU ms, and as a multiple of a bare FTS5 index")
     english = [question["question"] for question in load("realmem-lin")["questions"]]
     chinese = [message["content"] for message in load("zh-memorybank")["messages"] if message["role"] == "user"]
     for label, names, questions in (

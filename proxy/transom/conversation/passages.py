@@ -56,7 +56,7 @@ def place_of_phrases(text: str, weights: dict[Phrase, float]) -> int:
 def passage(text: str, at: int) -> tuple[str, int]:
     """One line from a little before `at`, and its offset in the text."""
     start = max(0, min(at - _LEAD, len(text) - _WIDTH))
-    gap = _GAP.search(text, start, min(at, start + _LEAD))
+    gap = _GAP.search(text, start, min(at, start + _LEAD // 3))
     if gap and (start or gap.start() == 0):
         start = gap.end()
     raw = text[start : start + 8 * _WIDTH]

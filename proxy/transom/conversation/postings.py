@@ -7,6 +7,7 @@ stay until their owner builds the table anew.
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from heapq import nlargest
 
 from transom.conversation.terms import Phrase, spaced
 
@@ -17,7 +18,9 @@ CREATE VIRTUAL TABLE uses USING fts5vocab(texts, instance);
 """
 _BLOB = 1024
 """FTS5 cuts very long words short, so a message with a word this long may hold anything."""
-_MAX_PHRASE = 24
+_COMMON = 500
+_UBIQUITOUS = 2500
+_MAX_PHRASE = 8
 _MAX_HOSTS = 256
 _MAX_HEADS = 24
 _CONNECTION_BYTES = 150_000
@@ -35,6 +38,7 @@ class Postings:
         self._next_row = 0
         self._ids: dict[int, int] = {}
         self._blobs: set[int] = set()
+        self._common: dict[bytes, int] = {}
         self._vocabulary = bytearray()
         """Every word, between spaces; empty until it is needed."""
         self._vocabulary_bound = 0
@@ -59,13 +63,18 @@ class Postings:
             self._blobs.discard(self._ids.popitem()[1])
 
     def frequency(self, word: bytes) -> int:
-        """How often a word is used, which is what `uses` costs. Forgotten messages count."""
+        """About how often a word is used, which is what `uses` costs. Common words are slow to count, so only once."""
+        if word in self._common:
+            return self._common[word]
         row = self._db.execute("SELECT cnt FROM words WHERE term = ?", (word.decode(),)).fetchone()
-        return row[0] if row else 0
+        count = row[0] if row else 0
+        if count >= _COMMON:
+            self._common[word] = count
+        return count
 
     def uses(self, phrase: Phrase) -> dict[int, int]:
-        """How often each message uses a word. A longer phrase counts once in a message."""
-        if len(phrase) > 1:
+        """How often each message uses a word. A longer phrase, or a word that is everywhere, counts once in each."""
+        if len(phrase) > 1 or self._common.get(phrase[0], 0) > _UBIQUITOUS:
             return dict.fromkeys(self._matching(_quoted(phrase)), 1)
         rows = Counter(self._db.execute("SELECT doc FROM uses WHERE term = ?", (phrase[0].decode(),)))
         return {self._ids[row]: count for (row,), count in rows.items() if row in self._ids}
@@ -81,8 +90,10 @@ class Postings:
         return list(found)
 
     def with_words(self, text: str) -> list[int]:
-        """The messages that hold the text's first words, whole and in order."""
+        """The messages that may hold the text, if its words are whole."""
         words = spaced(text).split()
+        if len(words) > _MAX_PHRASE:
+            return self._with_inner(words)
         return self._matching(_quoted(words)) if words else []
 
     def with_fragment(self, text: str) -> Iterable[int]:
@@ -91,6 +102,8 @@ class Postings:
         words = line.split()
         if not words:
             return range(len(self.lengths))
+        if len(words) > _MAX_PHRASE:
+            return self._blobs.union(self._with_inner(words))
         head, *rest = words
         open_end = "" if line.endswith(b" ") else "*"
         if line.startswith(b" "):
@@ -104,6 +117,11 @@ class Postings:
             if len(choices) > _MAX_HEADS:
                 return self.with_fragment(line[len(head) :].decode())
         return self._blobs.union(self._matching(" OR ".join(choices)) if choices else ())
+
+    def _with_inner(self, words: list[bytes]) -> list[int]:
+        """A long phrase is slow to match, and its longest words are enough to narrow the search."""
+        longest = nlargest(_MAX_PHRASE, dict.fromkeys(words[1:-1]), key=len)
+        return self._matching(" AND ".join(_quoted([word]) for word in longest))
 
     def _admit(self, text: str) -> tuple[int, bytes]:
         line, row, message = spaced(text), self._next_row, len(self.lengths)
@@ -134,4 +152,4 @@ class Postings:
 
 def _quoted(words: Sequence[bytes]) -> str:
     """An FTS5 phrase. Words hold no ASCII but letters and digits, so nothing in them is syntax."""
-    return '"' + b" ".join(words[:_MAX_PHRASE]).decode() + '"'
+    return '"' + b" ".join(words).decode() + '"'

@@ -2,75 +2,101 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from heapq import nlargest
 
 from transom.conversation.postings import Postings
 from transom.conversation.terms import Phrase, inflections, phrases
 
+Forms = dict[Phrase, float]
+"""A phrase and its kin, with what a use of each counts."""
+
 _SATURATION = 1.2
 _LENGTH_PENALTY = 0.3
 _MAX_TOPICALITY = 3
-_KIN_WEIGHT = 0.5
-"""What a use of another form of a word counts, or of a longer word that holds it."""
-_RARE = 2
-_MAX_HOSTS = 8
-_MAX_PHRASES = 48
-_MAX_USES = 5000
-"""The uses that one query may read. The commonest words cost most and say least, so they are left out."""
-_CONTENDERS = 150
-_NEIGHBOURS = (-3, -2, -1, 1, 2, 3)
-_NEIGHBOUR_WEIGHT = 0.15
-_OLDEST_WEIGHT = 0.5
+_CODE_WEIGHT = 4
+_KIN_SHARE = 0.3
+_NEIGHBOUR_SHARE = 0.3
+_NEIGHBOURS = 3
+_RECENT = 20
+_DECAY = 0.25
 _VISIBLE_WEIGHT = 0.5
 _SPREAD = 12
-_SPREAD_FLOOR = 0.4
+_SPREAD_FLOOR = 0.2
+
+_RARE = 2
+_SHORT_QUERY = 8
+_MAX_HOSTS = 8
+_MAX_PHRASES = 32
+_MAX_USES = 2500
+"""The uses that one query may read. The commonest words cost most and say least, so they are left out."""
+_CONTENDERS = 100
 
 
-def score(postings: Postings, query: str) -> tuple[dict[int, float], dict[Phrase, float]]:
-    """The score of each message that matches, and the weight of each phrase that was found."""
-    lengths = postings.lengths
-    floor = _SATURATION * (1 - _LENGTH_PENALTY)
-    slope = _SATURATION * _LENGTH_PENALTY * len(lengths) / max(1, sum(lengths))
-    scores: dict[int, float] = defaultdict(float)
-    weights: dict[Phrase, float] = {}
-    for forms in _affordable(postings, query):
-        counts: dict[int, float] = defaultdict(float)
-        total = 0
-        for form, share in forms.items():
-            for message, count in postings.uses(form).items():
-                counts[message] += share * count
-                total += count
-        if not counts:
-            continue
-        rarity = math.log(1 + (len(lengths) - len(counts) + 0.5) / (len(counts) + 0.5))
-        # A message repeats the words of its topic, and not its pleasantries. That holds in any language.
-        weight = rarity * min(_MAX_TOPICALITY, total / len(counts))
-        weights |= {form: weight * share for form, share in forms.items()}
-        for message, uses in counts.items():
-            scores[message] += weight * uses / (uses + floor + slope * lengths[message])
-    return scores, weights
+class Ranking:
+    def __init__(self, postings: Postings, query: str) -> None:
+        self.scores: dict[int, float] = defaultdict(float)
+        """Each matching message's score, by its own words alone."""
+        self.weights: dict[Phrase, float] = {}
+        self._lengths = postings.lengths
+        self._uses: dict[int, list[tuple[Phrase, float]]] = defaultdict(list)
+        slope = _LENGTH_PENALTY * len(self._lengths) / max(1, sum(self._lengths))
+        asked = phrases(query)
+        for phrase, forms in _affordable(postings, asked):
+            uses, weight = _weighed(postings, forms)
+            weight *= _CODE_WEIGHT if asked[phrase] else 1
+            self.weights = {form: weight * share for form, share in forms.items()} | self.weights | {phrase: weight}
+            for message, count in uses.items():
+                density = count / (1 - _LENGTH_PENALTY + slope * self._lengths[message])
+                self._uses[message].append((phrase, density))
+                self.scores[message] += weight * density / (density + _SATURATION)
+
+    def exclude(self, message: int) -> None:
+        self.scores.pop(message, None)
+        self._uses.pop(message, None)
+
+    def best(self, before: int) -> Iterator[int]:
+        """Messages, best first. A topic spans several messages, so a hit lowers the standing of those near it."""
+        contenders = nlargest(_CONTENDERS, zip(self.scores.values(), self.scores, strict=True))
+        standing = {
+            message: self._score_among_neighbours(message)
+            * (_RECENT + len(self._lengths) - message) ** -_DECAY
+            * (_VISIBLE_WEIGHT if message >= before else 1)
+            for _, message in contenders
+        }
+        while standing:
+            best = max(standing, key=standing.__getitem__)
+            del standing[best]
+            yield best
+            for message in standing.keys() & range(best - _SPREAD, best + _SPREAD):
+                standing[message] *= max(_SPREAD_FLOOR, abs(message - best) / _SPREAD)
+
+    def _score_among_neighbours(self, message: int) -> float:
+        """A reply often leaves its subject to the messages around it, so their words count in part as its own."""
+        pooled: dict[Phrase, float] = defaultdict(float)
+        for other in range(message - _NEIGHBOURS, message + _NEIGHBOURS + 1):
+            share = 1 if other == message else _NEIGHBOUR_SHARE
+            for phrase, density in self._uses.get(other, ()):
+                pooled[phrase] += share * density
+        return sum(self.weights[phrase] * density / (density + _SATURATION) for phrase, density in pooled.items())
 
 
-def ranked(scores: dict[int, float], length: int, before: int) -> Iterator[int]:
-    """Messages, best first. A topic spans several messages: they vouch for each other, and one stands for them all."""
-    standing = {}
-    for message in nlargest(_CONTENDERS, scores, key=lambda message: (scores[message], message)):
-        support = sum(scores.get(message + step, 0) for step in _NEIGHBOURS)
-        recency = _OLDEST_WEIGHT + (1 - _OLDEST_WEIGHT) * message / length
-        visibility = _VISIBLE_WEIGHT if message >= before else 1
-        standing[message] = (scores[message] + _NEIGHBOUR_WEIGHT * support) * recency * visibility
-    while standing:
-        best = max(standing, key=standing.__getitem__)
-        del standing[best]
-        yield best
-        for message in standing.keys() & range(best - _SPREAD, best + _SPREAD):
-            standing[message] *= max(_SPREAD_FLOOR, abs(message - best) / _SPREAD)
+def _weighed(postings: Postings, forms: Forms) -> tuple[dict[int, float], float]:
+    """How often each message uses a phrase in any form, and how much the phrase says."""
+    uses: dict[int, float] = defaultdict(float)
+    total = 0
+    for form, share in forms.items():
+        for message, count in postings.uses(form).items():
+            uses[message] += share * count
+            total += count
+    rarity = math.log((len(postings.lengths) + 1) / (len(uses) + 0.5))
+    # A message repeats the words of its topic, and not its pleasantries. That holds in any language.
+    topicality = min(_MAX_TOPICALITY, (total + 4) / (len(uses) + 2))
+    return uses, rarity**2 * topicality
 
 
-def _affordable(postings: Postings, query: str) -> Iterator[dict[Phrase, float]]:
-    """The query's rarest phrases, each as its forms and what a use of them counts."""
-    asked = phrases(query)
+def _affordable(postings: Postings, asked: Collection[Phrase]) -> Iterator[tuple[Phrase, Forms]]:
+    """The query's rarest phrases that the history may hold."""
     frequency = {word: postings.frequency(word) for word in {word for phrase in asked for word in phrase}}
     costs = {phrase: min(frequency[word] for word in phrase) for phrase in asked}
     spent = taken = 0
@@ -79,18 +105,20 @@ def _affordable(postings: Postings, query: str) -> Iterator[dict[Phrase, float]]
         if taken >= _MAX_PHRASES or (spent and spent + cost > _MAX_USES):
             return
         forms = {phrase: 1.0} if cost else {}
-        for word in _kin(postings, phrase[0], cost) if len(phrase) == 1 else ():
-            if 0 < (extra := postings.frequency(word)) <= _MAX_USES - spent - cost:
-                forms.setdefault((word,), _KIN_WEIGHT)
-                cost += extra
-        spent += cost
-        taken += bool(forms)
-        yield forms
+        if len(phrase) == 1 and (len(asked) <= _SHORT_QUERY or not cost):
+            for word in _kin(postings, phrase[0], cost):
+                if 0 < (extra := postings.frequency(word)) <= _MAX_USES - spent - cost:
+                    forms[word,] = _KIN_SHARE
+                    cost += extra
+        if forms:
+            spent += cost
+            taken += 1
+            yield phrase, forms
 
 
 def _kin(postings: Postings, word: bytes, frequency: int) -> list[bytes]:
+    """A word's other forms and, if it is hardly used (perhaps only by the question), the identifiers that hold it."""
     kin = inflections(word)
-    # A word that is hardly used may be part of an identifier. Its few uses may be the question's own.
     if frequency <= _RARE and len(word.decode()) >= 4:
         kin += [host for host in postings.hosts(word, _MAX_HOSTS) if host != word and host not in kin]
     return kin

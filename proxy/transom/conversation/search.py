@@ -5,9 +5,9 @@ from itertools import chain, islice
 
 from msgspec import Struct
 
-from transom.conversation import ranking
 from transom.conversation.passages import folded, lowered, passage, place_of_phrases, place_of_string
 from transom.conversation.postings import Postings
+from transom.conversation.ranking import Ranking
 
 _MAX_QUERY = 1000
 """The characters of a query that are looked up. A match as a string is checked on all of them."""
@@ -53,25 +53,25 @@ class Index:
         self._shed_forgotten(text_of)
         before = len(self) if before is None else before
         lengths = self._postings.lengths
-        scores, weights = ranking.score(self._postings, query[:_MAX_QUERY])
+        ranking = Ranking(self._postings, query[:_MAX_QUERY])
 
         holders: list[int] = []
         for string in _readings(query):
-            if holders := self._holders(string, text_of, scores, limit, before):
+            if holders := self._holders(string, text_of, ranking.scores, limit, before):
                 break
         # A visible message that is little more than the query is the question, not its answer.
         echoes = [message for message in holders if message >= before and lengths[message] <= 2 * len(string)]
         for message in echoes:
-            scores.pop(message, None)
+            ranking.exclude(message)
         order = chain(
             (message for message in holders if message not in echoes),
-            (message for message in ranking.ranked(scores, len(self), before) if message not in holders),
+            (message for message in ranking.best(before) if message not in holders),
         )
 
         hits = []
         for message in islice(chain(_older_first(order, limit, before, len(self) - 1), echoes), limit):
             text = text_of(message)
-            at = place_of_string(text, string) if message in holders else place_of_phrases(text, weights)
+            at = place_of_string(text, string) if message in holders else place_of_phrases(text, ranking.weights)
             hits.append(Hit(message, *passage(text, at)))
         return hits
 
