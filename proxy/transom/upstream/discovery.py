@@ -4,13 +4,13 @@ The model list comes first. It either holds the figure or shows which server thi
 routes are asked next. What counts is the size that a model is loaded with, never the size it was trained for.
 """
 
+import json
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-import msgspec
 from msgspec import Struct
 
 Fetch = Callable[[str, str, bytes | None], Awaitable[Any]]
@@ -28,18 +28,19 @@ class Found(Struct, frozen=True):
 
 # Where an entry of the model list holds the window. Of several, the least counts.
 _LISTED_FIELDS = (
-    "meta.n_ctx",  # llama.cpp
+    "meta.n_ctx",  # llama.cpp, for one slot
     "max_model_len",  # vLLM, SGLang
-    "context_length",  # OpenRouter, Together, Fireworks, Moonshot
-    "top_provider.context_length",  # OpenRouter
-    "context_window",  # Groq, Vercel
+    "context_length",  # OpenRouter, Together
+    "context_window",  # Groq
     "max_context_length",  # Mistral
     "max_input_tokens",  # Anthropic, LiteLLM
-    "capabilities.limits.max_prompt_tokens",  # GitHub Copilot
 )
+_ROUTING_SUFFIX = re.compile(r":(?:nitro|floor|online|exacto)$")  # OpenRouter's, which its list leaves out
 
 # Ollama and LM Studio load a model with at least this much unless they are told otherwise.
 _SMALLEST_DEFAULT = 4_096
+
+_Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -47,97 +48,146 @@ class _Probe:
     fetch: Fetch
     root: str
     model: str
-    entry: Any
-    """The model's entry in the model list, if it has one."""
+    entry: _Row
+    """The model's entry in the model list; empty if it has none."""
+    recognised: bool
 
     async def get(self, path: str) -> Any:
         return await self.fetch("GET", self.root + path, None)
 
     async def post(self, path: str, **fields: object) -> Any:
-        return await self.fetch("POST", self.root + path, msgspec.json.encode({"model": self.model, **fields}))
+        return await self.fetch("POST", self.root + path, json.dumps({"model": self.model, **fields}).encode())
+
+    @property
+    def quoted_model(self) -> str:
+        return quote(self.model, safe="", errors="replace")
 
 
 async def discover(fetch: Fetch, base_url: str, model: str) -> Found | None:
-    """The window that the server at `base_url` gives `model`, if it says."""
+    """The window that the server at `base_url` gives `model`, if it says. A server that loads on demand loads it."""
     listing = await fetch("GET", f"{base_url}/models", None)
     entries = _rows(listing, "data") or _rows(listing)
+    if not entries:
+        return None
     entry = _entry(entries, model)
-    server = next((server for server in _SERVERS if entries and server.recognises(entries)), None)
-    listed = [(tokens, field) for field in _LISTED_FIELDS if (tokens := _tokens(entry, field))]
-    if listed:
-        tokens, field = min(listed)
-        return Found(tokens, f"{field} in the upstream's /models")
-    return await server.ask(_Probe(fetch, base_url.removesuffix("/v1"), model, entry)) if server else None
+    adapted = _entry(entries, str(entry["parent"])) if entry.get("parent") else {}  # the model under a LoRA adapter
+    if found := _listed(entry) or _listed(adapted):
+        return found
+    asks = [ask for made_by_it, ask in _SERVERS if all(map(made_by_it, entries))]
+    probe = _Probe(fetch, base_url.removesuffix("/v1"), model, entry, recognised=bool(asks))
+    # Plain HTTP means a self-hosted server, so where the list does not say which, each is tried. "system" is OpenAI.
+    if not asks and base_url.startswith("http://") and not any(map(_owned_by("system"), entries)):
+        asks = [_llama_cpp, _ollama, _lm_studio, _litellm]
+    for ask in asks:
+        if found := await ask(probe):
+            return found
+    return None
 
 
-def _entry(entries: list[Any], model: str) -> Any:
-    for name in (model, model.partition(":")[0]):
+def _entry(entries: list[_Row], model: str) -> _Row:
+    for name in (model, _ROUTING_SUFFIX.sub("", model)):
         for entry in entries:
             if entry.get("id") == name or name in _list(entry.get("aliases")):
                 return entry
-    answers_to_any_name = len(entries) == 1 and entries[0].get("owned_by") in ("llamacpp", "sglang")
-    return entries[0] if answers_to_any_name else None
+    only, *others = entries
+    answers_to_any_name = not others and only.get("owned_by") in ("llamacpp", "sglang") and "status" not in only
+    return only if answers_to_any_name else {}
+
+
+def _listed(entry: Any) -> Found | None:
+    sizes = [(tokens, field) for field in _LISTED_FIELDS if (tokens := _tokens(entry, field))]
+    return Found(min(sizes)[0], f"{min(sizes)[1]} in the upstream's /models") if sizes else None
 
 
 async def _llama_cpp(probe: _Probe) -> Found | None:
-    routed = _at(probe.entry, "status") is not None
-    props = await probe.get(f"/props?model={quote(probe.model, safe='')}" if routed else "/props")
-    tokens = _tokens(props, "default_generation_settings.n_ctx")
+    path = "/props"
+    if probe.recognised and "status" in probe.entry:
+        # A router. This makes it load the model, and waits for that longer than a GET may.
+        await probe.post("/tokenize", content="")
+        path += f"?model={probe.quoted_model}"
+    tokens = _tokens(await probe.get(path), "default_generation_settings.n_ctx")
     return Found(tokens, "llama.cpp /props") if tokens else None
 
 
 async def _ollama(probe: _Probe) -> Found | None:
-    running = await probe.get("/api/ps")
-    if _at(running, "models") is None:
+    if not probe.recognised and not isinstance(_at(await probe.get("/api/ps"), "models"), list):
         return None
     name = probe.model.lower()
-    if tokens := _ollama_loaded(running, name):
-        return Found(tokens, "Ollama /api/ps", truncates=True)
-    shown = await probe.post("/api/show")
-    if shown is None:
-        return Found(_SMALLEST_DEFAULT, "Ollama's smallest default", provisional=True, truncates=True)
-    trained = _tokens(_at(shown, "model_info"), f"{_at(shown, 'model_info', 'general.architecture')}.context_length")
-    await probe.post("/api/generate", stream=False)
-    if tokens := _ollama_loaded(await probe.get("/api/ps"), name):
+    if name.endswith((":cloud", "-cloud")):
+        trained = _ollama_trained(await probe.post("/api/show"))
+        return Found(trained, "Ollama /api/show") if trained else None
+    # An empty prompt only loads. A running model needs it too: another client may have loaded it with a larger
+    # num_ctx, which the next request to /v1 would undo.
+    loaded = await probe.post("/api/generate", stream=False)
+    running = _rows(await probe.get("/api/ps"), "models")
+    own = [row for row in running if str(row.get("name")).lower() in (name, f"{name}:latest")]
+    shown = None if _least(own, "context_length") else await probe.post("/api/show")
+    if loaded and not own:
+        # Models with the same weights share a runner, which keeps the name of the first.
+        size = ("details", "parameter_size")
+        own = [row for row in running if _at(row, *size) == _at(shown, *size)]
+    if tokens := _least(own, "context_length"):
         return Found(tokens, "Ollama /api/ps", truncates=True)
     num_ctx = re.search(r"^num_ctx +([1-9]\d{0,8})$", str(_at(shown, "parameters")), re.MULTILINE)
-    tokens = int(num_ctx[1]) if num_ctx else _SMALLEST_DEFAULT
-    return Found(min(tokens, trained or tokens), "Ollama's smallest default", provisional=True, truncates=True)
+    tokens, source = (
+        (int(num_ctx[1]), "num_ctx in the Modelfile") if num_ctx else (_SMALLEST_DEFAULT, "smallest default")
+    )
+    return Found(min(tokens, _ollama_trained(shown) or tokens), f"Ollama's {source}", provisional=True, truncates=True)
 
 
-def _ollama_loaded(running: Any, name: str) -> int | None:
-    rows = (row for row in _rows(running, "models") if str(row.get("name")).lower() in (name, f"{name}:latest"))
-    return _tokens(next(rows, None), "context_length")
+def _ollama_trained(shown: Any) -> int | None:
+    facts = _at(shown, "model_info")
+    return _tokens(facts, f"{_at(facts, 'general.architecture')}.context_length")
 
 
 async def _lm_studio(probe: _Probe) -> Found | None:
-    rows = _rows(await probe.get("/api/v0/models"), "data")
-    if tokens := _tokens(_entry(rows, probe.model), "loaded_context_length"):
+    async def candidates() -> list[_Row]:
+        rows = [row for row in _rows(await probe.get("/api/v0/models"), "data") if "state" in row]
+        # A name that it does not know is answered by a model that is loaded.
+        return [row for row in rows if row.get("id") == probe.model] or [
+            row for row in rows if row.get("type") != "embeddings"
+        ]
+
+    rows = await candidates()
+    if not rows:
+        return None
+    if not any(row["state"] == "loaded" and row.get("id") == probe.model for row in rows):
+        # Its own route for loading would pin the model in memory; a request loads it just in time.
+        await probe.post("/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], max_tokens=1)
+        rows = await candidates()
+    if tokens := _least(rows, "loaded_context_length"):
         return Found(tokens, "LM Studio /api/v0/models", truncates=True)
-    return Found(_SMALLEST_DEFAULT, "LM Studio's default", provisional=True, truncates=True) if rows else None
+    tokens = min(_SMALLEST_DEFAULT, _least(rows, "max_context_length") or _SMALLEST_DEFAULT)
+    return Found(tokens, "LM Studio's default", provisional=True, truncates=True)
 
 
 async def _litellm(probe: _Probe) -> Found | None:
     rows = [row for row in _rows(await probe.get("/model/info"), "data") if row.get("model_name") == probe.model]
-    sizes = [tokens for row in rows if (tokens := _tokens(row, "model_info.max_input_tokens"))]
-    return Found(min(sizes), "LiteLLM /model/info") if sizes else None
+    tokens = _least(rows, "model_info.max_input_tokens")
+    return Found(tokens, "LiteLLM /model/info") if tokens else None
 
 
-@dataclass(frozen=True)
-class _Server:
-    marks: dict[str, object]
-    """What an entry of its model list holds."""
-    ask: Callable[[_Probe], Awaitable[Found | None]]
-
-    def recognises(self, entries: list[Any]) -> bool:
-        return any(all(entry.get(key) == value for key, value in self.marks.items()) for entry in entries)
+async def _anthropic(probe: _Probe) -> Found | None:
+    """Its list comes in pages and has no aliases."""
+    return None if probe.entry else _listed(await probe.get(f"/v1/models/{probe.quoted_model}"))
 
 
-_SERVERS = (
-    _Server({"owned_by": "llamacpp"}, _llama_cpp),
-    _Server({"owned_by": "library"}, _ollama),
-    _Server({"owned_by": "organization_owner"}, _lm_studio),
-    _Server({"owned_by": "openai", "created": 1677610602}, _litellm),
+def _owned_by(owner: str) -> Callable[[_Row], bool]:
+    return lambda entry: entry.get("owned_by") == owner
+
+
+def _owned_by_namespace(entry: _Row) -> bool:
+    *_, namespace, name = f"library/{entry.get('id')}".split("/")
+    return ":" in name and entry.get("owned_by") == namespace
+
+
+# What holds for every entry of a server's model list, and how to ask that server.
+_SERVERS: tuple[tuple[Callable[[_Row], bool], Callable[[_Probe], Awaitable[Found | None]]], ...] = (
+    (_owned_by("llamacpp"), _llama_cpp),
+    (_owned_by_namespace, _ollama),
+    (_owned_by("organization_owner"), _lm_studio),
+    (lambda entry: entry.get("created") == 1677610602, _litellm),
+    (lambda entry: entry.get("type") == "model" and "max_input_tokens" in entry, _anthropic),
 )
 
 
@@ -151,10 +201,14 @@ def _list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _rows(value: Any, *keys: str) -> list[dict[str, Any]]:
+def _rows(value: Any, *keys: str) -> list[_Row]:
     return [row for row in _list(_at(value, *keys)) if isinstance(row, dict)]
 
 
 def _tokens(value: Any, field: str) -> int | None:
     tokens = _at(value, field) or _at(value, *field.split("."))
     return tokens if type(tokens) is int and tokens > 0 else None
+
+
+def _least(rows: list[_Row], field: str) -> int | None:
+    return min((tokens for row in rows if (tokens := _tokens(row, field))), default=None)

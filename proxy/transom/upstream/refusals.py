@@ -40,82 +40,105 @@ class Refusal(Struct, frozen=True):
 # Credentials, payment, time-outs and rate limits.
 _NOT_THE_REQUEST = frozenset({401, 402, 403, 407, 408, 429})
 
-_RATE = (
-    r"rate.?limit|\bper.(?:second|min|hour|day|month)|\b[tr]p[mdh]\b|quota|throttl|too many requests|please wait"
-    r"|\bcredits?\b|\bbalance\b|billing|\b(?:daily|weekly|monthly)\b|overloaded|budget has been|api.?key"
+_ACCOUNT = (
+    r"rate.?limit|\bper.(?:second|min|hour|day|month)|\b[tr]p[mdh]\b|tokens/min|quota|throttl|too many requests"
+    r"|please wait|\bcredits?\b|\bbalance\b|billing|\b(?:daily|weekly|monthly)\b|overloaded|budget has been|api.?key"
+    r"|authenticat|(?:code|status)=(?:40[123]|429)\b|content.?(?:filter|policy)|moderation|resource.exhausted"
 )
 _WINDOW = (
-    r"\bcontext[ _-]?(?:length|window|size|limit)|\bn_ctx\b|\bnum_ctx\b|max_model_len|model(?:'s)? (?:max\w* )?len"
-    r"|max_seq_len|sequence length|(?:prompt|input) (?:token )?(?:length|limit)|(?:max\w*|available|model's) context\b"
+    r"(?<!`)\bcontext[ _-]?(?:length|window|size|limit)|\bn_ctx\b|\bnum_ctx\b|max_model_len|max_seq_len"
+    r"|model(?:'s)? (?:max\w* )?length|sequence length|(?:prompt|input) (?:token )?(?:length|limit)"
+    r"|(?:max\w*|available|model's|token) context\b"
 )
 _EXCEEDS = (
-    r"exceed|overflow|too (?:long|large|big|many|small)|(?:longer|larger|greater|more|bigger) than|>|however|\bbut\b"
-    r"|not (?:enough|fit)|n't fit|beyond|\bover\b|surpass|reached|\bfull\b|reduce|must (?:be|have) (?:<|less|at most)"
+    r"exceed|overflow|too (?:long|large|big|many)|(?:longer|larger|greater|more|bigger) than|> ?\d|not (?:enough|fit)"
+    r"|n't fit|beyond|\bover\b|surpass|must (?:be|have) (?:<|less|at most)"
 )
-_PROMPT = r"\b(?:prompts?|inputs?|messages|conversation|request|history|context)\b|(?:prompt|input)_tokens"
-_OUTPUT = r"max_(?:new_|completion_|output_)?tokens|max(?:output)?tokens|output tokens|\bcompletion\b|in the output"
+_OUTGROWN = _EXCEEDS + r"|however|\bbut\b|reached|\bfull\b|reduce|too small|while limit|range of|you (?:sent|req)"
+_PROMPT = r"\b(?:prompts?|inputs?|messages?|conversation|request|history|context|total)\b"
+_PROMPT_UNNAMED = r"\A(?![\s\S]*(?:prompt|input(?! should)|messages))"
+_OUTPUT = (
+    r"max(?:imum)?[_ ]?(?:new|completion|output)?[_ ]?tokens|(?:output|completion) tokens|the (?:completion|output)"
+)
 _REFUSED = (
-    r"not (?:\w+ ){0,2}(?:support|allow|permit|enabl|availab|accept|implement|compatib|recogni[sz]|valid)|n't support"
-    r"|unsupported|unknown|unrecogni[sz]ed|unexpected|incompatible|forbidden|disabled|cannot|can't|no support|不支持"
+    r"(?:not|n't) (?:\w+ ){0,2}(?:support|allow|permit|enabl|availab|accept|implement|compatib|recogni[sz]|valid)"
+    r"|unsupported|unknown|unrecogni[sz]ed|unexpected|unavailable|incompatible|forbidden|disabled|cannot|can't"
+    r"|no support|no endpoints|不支持"
 )
-_INVALID = _REFUSED + r"|invalid|must be|should be|not one of"
-_TOOLS = r"\btools\b|\btool[ _-]?(?:use|call(?:s|ing)?)\b|function[ _-]?(?:call|declaration)|\bfunctions\b|工具"
-_REASONING = r"reasoning[_ ](?:content|details|text)|thought.?signature|thinking`? (?:block|content)|`thinking`"
+_INVALID = _REFUSED + r"|\binvalid\b|incorrect|illegal|must be|should be|not one of|\bonly\b|may not|非法"
+_TOOLS = r"\b(?:tools|functions)\b|(?<![.`])\btool[ _-]?(?:us(?:e|age)|call)|function[ _-]?(?:call|declaration)|工具"
+_REASONING = (
+    r"reasoning[_ ](?:content|details|text)|thought.?signature|thinking`? (?:block|content)|thinking.signature"
+    r"|`(?:redacted_)?thinking` or|content\[\]\.thinking"
+)
+_ROLE = r"\broles?\b(?!:(?:user|assistant|tool))|`developer`|\bdeveloper is|角色"
 _SYSTEM = r"\b(?:system|developer)`? (?:role|message|prompt|instruction)|role:? `?(?:system|developer)"
 
 _RULES: tuple[tuple[Cause, *tuple[str, ...]], ...] = (
-    (Cause.OTHER, _RATE),
-    (Cause.OVERFLOW, r"(?<!`)\b(?:context_?(?:length|window)_?exceeded|exceed_context_size|\w*prompt_tokens_exceeded)"),
+    (Cause.OVERFLOW, r"(?<![`\w])(?:\w*context_?(?:length|window)?_?exceeded|exceed_context_size)"),
+    (Cause.OTHER, _ACCOUNT),
     # Ollama drops the oldest messages to make room, and the template then misses the user's.
-    (Cause.OVERFLOW, r"(?m)^no user query found in messages$"),
+    (Cause.OVERFLOW, r"(?m)^no user query found in messages$", r"api_error|\Ano user"),
+    # The server could not parse what the model wrote.
     (Cause.TOOLS, r"(?:fail\w*|error|unable|not) (?:to )?pars\w+ (?:\w+ ){0,2}(?:tool|function).call|tool_use_failed"),
-    (Cause.TOOLS, r"(?m)^failed to parse$|output that does not match the expected"),
-    (Cause.STREAM_OPTIONS, r"stream_?options|include_usage"),
-    (Cause.INCLUDE, r"reasoning\.encrypted_content|(?m:^include$)|`include`|(?:parameter|argument|field)\W+include\b"),
-    (Cause.INCLUDE, r"encrypted content is not supported"),
-    (Cause.REASONING_INVALID, r"encrypted.content|\brs_\w|type `reasoning`|`reasoning` item|reasoning item"),
-    (Cause.REASONING_INVALID, _REASONING, r"invalid\W+(?:thought.)?signature|not valid|corrupt|modified|mismatch|bound"),
-    (Cause.REASONING_MISSING, _REASONING, r"missing|passed back|required|must (?:start|be (?:\w+ed|sent))|but found"),
-    (Cause.TOOLS, r"enable-auto-tool-choice|tool-call-parser|--jinja"),
-    (Cause.TOOL_CHOICE, r"tool[_ ]?choice", _INVALID + r"|\bonly\b|no endpoints|may not"),
+    (Cause.TOOLS, r"(?m)failed to parse$|output that does not match the expected"),
+    (Cause.STREAM_OPTIONS, r"stream[_ ]?options|include_usage"),
+    (Cause.INCLUDE, r"reasoning\.encrypted_content|encrypted content is not supported", r"\binclude\b|support"),
+    (Cause.INCLUDE, r"(?m)^include(?:\[\d+\])?$|`include`|(?:parameter|argument|field|supplied)\W+include\b|^include:"),
+    (Cause.REASONING_INVALID, r"encrypted.content|\brs_\w|type `reasoning`|reasoning`? item"),
+    (Cause.REASONING_INVALID, _REASONING, r"invalid\W+(?:\w+.)?signature|not valid|corrupt|modified|match|\bbound"),
+    (Cause.REASONING_MISSING, _REASONING, r"missing|\bback\b|require|must (?:start|be (?:pr|incl|ret))|but found"),
+    (Cause.REASONING_INVALID, _REASONING, _INVALID),
+    (Cause.TOOLS, r"enable-auto-tool-choice|tool.call.parser|--jinja|support (?:tools|tool use|function call)"),
+    (Cause.TOOLS, r"`tools`(?:, |\W+and )`tool_choice`|`tool_choice`(?:, |\W+and )`tools`|tool_choice, tools"),
+    (Cause.TOOL_CHOICE, r"tool[_ ]?choice|forc\w+ (?:tool|function)", _INVALID),
+    (Cause.TOOLS, r"too many (?:tools|functions)|\d (?:tools|functions|function decl)|number of (?:tools|functions)"),
+    (Cause.TOOLS, r"(?m)`tools`|^tools\b", r"array too long|is too long|maximum number of items|at most \d+ items"),
     # Limits on one field, on bytes or on the output.
-    (Cause.TOOLS, r"`tools`: array too long|too many (?:tools|functions)|(?:most|of|than) \d+ (?:tools|functions)"),
     (Cause.OTHER, r"(?:string|array)(?: too long|_above_max)|\d ?(?:bytes|[kmg]i?b)\b|less than the `context_window`"),
-    (Cause.OVERFLOW, _WINDOW, _EXCEEDS),
-    (Cause.OVERFLOW, r"\b(?:prompt|input|conversation|messages?|context|history) (?:is |are |was )?too (?:long|large)"),
-    (Cause.OVERFLOW, r"reduce the length of (?:the|your) (?:messages|prompt|input)|prompt exceeds max"),
+    (Cause.OTHER, r"(?:max\w*|allowed|most|of) (?:\d+ )?(?:output|completion) (?:tokens|limit)", _PROMPT_UNNAMED),
+    (Cause.OVERFLOW, _WINDOW, _OUTGROWN),
+    (Cause.OVERFLOW, r"\b(?:prompt|input|conversation|messages|context|history) (?:is |are |was )?too (?:long|large)"),
+    (Cause.OVERFLOW, r"reduce the length of (?:the|your) (?:messages|prompt|input)|prompt exceeds max|out of context"),
     (Cause.OVERFLOW, r"`inputs` (?:tokens|must have less)|(?:上下文|输入|prompt).{0,20}(?:超过|超出|超长|过长)"),
-    (Cause.OTHER, _OUTPUT),
-    (Cause.OVERFLOW, r"\btokens?\b|_tokens\b", _PROMPT, r"exceed|too (?:long|large|many)|(?:longer|more) than|> ?\d"),
-    (Cause.OVERFLOW, r"too many (?:\w+ )?tokens|token limit (?:\w+ )?exceeded"),
+    (Cause.OVERFLOW, r"(?:prompt|input|message)s?[ _]token", _EXCEEDS),
+    (Cause.OTHER, _OUTPUT, _PROMPT_UNNAMED),
+    (Cause.OVERFLOW, r"\btokens?\b", _PROMPT, _EXCEEDS + r"|(?:limit|maximum) is \d"),
+    (Cause.OVERFLOW, r"too many (?:\w+ )?tokens|token limit (?:\w+ ){0,2}exceeded|exceed\w* (?:\w+ ){0,2}token limit"),
     # A call without its result, or with a bad id: the history's fault, whatever role it names.
-    (Cause.OTHER, r"tool.?(?:call|use)[_ ]id|call_id|tool_result|response to a prec|must be followed by tool|number of function"),
-    (Cause.ROLE, _SYSTEM, _INVALID + r"|\bmust\b|\bonly\b|beginning|\bfirst\b", r"\A(?![\s\S]*alternat)"),
-    (Cause.ROLE_ORDER, r"alternat|after role|last role|message_order|turn comes|consecutive|successive|no user query"),
-    (Cause.ROLE_ORDER, r"(?:first|last|final) (?:\S+ )?message (?:must|should)|must (?:start|begin|end) with an? `?user"),
-    (Cause.ROLE, r"\broles?\b|`developer`", _INVALID + r"|\bonly\b|does not match"),
-    (Cause.TOOLS, _TOOLS, _REFUSED + r"|no endpoints found"),
+    (Cause.OTHER, r"call.id|tool_use.{1,2}id|tool_result|response to a prec|followed by tool|number of function"),
+    (Cause.ROLE_ORDER, r"alternat|last role|turn comes|consecutive|successive|no user query|one user message"),
+    (Cause.ROLE, _SYSTEM, _INVALID + r"|\bmust\b|beginning|\bfirst\b"),
+    (Cause.ROLE_ORDER, r"after role|message_order|(?:first|last|final) (?:\S+ )?(?:message|turn) (?:must|should)"),
+    (Cause.ROLE_ORDER, r"must (?:start|begin|end) with an? `?user|(?:message|turn) (?:\w+ ){1,2}follow"),
+    (Cause.ROLE, _ROLE, _INVALID + r"|param error|expected tags"),
+    (Cause.TOOLS, _TOOLS, _REFUSED),
 )  # fmt: skip
 
-_NUMBER = r"(?<![\d.,])(\d{1,3}(?:,\d{3}){1,2}|\d{3,9})(?!\d)"
+_NUMBER = r"(?<![\d.])(?<!\d,)(\d{1,3}(?:,\d{3}){1,2}|[1-9]\d{2,8})(?!\d|k\b| char)"
+_EXCEEDING = r"(?: tokens)?\)? (?:exceed|is (?:\w+er than|over|above|too))"
 
 # In each, # is the number. The first that matches counts.
 _LIMITS = (
     r"n_ctx[=:] ?#",
     r"\d \+ \d+ > #",
     r"\d tokens > #",
-    rf"(?:{_WINDOW}|token limit|tokens allowed)\W{{0,3}}(?:(?:is|of|only|for|this|the|model) )*+\(?#",
-    r"(?:limit|maximum|max|allowed)(?: (?:is|of|length|size|tokens))*+\W{1,3}#",
-    r"(?:<=|less than|at most|\[1,) ?#",
+    rf"(?:{_WINDOW}|token limit|tokens allowed)(?:[ :=(]++|is|of|only|for|this|the|model|limit)*+#(?!{_EXCEEDING})",
+    # MiniMax ends its messages with an error code, 2013.
+    r"\b(?:limit|maximum|max|allowed)(?! \(2013)(?:[ :=(]++|is|of|input|total|number|length|size|tokens)*+#",
+    r"(?:<=|less than|at most|up to|\[1,|cannot exceed) ?#",
     r"#(?:[ -]tokens?)? (?:maximum|limit|context)",
 )
 _PROMPT_SIZES = (
     r"n_prompt_tokens[=:] ?#",
     r"resulted in #",
-    r"#(?: tokens)? (?:in the messages|in your prompt|of text input|from the input|input tokens|`inputs` tokens)",
+    r"#(?: tokens)? (?:in the messages|in your prompt|from the input|input tokens|prompt tokens|`inputs` tokens)",
+    r"# of text input(?:\)|, \d+ in the output)",
     r"# \+ \d+ > \d",
     r"# tokens > \d",
-    r"\b(?:input|request|prompt)(?: (?:token count|length|contains|has|is|of))*+ \(?#(?! char)",
+    r"(?<!max )(?<!maximum )(?<!allowed )\b(?:input|request|prompt)"
+    r"(?:[ :=(]++|tokens?|count|length|contains|has|is|of|was|too long)*+#",
+    r"(?:current length is|you sent|given:) #",
 )
 _LOWER_BOUND = r"at least \d"
 

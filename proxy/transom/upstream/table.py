@@ -39,13 +39,9 @@ def listed_window(model: str) -> int | None:
     if name.startswith("ft:"):
         name = name.split(":")[1]
     windows = _windows()
-    names = _without_prefixes(name)
-    return next((windows[n] for n in (*names, *(_DATE.sub("", n) for n in names)) if n in windows), None)
-
-
-def _without_prefixes(name: str) -> list[str]:
     parts = name.rsplit("/", 6)
-    return ["/".join(parts[start:]) for start in range(len(parts))]
+    names = ["/".join(parts[start:]) for start in range(len(parts))]
+    return next((windows[n] for n in (*names, *(_DATE.sub("", n) for n in names)) if n in windows), None)
 
 
 @cache
@@ -65,6 +61,6 @@ def _windows() -> dict[str, int]:
         provider, _, rest = name.partition("/")
         if provider in _MAKERS:
             makers[rest] = min(tokens, makers.get(rest, tokens))
-        for short in _without_prefixes(name)[1:]:
-            hosted[short] = min(tokens, hosted.get(short, tokens))
+        bare = name.rpartition("/")[2]
+        hosted[bare] = min(tokens, hosted.get(bare, tokens))
     return hosted | makers | own

@@ -7,8 +7,11 @@ decide what Transom makes of the next refusal.
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 
-_MAX_CHARACTERS = 4_000
+_MAX_READ = 100_000
+_MAX_KEPT = 4_000
+_MAX_FIELDS = 100
 _MAX_DEPTH = 8
 
 # The fields in which an error speaks. Others, such as `input` and `failed_generation`, quote.
@@ -16,29 +19,31 @@ _SPEAKING = (
     *("error", "errors", "response", "detail", "details", "metadata", "raw", "innererror", "base_resp"),
     *("code", "type", "error_type", "param", "loc", "message", "msg", "status_msg", "error_message", "title"),
 )
-_COUNTS = ("n_ctx", "n_prompt_tokens")
+_NUMERIC = ("n_ctx", "n_prompt_tokens", "code", "status", "status_code")
 
-# All that follows one of these is an echo.
-_ECHO = re.compile(
-    r"""['"](?:input|failed_generation)['"]: |\binput_value=|\breceived messages\b|\brequest body:|\braw=|"""
-    r"\bmessages: `?\[|(?<=failed to parse) input at pos|; last read:"
+# The template's source that llama.cpp shows, and all that follows the start of an echo.
+_NOT_OWN = re.compile(
+    r"""in source:\n[^\n]{0,200}\n *\^|(?:['"](?:input|failed_generation)\\*['"]: |\binput_value=|\braw=|; last read:"""
+    r"|\breceived messages\b|\brequest body:|\bmessages: `?\[|(?<=failed to parse) input at pos"
+    r"|(?<!request )\b(?:content|text|got|received|near|value): (?=[a-z])).*",
+    re.DOTALL,
 )
-_QUOTED = re.compile(
-    r"""(?P<field>\b(?:{})['"]?[:=] ?|\bb(?=')|exception\()?(?<![ac-z0-9])(?P<mark>['"`])"""
-    r"(?P<text>(?:\\.|(?<=\w)'(?=\w)|(?!(?P=mark))[^\\\n])*+)(?P=mark)".format("|".join(_SPEAKING))
+# A gateway quotes the error that it got, after a field's name or as Python's bytes. Those quotes speak.
+_FIELD = r"""['"](?:{0})['"]: ?|\b(?:{0})=|(?:error|exception)[-: (]{{1,3}}|\bb(?=')""".format("|".join(_SPEAKING))
+_QUOTE = re.compile(
+    rf"""(?:(?P<field>{_FIELD})|(?<!\w))(?P<mark>['"`])"""
+    r"(?P<text>(?:\\.?|(?<=\w)'(?=\w)|(?!(?P=mark))[^\\])*+)(?:(?P=mark)|\Z)",
+    re.DOTALL,
 )
 
 
 def own_words(body: bytes) -> str:
     """The error in lower case, a line for each field. Quoted names stand in backticks; quoted prose is gone."""
-    text = body.decode(errors="replace")
-    lines, room = [], _MAX_CHARACTERS
-    for field in _fields(text, 0):
-        lines.append(field[:room])
-        room -= len(field) + 1
-        if room <= 0:
-            break
-    return "\n".join(_unquoted(_ECHO.split(line.lower(), 1)[0]) for line in lines)
+    lines, room = [], _MAX_READ
+    for field in islice(_fields(body.decode(errors="replace"), 0), _MAX_FIELDS):
+        lines.append(_unquoted(_NOT_OWN.sub("", field[:room].lower()), 0))
+        room = max(room - len(field), 0)
+    return "\n".join(lines)[:_MAX_KEPT]
 
 
 def _fields(value: object, depth: int) -> Iterator[str]:
@@ -52,21 +57,20 @@ def _fields(value: object, depth: int) -> Iterator[str]:
         else:
             yield from _fields(inner, depth + 1)
     elif isinstance(value, list):
-        for item in value[:20]:
+        for item in value[:_MAX_FIELDS]:
             yield from _fields(item, depth + 1)
     elif isinstance(value, dict):
         fields = {key.lower(): item for key, item in value.items()}
-        yield from (f"{key}={fields[key]}" for key in _COUNTS if isinstance(fields.get(key), int))
+        yield from (f"{key}={fields[key]}" for key in _NUMERIC if str(fields.get(key)).isdigit())
         for key in _SPEAKING:
             yield from _fields(fields.get(key), depth + 1)
 
 
-def _unquoted(text: str) -> str:
-    return _QUOTED.sub(_reduced, text)
+def _unquoted(text: str, depth: int) -> str:
+    def reduced(quote: re.Match[str]) -> str:
+        if quote["field"] and depth < _MAX_DEPTH:
+            inner = re.sub(r"""\\(['"\\])""", r"\1", quote["text"])
+            return f"\n{_unquoted(inner, depth + 1)}\n"
+        return f"`{quote['text']}`" if re.fullmatch(r"[!-~]{1,80}", quote["text"]) else "``"
 
-
-def _reduced(quote: re.Match[str]) -> str:
-    text = quote["text"]
-    if quote["field"]:
-        return quote["field"] + " " + _unquoted(re.sub(r"""\\(['"\\])""", r"\1", text))
-    return "``" if " " in text else f"`{text}`"
+    return _QUOTE.sub(reduced, text)

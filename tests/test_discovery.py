@@ -1,0 +1,243 @@
+"""A model's window is found from the server's own word, else from LiteLLM's table."""
+
+import subprocess
+import sys
+
+import aiohttp
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from transom.upstream.discovery import discover
+from transom.upstream.table import listed_window, litellm_file
+
+
+async def ask(routes, model):
+    """Discover on a local server. `routes` maps "METHOD /path" to a reply, or to a function of the request's JSON."""
+    seen = []
+
+    async def answer(request):
+        seen.append(route := f"{request.method} {request.raw_path}")
+        reply = routes.get(route)
+        if callable(reply):
+            reply = reply(await request.json() if request.can_read_body else None)
+        return web.json_response(reply, status=404 if reply is None else 200)
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", answer)
+    async with TestServer(app) as server, aiohttp.ClientSession() as session:
+
+        async def fetch(method, url, body):
+            async with session.request(method, url, data=body) as response:
+                return await response.json() if response.status == 200 else None
+
+        return await discover(fetch, str(server.make_url("/v1")), model), seen
+
+
+def listing(*entries):
+    return {"GET /v1/models": {"object": "list", "data": list(entries)}}
+
+
+@pytest.mark.parametrize(
+    ("entries", "model"),
+    [
+        ([{"id": "a.gguf", "owned_by": "llamacpp", "meta": {"n_ctx": 6000, "n_ctx_train": 8192}}], "any name"),
+        ([{"id": "a", "max_model_len": 9000}, {"id": "b", "owned_by": "vllm", "max_model_len": 6000}], "b"),
+        ([{"id": "a", "max_model_len": 6000}, {"id": "lora", "parent": "a", "max_model_len": None}], "lora"),
+        ([{"id": "a", "owned_by": "sglang", "max_model_len": 6000}], "default"),
+        ([{"id": "x/a", "context_length": 9000}, {"id": "x/a:free", "context_length": 6000}], "x/a:free"),
+        ([{"id": "x/a", "context_length": 6000}], "x/a:nitro"),
+        ([{"id": "a", "context_window": 6000}], "a"),
+        ([{"id": "a-2508", "aliases": ["a-latest"], "max_context_length": 6000}], "a-latest"),
+        ([{"id": "a", "type": "model", "max_input_tokens": 6000, "max_tokens": 1000}], "a"),
+    ],
+)
+async def test_a_window_in_the_model_list_takes_one_request(entries, model):
+    found, seen = await ask(listing(*entries), model)
+    assert (found.tokens, found.provisional, found.truncates) == (6000, False, False)
+    assert seen == ["GET /v1/models"]
+
+
+async def test_another_models_window_is_not_taken():
+    found, _ = await ask(listing({"id": "a", "owned_by": "vllm", "max_model_len": 6000}), "b")
+    assert found is None
+
+
+async def test_openai_gets_no_probe():
+    old = {"id": "gpt-3.5-turbo", "owned_by": "openai", "created": 1677610602}
+    assert await ask(listing(old, {"id": "gpt-4o", "owned_by": "system"}), "gpt-4o") == (None, ["GET /v1/models"])
+
+
+async def test_an_unknown_hosted_api_gets_no_probe():
+    seen = []
+
+    async def fetch(method, url, body):
+        seen.append(url)
+        return {"data": [{"id": "a", "owned_by": "maker"}]}
+
+    assert await discover(fetch, "https://api.example/v1", "a") is None
+    assert seen == ["https://api.example/v1/models"]
+
+
+async def test_an_unknown_local_server_is_only_read():
+    found, seen = await ask(listing({"id": "a", "owned_by": "me"}), "a")
+    assert found is None
+    assert all(route.startswith("GET ") for route in seen)
+
+
+@pytest.mark.parametrize("owner", ["llamacpp", "a fork"])
+async def test_llama_cpp_props_beat_the_trained_size(owner):
+    routes = listing({"id": "a.gguf", "owned_by": owner, "meta": {"n_ctx_train": 8192}})
+    found, _ = await ask(routes | {"GET /props": {"default_generation_settings": {"n_ctx": 2048}}}, "any")
+    assert found.tokens == 2048
+
+
+async def test_a_llama_cpp_router_is_asked_about_the_model():
+    routes = listing({"id": "x/a&b", "owned_by": "llamacpp", "status": {"value": "unloaded"}}) | {
+        "GET /props": {"default_generation_settings": {"n_ctx": 0}},
+        "GET /props?model=x/a%26b": {"default_generation_settings": {"n_ctx": 3072}},
+    }
+    assert (await ask(routes, "x/a&b"))[0].tokens == 3072
+    assert (await ask(routes, "other"))[0] is None
+
+
+def ollama(name="Qwen3:latest", owner="library", running=(), loads=True, runs_as=None, parameters="", trained=40960):
+    details = {"parameter_size": "8.2B"}
+    running = list(running)
+
+    def load(body):
+        assert not body.get("prompt") and "options" not in body
+        running[:] = [row for row in running if row["name"] != name]
+        running.append({"name": runs_as or name, "details": details, "context_length": 32768})
+        return {"done_reason": "load"}
+
+    facts = {"general.architecture": "qwen3", "qwen3.context_length": trained}
+    return listing({"id": name, "owned_by": owner}) | {
+        "GET /api/ps": lambda _: {"models": running},
+        "POST /api/generate": load if loads else None,
+        "POST /api/show": {"parameters": parameters, "details": details, "model_info": facts},
+    }
+
+
+EMBEDDER = {"name": "embed:latest", "details": {"parameter_size": "137M"}, "context_length": 512}
+
+
+@pytest.mark.parametrize(
+    ("server", "model"),
+    [
+        ({}, "qwen3"),
+        ({"name": "hf.co/maker/Qwen3:Q4", "owner": "maker"}, "hf.co/maker/Qwen3:Q4"),
+        ({"running": [{"name": "Qwen3:latest", "context_length": 40000}]}, "qwen3:latest"),
+        ({"runs_as": "original:latest", "running": [EMBEDDER]}, "qwen3"),
+    ],
+    ids=["not loaded", "namespace", "loaded larger by another client", "a copy"],
+)
+async def test_ollama_tells_the_size_that_requests_will_get(server, model):
+    found, _ = await ask(ollama(**server), model)
+    assert (found.tokens, found.provisional, found.truncates) == (32768, False, True)
+
+
+@pytest.mark.parametrize(
+    ("server", "tokens"),
+    [
+        ({}, 4096),
+        ({"trained": 2048}, 2048),
+        ({"parameters": 'stop      "x"\nnum_ctx       16384'}, 16384),
+        ({"parameters": "num_ctx       999999"}, 40960),
+    ],
+)
+async def test_ollama_that_does_not_load_gives_a_safe_figure_for_now(server, tokens):
+    found, _ = await ask(ollama(loads=False, running=[EMBEDDER], **server), "qwen3")
+    assert (found.tokens, found.provisional, found.truncates) == (tokens, True, True)
+
+
+async def test_an_ollama_cloud_model_has_its_full_window():
+    found, seen = await ask(ollama("qwen3:480b-cloud"), "qwen3:480b-cloud")
+    assert found.tokens == 40960
+    assert "POST /api/generate" not in seen
+
+
+def lm_studio(loaded, just_in_time=True):
+    row = {"id": "a", "type": "llm", "state": "not-loaded", "max_context_length": 131072}
+    embedder = {"id": "e", "type": "embeddings", "state": "loaded", "loaded_context_length": 512}
+
+    def load(_):
+        row.update(state="loaded", loaded_context_length=8192)
+        return {"choices": []}
+
+    if loaded:
+        load(None)
+    return listing({"id": "a", "owned_by": "organization_owner"}) | {
+        "GET /api/v0/models": {"data": [row, embedder]},
+        "POST /v1/chat/completions": load if just_in_time else None,
+    }
+
+
+async def test_lm_studio_tells_the_loaded_size():
+    found, seen = await ask(lm_studio(loaded=True), "a")
+    assert (found.tokens, found.provisional, found.truncates) == (8192, False, True)
+    assert seen == ["GET /v1/models", "GET /api/v0/models"]
+    assert (await ask(lm_studio(loaded=True), "unlisted"))[0] == found
+    assert (await ask(lm_studio(loaded=False), "a"))[0] == found
+
+
+async def test_lm_studio_that_does_not_load_gives_a_safe_figure_for_now():
+    found, _ = await ask(lm_studio(loaded=False, just_in_time=False), "a")
+    assert (found.tokens, found.provisional) == (4096, True)
+
+
+async def test_a_litellm_group_has_its_smallest_deployments_window():
+    sizes = [("a", 9000), ("a", 6000), ("a", None), ("b", 1000)]
+    rows = [{"model_name": name, "model_info": {"max_input_tokens": size}} for name, size in sizes]
+    routes = listing({"id": "a", "owned_by": "openai", "created": 1677610602}) | {"GET /model/info": {"data": rows}}
+    found, seen = await ask(routes, "a")
+    assert (found.tokens, len(seen)) == (6000, 2)
+
+
+async def test_an_anthropic_alias_is_looked_up():
+    entry = {"id": "a-20260101", "type": "model", "max_input_tokens": 200000}
+    found, _ = await ask(listing(entry) | {"GET /v1/models/a": entry}, "a")
+    assert found.tokens == 200000
+
+
+@pytest.mark.parametrize("odd", [None, "text", 7, [], {"data": [None, 1]}, {"models": 1, "data": {}}])
+async def test_odd_answers_give_no_window(odd):
+    assert (await ask({"GET /v1/models": odd}, "a"))[0] is None
+    others = dict.fromkeys(["GET /props", "GET /api/ps", "GET /api/v0/models", "GET /model/info"], odd)
+    entry = {"id": "a", "meta": odd, "max_model_len": True, "context_length": -1, "aliases": odd, "owned_by": odd}
+    assert (await ask(listing(entry) | others, "a\ud83d"))[0] is None
+    assert (await ask(listing(entry) | others, "a"))[0] is None
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens"),
+    [
+        ("gpt-4o", 128_000),
+        ("OpenAI/GPT-4o", 128_000),
+        ("gpt-4o-2031-01-01", 128_000),
+        ("ft:gpt-4o-mini-2024-07-18:acme::x1", 128_000),
+        ("gpt-4", 8_192),
+        ("github_copilot/gpt-4o", 64_000),
+        ("anthropic/claude-haiku-4-5", 200_000),
+        ("openai/gpt-oss-120b", 128_000),
+        ("gpt-5", 272_000),
+        ("gpt-5.1-codex", 272_000),
+        ("gpt-4o-tiny", None),
+        ("text-embedding-3-small", None),
+        ("sample_spec", None),
+        ("ft:", None),
+        ("", None),
+    ],
+)
+def test_the_table(model, tokens):
+    assert listed_window(model) == tokens
+
+
+def test_a_model_of_many_hosts_gets_no_more_than_any_gives():
+    assert listed_window("gpt-oss-120b") <= listed_window("scaleway/openai/gpt-oss-120b") < 131_072
+
+
+def test_litellm_is_read_but_not_imported():
+    code = "import sys, transom.upstream.table as t; print(t.listed_window('gpt-4'), 'litellm' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["8192", "False"]
+    assert litellm_file("litellm_core_utils/tokenizers").is_dir()
