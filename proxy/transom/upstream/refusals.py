@@ -5,37 +5,9 @@ decides, so errors that only resemble a repairable one come first.
 """
 
 import re
-from enum import StrEnum, auto
 
-from msgspec import Struct
-
+from transom.budget.refusal import Cause, Refusal
 from transom.upstream.wording import own_words
-
-
-class Cause(StrEnum):
-    OVERFLOW = auto()
-    TOOLS = auto()
-    """Tools are refused, or there are too many, or the server cannot parse the model's call."""
-    TOOL_CHOICE = auto()
-    ROLE = auto()
-    """A role is unknown, or a system message is not where it must be."""
-    ROLE_ORDER = auto()
-    REASONING_MISSING = auto()
-    REASONING_INVALID = auto()
-    STREAM_OPTIONS = auto()
-    INCLUDE = auto()
-    """The Responses API's `include: reasoning.encrypted_content` is refused."""
-    OTHER = auto()
-
-
-class Refusal(Struct, frozen=True):
-    cause: Cause
-    limit: int | None = None
-    prompt_tokens: int | None = None
-    """The prompt's size, if the error gives it exactly."""
-    output_counts: bool = False
-    """The error blames prompt and max tokens together, and the prompt alone may fit."""
-
 
 # Credentials, payment, time-outs and rate limits.
 _NOT_THE_REQUEST = frozenset({401, 402, 403, 407, 408, 429})
@@ -149,7 +121,9 @@ def read_refusal(status: int, body: bytes) -> Refusal:
         return Refusal(Cause.OTHER)
     words = own_words(body)
     cause = next((cause for cause, *ideas in _RULES if all(re.search(idea, words) for idea in ideas)), Cause.OTHER)
-    return _overflow(words) if cause is Cause.OVERFLOW else Refusal(cause)
+    if cause is Cause.OVERFLOW:
+        return _overflow(words)
+    return Refusal(cause, wants_signature=cause is Cause.REASONING_MISSING and "signature" in words)
 
 
 def _overflow(words: str) -> Refusal:

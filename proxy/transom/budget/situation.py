@@ -1,0 +1,61 @@
+"""All that a plan is told of a request and of its replies, in no API's terms."""
+
+from msgspec import Struct
+
+from transom.budget.meter import Meter
+from transom.budget.settings import Budget
+from transom.conversation.history import History
+from transom.conversation.items import Call, Item
+from transom.conversation.steps import Quirk, Usage
+
+
+class Demand(Struct, frozen=True):
+    """What a request asks for, besides its history."""
+
+    model: str
+    stream: bool
+    max_tokens: int | None
+    user: str
+    system: str = ""
+    """The system prompt, where the API keeps it outside the history."""
+    tools: str = ""
+    """The client's tools, and its response schema, as JSON."""
+    tool_names: frozenset[str] = frozenset()
+    takes_tools: bool = True
+    steers_tools: bool = False
+    """Its `tool_choice` is none, or names a tool."""
+    structured: bool = False
+    thinking: int = 0
+    """A thinking budget, which max tokens must stay above."""
+    allows_developer: bool = True
+
+
+class Situation(Struct):
+    history: History
+    demand: Demand
+    budget: Budget
+    meter: Meter
+    model: str
+    """As the upstream knows it."""
+    context_window: int | None
+    session: int = 0
+    agent: str = ""
+    seed_scale: float = 1.0
+    known_quirks: tuple[Quirk, ...] = ()
+    rollout_left: int | None = None
+    """Set once the rollout is near its limit."""
+
+
+class Reply(Struct, frozen=True):
+    """One answer of the upstream, without the hidden calls that are not to be run."""
+
+    messages: tuple[bytes, ...]
+    items: tuple[Item, ...]
+    calls: tuple[Call, ...]
+    usage: Usage | None
+    goes_on: bool
+    """All its calls are Transom's."""
+
+    @property
+    def text(self) -> str:
+        return "".join(item.text for item in self.items)
