@@ -1,0 +1,113 @@
+"""What an API must tell the shared code about its JSON. Messages here are decoded, and may be changed in place."""
+
+import re
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+from transom.budget.prompts import Schema
+from transom.budget.situation import Demand
+from transom.budget.view import View
+from transom.conversation.items import Call, Item
+from transom.errors import Problem
+from transom.wire import content
+from transom.wire.codec import Json, encode
+
+if TYPE_CHECKING:
+    from transom.wire.joiner import Joiner
+    from transom.wire.request import Request
+
+MAX_TOOLS = 128
+
+DROP: Any = object()
+"""As the new value of a field, removes it."""
+
+
+class Api(ABC):
+    name: str
+    path: str
+    history_field = "messages"
+    takes_plain_text = False
+    """The history may be one string."""
+    text_type = "text"
+
+    @abstractmethod
+    def item(self, message: Json) -> Item:
+        """Raises ValueError with what is wrong."""
+
+    @abstractmethod
+    def demand(self, request: "Request") -> Demand: ...
+
+    @abstractmethod
+    def joiner(self, request: "Request") -> "Joiner": ...
+
+    @abstractmethod
+    def tool(self, name: str, schema: Schema) -> Json: ...
+
+    @abstractmethod
+    def options(self, request: "Request", view: View) -> Json:
+        """New values for fields other than the history and the tools."""
+
+    @abstractmethod
+    def results(self, calls: tuple[Call, ...], results: tuple[str | None, ...], theirs: list[Json]) -> list[Json]:
+        """The messages that answer a round, Transom's results and the client's in call order."""
+
+    @abstractmethod
+    def rewrite(self, message: Json, old: Item, new: Item) -> None:
+        """Puts in the texts of `new`, and drops the media if it has none."""
+
+    @abstractmethod
+    def append(self, message: Json, suffix: str) -> Json | None:
+        """Returns a message to follow it, if it cannot hold text itself."""
+
+    @abstractmethod
+    def unsign(self, message: Json) -> None:
+        """Drops its signed reasoning."""
+
+    def fill_reasoning(self, message: Json, signature: bool) -> None:  # noqa: B027
+        """Gives an assistant message the reasoning text, or the signature, that some servers demand."""
+
+    def is_self_managed(self, request: "Request") -> bool:
+        """Whether the provider holds the history, or has been asked to manage it."""
+        return bool(request.value("context_management", Any))
+
+    def preamble_field(self, request: "Request") -> str | None:
+        """The field that inline guidance extends. None: the leading system message."""
+        return None
+
+    def say(self, role: str, text: str, media: list[Json] | None = None) -> Json:
+        return {"role": role, "content": [{"type": self.text_type, "text": text}, *media] if media else text}
+
+    def marker(self, message: Json) -> Any:
+        return message.get("cache_control") or content.marker_in(message.get("content"))
+
+    def explain(self, status: int, body: bytes) -> bytes:
+        """The upstream's error as it was, unless it only says that the upstream has no such route."""
+        missing = (
+            status in (404, 405, 501) and len(body) < 400 and not re.search(rb"(?i)model|item|response.id|tool", body)
+        )
+        if not missing or self.path == "/chat/completions":
+            return body
+        message = (
+            f"The upstream does not serve /v1{self.path}. If it speaks only chat completions, set litellm = true "
+            "in this model's [models] table, and Transom will translate."
+        )
+        return encode(self.error(Problem(status, "api_not_supported", message)))
+
+    def error(self, problem: Problem) -> Json:
+        kind = _OPENAI_TYPES.get(problem.status, "invalid_request_error" if problem.status < 500 else "server_error")
+        return {"error": {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}}
+
+
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "insufficient_quota"}
+
+
+def in_call_order(calls: tuple[Call, ...], own: list[Json | None], theirs: list[Json], id_field: str) -> list[Json]:
+    """Ids may be empty or repeated, so each of the client's results is used once."""
+    waiting, ordered = list(theirs), []
+    for call, result in zip(calls, own, strict=True):
+        if result is None:
+            position = next((n for n, entry in enumerate(waiting) if entry.get(id_field) == call.id), None)
+            result = None if position is None else waiting.pop(position)
+        if result is not None:
+            ordered.append(result)
+    return ordered + waiting

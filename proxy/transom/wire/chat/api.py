@@ -1,0 +1,165 @@
+"""Requests to chat completions."""
+
+from typing import Any
+
+from transom.budget.fragments import is_openai_hosted
+from transom.budget.prompts import Schema
+from transom.budget.situation import Demand
+from transom.budget.view import View
+from transom.conversation.items import Call, Item, Result, Role
+from transom.conversation.steps import Quirk
+from transom.wire import content
+from transom.wire.api import DROP, MAX_TOOLS, Api, in_call_order
+from transom.wire.chat.calls import call_of, payload_of
+from transom.wire.chat.joiner import ChatJoiner
+from transom.wire.codec import Json, as_count, as_object, as_text, objects
+from transom.wire.request import Request
+
+_ROLES = {
+    "system": Role.SYSTEM,
+    "developer": Role.SYSTEM,
+    "assistant": Role.ASSISTANT,
+    "tool": Role.TOOL,
+    "function": Role.TOOL,
+}
+_MAX_TOKENS = ("max_completion_tokens", "max_tokens")
+_GRAMMARS = (
+    "grammar",
+    "json_schema",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "structured_outputs",
+)
+_SHAPES_THE_ANSWER = (
+    "response_format",
+    "n",
+    "logprobs",
+    "top_logprobs",
+    "stop",
+    "prediction",
+    "audio",
+    "modalities",
+    *_GRAMMARS,
+)
+_REASONING = ("reasoning_content", "reasoning")
+# Gemini's documented stand-in, for calls whose signature is lost.
+_NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+class Chat(Api):
+    name = "chat"
+    path = "/chat/completions"
+
+    def item(self, message: Json) -> Item:
+        name = message.get("role")
+        if not isinstance(name, str):
+            raise ValueError("its role must be a string")
+        role = _ROLES.get(name, Role.USER)
+        text, media = content.read(message.get("content"), "" if role == Role.ASSISTANT else "\n")
+        if role == Role.TOOL:
+            return Item(role, results=(Result(as_text(message.get("tool_call_id")), text),), media=media)
+        if role != Role.ASSISTANT:
+            return Item(role, text, media=media)
+        if not isinstance(message.get("tool_calls") or [], list):
+            raise ValueError("its tool_calls must be an array")
+        reasoning = as_text(message.get("reasoning_content") or message.get("reasoning"))
+        return Item(role, text, tuple(map(call_of, _calls(message))), (), media, reasoning, _is_signed(message))
+
+    def demand(self, request: Request) -> Demand:
+        fields, tools = request.fields, request.tools()
+        response_format = request.value("response_format", dict[str, Any]) or {}
+        grammar = any(request.value(name, Any) for name in _GRAMMARS if name in fields)
+        structured = grammar or response_format.get("type", "text") != "text"
+        functions = request.value("functions", list[Any])
+        several = (request.value("n", float) or 1) > 1
+        bare = not tools.number and (structured or request.value("logprobs", Any) or request.value("audio", Any))
+        choice = request.value("tool_choice", Any)
+        thinking = as_object(request.value("thinking", Any)).get("budget_tokens")
+        return Demand(
+            model=request.value("model", str) or "",
+            stream=bool(request.value("stream", bool)),
+            max_tokens=request.tokens(*_MAX_TOKENS),
+            user=request.value("safety_identifier", str) or request.value("user", str) or "",
+            tools=tools.text + as_text(functions) + as_text(response_format.get("json_schema")),
+            tool_names=tools.names,
+            takes_tools=not (several or functions or bare or tools.number > MAX_TOOLS - 4),
+            steers_tools=choice == "none" or isinstance(choice, dict),
+            structured=structured,
+            thinking=as_count(thinking or as_object(request.value("reasoning", Any)).get("max_tokens")),
+        )
+
+    def joiner(self, request: Request) -> ChatJoiner:
+        return ChatJoiner(request)
+
+    def tool(self, name: str, schema: Schema) -> Json:
+        return {
+            "type": "function",
+            "function": {"name": name, "description": schema.description, "parameters": schema.parameters},
+        }
+
+    def options(self, request: Request, view: View) -> Json:
+        changes: Json = {}
+        if request.demand.stream and Quirk.NO_STREAM_USAGE not in view.quirks:
+            changes["stream_options"] = {
+                **(request.value("stream_options", dict[str, Any]) or {}),
+                "include_usage": True,
+            }
+        if view.handoff:
+            changes |= dict.fromkeys(_SHAPES_THE_ANSWER, DROP)
+            if request.value("tool_choice", Any) not in ("auto", "none"):
+                changes["tool_choice"] = DROP
+        if view.forbid_calls:
+            changes["tool_choice"] = "none"
+        if view.max_tokens:
+            usual = _MAX_TOKENS[0 if is_openai_hosted(request.demand.model) else 1]
+            changes |= dict.fromkeys([name for name in _MAX_TOKENS if request.tokens(name)] or [usual], view.max_tokens)
+            if view.max_tokens <= request.demand.thinking:
+                changes |= dict.fromkeys(("thinking", "reasoning"), DROP)
+        return changes
+
+    def results(self, calls: tuple[Call, ...], results: tuple[str | None, ...], theirs: list[Json]) -> list[Json]:
+        own = [
+            None if text is None else {"role": "tool", "tool_call_id": call.id, "content": text}
+            for call, text in zip(calls, results, strict=True)
+        ]
+        return in_call_order(calls, own, theirs, "tool_call_id")
+
+    def rewrite(self, message: Json, old: Item, new: Item) -> None:
+        if (old.text, old.results, old.media) != (new.text, new.results, new.media):
+            text = new.results[0].text if new.results else new.text
+            message["content"] = content.replaced(message.get("content"), text, bool(new.media))
+        for entry, call in zip(_calls(message), new.calls, strict=False):
+            payload, field = payload_of(entry)
+            if call.arguments != as_text(payload.get(field)):
+                payload[field] = call.arguments
+        if old.reasoning != new.reasoning:
+            message.update((name, new.reasoning) for name in _REASONING if message.get(name))
+
+    def append(self, message: Json, suffix: str) -> None:
+        message["content"] = content.appended(message.get("content"), suffix)
+
+    def unsign(self, message: Json) -> None:
+        for name in ("thinking_blocks", "reasoning_details", *_REASONING):
+            message.pop(name, None)
+            as_object(message.get("provider_specific_fields")).pop(name, None)
+
+    def fill_reasoning(self, message: Json, signature: bool) -> None:
+        calls = objects(message.get("tool_calls"))
+        if not signature:
+            message["reasoning_content"] = message.get("reasoning_content") or ""
+        elif calls and not any(call.get("extra_content") for call in calls):
+            calls[0]["extra_content"] = _NO_SIGNATURE
+
+
+def _calls(message: Json) -> list[Json]:
+    legacy = message.get("function_call")
+    return objects(message.get("tool_calls")) or ([{"function": legacy}] if isinstance(legacy, dict) else [])
+
+
+def _is_signed(message: Json) -> bool:
+    blocks = message.get("thinking_blocks") or as_object(message.get("provider_specific_fields")).get("thinking_blocks")
+    if any(block.get("signature") or block.get("data") for block in objects(blocks)):
+        return True
+    return any("anthropic" in as_text(detail.get("format")) for detail in objects(message.get("reasoning_details")))

@@ -1,0 +1,257 @@
+"""Replies of chat completions."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from transom.budget.situation import Reply
+from transom.conversation.canonical import digest
+from transom.conversation.items import Item
+from transom.conversation.steps import Usage
+from transom.wire import content
+from transom.wire.chat.calls import Assembly, call_of, payload_of
+from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects, parse_object
+from transom.wire.joiner import NO_TEXT, Joiner, unreadable
+from transom.wire.request import Request
+
+_TEXTS = ("content", "reasoning_content", "reasoning", "refusal")
+_BLOCK_LISTS = ("reasoning_details", "thinking_blocks")
+_BLOCK_TEXTS = ("text", "thinking", "summary", "signature", "data")
+_NOT_SENT_BACK = ("annotations", "audio", "tool_calls")
+
+
+class _Choice:
+    """One message, put together from its deltas."""
+
+    def __init__(self, known_names: frozenset[str]) -> None:
+        self.texts: dict[str, list[str]] = {}
+        self.extras: Json = {}
+        self.calls = Assembly(known_names)
+
+    def add(self, delta: Json) -> bool:
+        """Whether it held output other than calls."""
+        output = False
+        for name, value in delta.items():
+            if value is None or name in ("role", "tool_calls"):
+                continue
+            if name in _TEXTS:
+                text = content.read(value, "")[0] if isinstance(value, list) else as_text(value)
+                self.texts.setdefault(name, []).append(text)
+            elif name in _BLOCK_LISTS:
+                for block in objects(value):
+                    _add_block(self.extras.setdefault(name, []), block)
+            elif name == "function_call":
+                call = self.extras.setdefault(name, {})
+                call.update((key, call.get(key, "") + as_text(text)) for key, text in as_object(value).items())
+            else:
+                self.extras[name] = {**as_object(self.extras.get(name)), **value} if isinstance(value, dict) else value
+            output = output or bool(value)
+        return output
+
+    def message(self) -> Json:
+        texts = {name: "".join(pieces) for name, pieces in self.texts.items()}
+        return {"role": "assistant", **texts, **self.extras, "tool_calls": [d.entry() for d in self.calls.drafts]}
+
+
+class ChatJoiner(Joiner):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._wants_usage = bool((request.value("stream_options", dict[str, Any]) or {}).get("include_usage"))
+        self._envelope: Json = {}
+        self._earlier: list[Json] = []
+        self._told = 0
+
+    def begin(self, hidden: tuple[str, ...]) -> None:
+        super().begin(hidden)
+        self._choices: dict[int, _Choice] = {}
+        self._answer: Json = {}
+        self._usage: Json = {}
+        self._ending: list[Json] = []
+        """The finish and all after it, which the client gets only from the last round."""
+        self._decided = 0
+        self._altered = False
+        self._joined = self.spoken
+
+    def _failure(self, error: Json) -> bytes:
+        return frame(error)
+
+    def echoes(self) -> list[list[Item]]:
+        return [[self.api.item(message)] for message in self.shown]
+
+    def _event(self, raw: bytes, event: Json) -> None:
+        if event.get("error") or event.get("object") == "error":
+            return self._refuse(raw, event)
+        changed = output = False
+        if usage := event.get("usage"):
+            self._usage = as_object(usage)
+            if not self._wants_usage:
+                del event["usage"]
+                changed = True
+        choices = objects(event.get("choices"))
+        if not self._envelope and choices:
+            self._envelope = {name: event[name] for name in ("id", "object", "created", "model") if name in event}
+        elif self._joined and (choices or usage):
+            event |= self._envelope
+            changed = True
+        finishes: list[Json] = []
+        for choice in choices:
+            number, delta = as_count(choice.get("index")), as_object(choice.get("delta"))
+            message = self._choices.get(number)
+            if message is None:
+                message = self._choices[number] = _Choice(self.request.demand.tool_names | set(self.hidden))
+            output = message.add(delta) or output
+            if self._joined:
+                delta.pop("role", None)
+            if calls := delta.get("tool_calls"):
+                told = self._add_calls(message, objects(calls))
+                output = output or bool(told)
+                if self.hidden:
+                    delta["tool_calls"] = told
+                    changed = True
+                    if not told:
+                        del delta["tool_calls"]
+            if choice.get("finish_reason"):
+                finishes.append({**choice, "delta": {}, **({"logprobs": None} if "logprobs" in choice else {})})
+                choice["finish_reason"] = None
+                changed = self.complete = True
+        if finishes:
+            self._ending.append({**event, "choices": finishes})
+            event.pop("usage", None)
+        elif not output and (self._ending or (usage and not choices)):
+            if choices or self._wants_usage or not usage:
+                self._ending.append(event)
+            return None
+        if output or not (self.spoken and (changed or finishes)):
+            self._emit(frame(event) if changed else raw, output)
+        return None
+
+    def _add_calls(self, message: _Choice, deltas: list[Json]) -> list[Json]:
+        told = []
+        for delta in deltas:
+            draft, added = message.calls.add(delta)
+            if draft.number is not None:
+                told.append({"index": draft.number, **added})
+        return told + self._tell(message, ended=False) if self.hidden else deltas
+
+    def _tell(self, message: _Choice, ended: bool) -> list[Json]:
+        """The client's calls, in order, each once its name can no longer become one of Transom's."""
+        told, drafts = [], message.calls.drafts
+        while self._decided < len(drafts):
+            draft = drafts[self._decided]
+            may_be_hidden = any(name.startswith(draft.name) for name in self.hidden)
+            if not ended and (may_be_hidden or not draft.arguments):
+                break
+            self._decided += 1
+            if draft.name not in self.hidden:
+                draft.number, self._told = self._told, self._told + 1
+                told.append({"index": draft.number, **draft.entry()})
+        return told
+
+    def _whole(self, answer: Json) -> None:
+        choices = objects(answer.get("choices"))
+        if not choices or not all(isinstance(choice.get("message"), dict) for choice in choices):
+            raise unreadable(self.body)
+        self._answer, self._usage, self._ending = answer, as_object(answer.get("usage")), [answer]
+
+    def _close(self, last: bool) -> Reply:
+        ends = [choice for chunk in self._ending for choice in objects(chunk.get("choices"))]
+        if self.streaming:
+            drafted = [self._choices[number] for number in sorted(self._choices)] or [_Choice(frozenset())]
+            if self.hidden and (told := self._tell(drafted[0], ended=True)):
+                self._emit(self._chunk({"tool_calls": told}))
+            messages = [choice.message() for choice in drafted]
+        else:
+            messages = [{**choice["message"], "role": "assistant"} for choice in ends]
+        message, entries = messages[0], objects(messages[0].get("tool_calls"))
+        calls = list(map(call_of, entries))
+        unrun = self._unrun(calls, any(end.get("finish_reason") == "length" for end in ends), last)
+        run = [self._replayable(entry, n) for n, entry in enumerate(entries) if n not in unrun]
+        reply = self._reply([_sent_back(message, run)], _usage(self._usage))
+        as_made = [call.arguments for n, call in enumerate(calls) if n not in unrun]
+        reply = replace(reply, calls=tuple(replace(c, arguments=a) for c, a in zip(reply.calls, as_made, strict=False)))
+
+        theirs = [entry for entry, call in zip(entries, calls, strict=True) if call.name not in self.hidden]
+        shown = {name: value for name, value in message.items() if name != "tool_calls"}
+        if theirs:
+            shown["tool_calls"] = [
+                entry | {"index": n} if "index" in entry else entry for n, entry in enumerate(theirs)
+            ]
+        for name in _TEXTS:
+            if earlier := "".join(text for one in self._earlier if isinstance(text := one.get(name), str)):
+                own = shown.get(name)
+                shown[name] = (
+                    [{"type": "text", "text": earlier}, *own] if isinstance(own, list) else earlier + as_text(own)
+                )
+        self._altered = len(theirs) < len(entries) or bool(self._earlier)
+        if self._altered and not theirs:
+            shown["content"] = shown.get("content") or ""
+            for end in ends:
+                end["finish_reason"] = "stop" if end.get("finish_reason") == "tool_calls" else end.get("finish_reason")
+        self._earlier.append(message)
+        self.shown = [shown, *messages[1:]]
+        self.spoken |= not self.streaming and bool(shown.get("content"))
+        return reply
+
+    def _replayable(self, entry: Json, position: int) -> Json:
+        """Servers refuse their own call when it comes back with no id, or with arguments that are not an object."""
+        entry, call = {name: value for name, value in entry.items() if name != "index"}, call_of(entry)
+        if call.name in self.hidden:
+            if not call.id:
+                entry["id"] = f"{digest(len(self.request.history), len(self._earlier), position):016x}"[-9:]
+            if parse_object(call.arguments) is None:
+                entry["function"] = {**payload_of(entry)[0], "arguments": "{}"}
+        return entry
+
+    def _finish(self, bill: Json | None) -> bytes:
+        billed = [chunk for chunk in self._ending if isinstance(chunk.get("usage"), dict)]
+        if bill and billed:
+            billed[-1]["usage"]["transom"] = bill
+        if self.streaming:
+            return b"".join(map(frame, self._ending)) + b"data: [DONE]\n\n"
+        if not (self._altered or bill):
+            return self.body
+        objects(self._answer["choices"])[0]["message"] = self.shown[0]
+        return encode(self._answer)
+
+    def _heartbeat(self) -> None:
+        delta = {}
+        if not self._envelope:
+            name = f"chatcmpl-{digest(id(self), self.request.history.chain[-1]):016x}"
+            self._envelope = {
+                "id": name,
+                "object": "chat.completion.chunk",
+                "created": 0,
+                "model": self.request.demand.model,
+            }
+            self._joined, delta = True, {"role": "assistant"}
+        self._emit(self._chunk(delta), output=False)
+
+    def _chunk(self, delta: Json) -> bytes:
+        return frame({**self._envelope, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]})
+
+
+def _add_block(blocks: list[Json], block: Json) -> None:
+    same = (
+        old for old in blocks[-8:] if (old.get("index"), old.get("type")) == (block.get("index"), block.get("type"))
+    )
+    old = next(same, None) if "data" not in block else None
+    if old is None:
+        blocks.append(dict(block))
+        return
+    for name, value in block.items():
+        if value is not None:
+            old[name] = as_text(old.get(name)) + as_text(value) if name in _BLOCK_TEXTS else value
+
+
+def _sent_back(message: Json, calls: list[Json]) -> Json:
+    kept = {name: value for name, value in message.items() if value is not None and name not in _NOT_SENT_BACK}
+    if calls:
+        return {**kept, "content": message.get("content") or "", "tool_calls": calls}
+    return {**kept, "content": message.get("content") or NO_TEXT}
+
+
+def _usage(usage: Json) -> Usage | None:
+    cached = as_object(usage.get("prompt_tokens_details")).get("cached_tokens") or usage.get("prompt_cache_hit_tokens")
+    reasoning = as_object(usage.get("completion_tokens_details")).get("reasoning_tokens")
+    counts = usage.get("prompt_tokens"), cached, usage.get("completion_tokens"), reasoning
+    return Usage(*map(as_count, counts)) if usage else None

@@ -1,0 +1,90 @@
+"""JSON and server-sent events."""
+
+import re
+from typing import Any
+
+import msgspec
+
+Json = dict[str, Any]
+
+encode = msgspec.json.encode
+_any = msgspec.json.Decoder()
+_ESCAPES = re.compile(rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F]\w\w))")
+
+
+def decode(data: bytes | memoryview | msgspec.Raw, decoder: msgspec.json.Decoder[Any] = _any) -> Any:
+    """Raises ValueError or RecursionError."""
+    try:
+        return decoder.decode(data)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:
+        return decoder.decode(mend(bytes(data)))
+
+
+def mend(data: bytes) -> bytes:
+    """Replaces the halves of surrogate pairs that JavaScript clients send after slicing a string.
+
+    The escape of U+FFFD is as long, so positions in the mended text hold for the original.
+    """
+    return _ESCAPES.sub(lambda match: rb"\ufffd" if match[1] else match[0], data)
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else encode(value).decode()
+
+
+def as_object(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def as_count(value: Any) -> int:
+    return int(value) if isinstance(value, int | float) and 0 < value < 2**40 else 0
+
+
+def objects(value: Any) -> list[Json]:
+    return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []
+
+
+def parse_object(text: str) -> Json | None:
+    try:
+        value = decode(text.encode())
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def frame(data: Json, name: str = "") -> bytes:
+    return (b"event: %b\n" % name.encode() if name else b"") + b"data: %b\n\n" % encode(data)
+
+
+class Events:
+    """Splits a stream, cut anywhere, into its events."""
+
+    def __init__(self) -> None:
+        self._pending: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """Each without its closing blank line."""
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r", b"")
+        pending = self._pending
+        if pending:
+            ends_one = b"\n\n" in chunk or (chunk.startswith(b"\n") and pending[-1].endswith(b"\n"))
+            pending += [chunk] if chunk else []
+            if not ends_one:
+                return []
+            chunk = b"".join(pending)
+        events = chunk.split(b"\n\n")
+        rest = events.pop()
+        self._pending = [rest] if rest else []
+        return events
+
+
+def data_of(event: bytes) -> bytes:
+    if event.startswith(b"data: ") and b"\n" not in event:
+        return event[6:]
+    # llama.cpp has sent its errors in a field of their own.
+    lines = [line.partition(b":") for line in event.split(b"\n")]
+    data = [value.strip() for name, _, value in lines if name == b"data"]
+    return b"\n".join(data or [b'{"error":%b}' % value for name, _, value in lines if name == b"error"])

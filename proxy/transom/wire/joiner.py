@@ -1,0 +1,165 @@
+"""Joining the rounds of a request into the one reply that the client sees."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from transom.budget.situation import Reply
+from transom.conversation.items import Call, Item
+from transom.conversation.steps import Usage
+from transom.errors import Problem
+from transom.wire.codec import Events, Json, data_of, decode, encode, parse_object
+from transom.wire.request import Request
+
+NO_TEXT = "(no text)"
+"""Stands in a reply that is sent back empty, which some servers refuse."""
+
+
+class Joiner(ABC):
+    """For each round: `begin`, then `feed` or `take`, then `close`. After the last one, `finish`.
+
+    Events are held back until one of them is output, so that a joiner that has not `spoken` can be thrown away.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.api = request.api
+        self.spoken = False
+        self.streaming = request.demand.stream
+        self.shown: list[Json] = []
+        """What the client has been given, or will be, in the API's own form."""
+        self._held: list[bytes] = []
+        self._out: list[bytes] = []
+        self.begin(())
+
+    def begin(self, hidden: tuple[str, ...]) -> None:
+        self.hidden = hidden
+        self.done = False
+        """The upstream has said all that it will."""
+        self.complete = False
+        self.spoke_this_round = False
+        self.error: bytes | None = None
+        """An error that came inside a 200."""
+        self.body = b""
+        self._error_events: list[bytes] = []
+        self._events = Events()
+
+    def feed(self, chunk: bytes) -> bytes:
+        self.streaming = True
+        for event in self._events.feed(chunk):
+            if not self.done and (data := data_of(event)):
+                if data == b"[DONE]":
+                    self.done = self.complete = True
+                else:
+                    self._event(event + b"\n\n", _object(data))
+        return self._flush()
+
+    def take(self, body: bytes) -> None:
+        self.streaming, self.body = False, body
+        answer = _object(body)
+        if answer.get("error"):
+            self.error = body
+        else:
+            self._whole(answer)
+        self.done = self.complete = True
+
+    def close(self, last: bool) -> tuple[Reply, bytes]:
+        """With `last`, hidden calls are dropped rather than run."""
+        return self._close(last), self._flush()
+
+    def finish(self, bill: Json | None) -> bytes:
+        """`bill` goes into the usage if there was more than one upstream call."""
+        self._release()
+        end = self._finish(bill)
+        return self._flush() + end
+
+    def refused(self) -> bytes:
+        """The error inside a 200, as it came."""
+        self._release()
+        return self._flush() + b"".join(self._error_events) if self.streaming else self.body
+
+    def heartbeat(self) -> bytes:
+        self._release()
+        self._heartbeat()
+        return self._flush()
+
+    def failure(self, body: bytes) -> bytes:
+        """The event that ends a broken stream, from an error's body."""
+        text = body.decode(errors="replace")
+        error = parse_object(text) or {}
+        if not isinstance(error.get("error"), dict):
+            error = self.api.error(Problem(502, "upstream_error", text[:2000]))
+        return self._failure(error)
+
+    def echoes(self) -> list[list[Item]]:
+        """The reply as the client will send it back; several if it may choose."""
+        return [[self.api.item(message) for message in self.shown]]
+
+    @abstractmethod
+    def _failure(self, error: Json) -> bytes: ...
+
+    @abstractmethod
+    def _event(self, raw: bytes, event: Json) -> None: ...
+
+    @abstractmethod
+    def _whole(self, answer: Json) -> None: ...
+
+    @abstractmethod
+    def _close(self, last: bool) -> Reply: ...
+
+    @abstractmethod
+    def _finish(self, bill: Json | None) -> bytes: ...
+
+    @abstractmethod
+    def _heartbeat(self) -> None: ...
+
+    def _emit(self, data: bytes, output: bool = True) -> None:
+        if output and not self.spoken:
+            self._release()
+        if self.spoken:
+            self.spoke_this_round |= output
+            self._out.append(data)
+        else:
+            self._held.append(data)
+
+    def _refuse(self, raw: bytes, event: Json, done: bool = True) -> None:
+        self.error, self.done = self.error or encode(event), done
+        self._error_events.append(raw)
+
+    def _unrun(self, calls: Sequence[Call], cut_off: bool, last: bool) -> set[int]:
+        """The positions of the hidden calls that are not to be run."""
+        hidden = {position for position, call in enumerate(calls) if call.name in self.hidden}
+        if last or not hidden:
+            return hidden
+        if cut_off and parse_object(calls[-1].arguments) is None:
+            return hidden & {len(calls) - 1}
+        return set()
+
+    def _reply(self, messages: list[Json], usage: Usage | None) -> Reply:
+        items = tuple(map(self.api.item, messages))
+        calls = tuple(call for item in items for call in item.calls)
+        goes_on = bool(calls) and all(call.name in self.hidden for call in calls)
+        return Reply(tuple(map(encode, messages)), items, calls, usage, goes_on)
+
+    def _release(self) -> None:
+        self.spoken = True
+        self._out += self._held
+        self._held = []
+
+    def _flush(self) -> bytes:
+        out, self._out = self._out, []
+        return b"".join(out)
+
+
+def unreadable(data: bytes) -> Problem:
+    shown = data[:200].decode(errors="replace")
+    return Problem(502, "bad_upstream_response", f"The upstream's answer is not in this API's format: {shown!r}")
+
+
+def _object(data: bytes) -> Json:
+    try:
+        value = decode(data)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise unreadable(data)
+    return value

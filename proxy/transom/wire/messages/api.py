@@ -1,0 +1,153 @@
+"""Requests to the Messages API."""
+
+from typing import Any
+
+from transom.budget.prompts import Schema
+from transom.budget.situation import Demand
+from transom.budget.view import View
+from transom.conversation.items import Call, Item, Result, Role
+from transom.errors import Problem, invalid
+from transom.wire import content
+from transom.wire.api import DROP, Api, in_call_order
+from transom.wire.codec import Json, as_count, as_object, as_text, objects, parse_object
+from transom.wire.joiner import NO_TEXT
+from transom.wire.messages.joiner import THINKING, MessagesJoiner
+from transom.wire.request import Request
+
+_MIN_THINKING = 1024
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+}
+
+
+class Messages(Api):
+    name = "messages"
+    path = "/messages"
+
+    def item(self, message: Json) -> Item:
+        name, body = message.get("role"), message.get("content")
+        if not isinstance(name, str):
+            raise ValueError("its role must be a string")
+        text, media = content.read(body, "" if name == "assistant" else "\n")
+        if name == "assistant":
+            calls = tuple(
+                Call(as_text(block.get("id")), as_text(block.get("name")), as_text(block.get("input")))
+                for block in _blocks(body, "tool_use")
+            )
+            thoughts = _blocks(body, *THINKING)
+            reasoning = "".join(as_text(block.get("thinking")) for block in thoughts)
+            signed = any(block.get("signature") or block.get("data") for block in thoughts)
+            return Item(Role.ASSISTANT, text, calls, (), media, reasoning, signed)
+        results = []
+        for block in _blocks(body, "tool_result"):
+            result, more_media = content.read(block.get("content"))
+            results.append(Result(as_text(block.get("tool_use_id")), result))
+            media += more_media
+        role = Role.SYSTEM if name == "system" else Role.TOOL if results and not text else Role.USER
+        return Item(role, text, (), tuple(results), media)
+
+    def demand(self, request: Request) -> Demand:
+        tools = request.tools()
+        output = request.value("output_config", dict[str, Any]) or {}
+        schema = output.get("format") or request.value("output_format", Any)
+        return Demand(
+            model=request.value("model", str) or "",
+            stream=bool(request.value("stream", bool)),
+            max_tokens=request.tokens("max_tokens"),
+            user=as_text((request.value("metadata", dict[str, Any]) or {}).get("user_id")),
+            system=request.constant("system", Any, _system_text),
+            tools=tools.text + as_text(schema),
+            tool_names=tools.names,
+            takes_tools=bool(tools.number or not schema),
+            steers_tools=_choice(request) in ("none", "tool"),
+            structured=bool(schema),
+            thinking=as_count((request.value("thinking", dict[str, Any]) or {}).get("budget_tokens")),
+            allows_developer=False,
+        )
+
+    def is_self_managed(self, request: Request) -> bool:
+        """Clearing old thinking, which Claude Code asks for on every request, bounds nothing."""
+        edits = objects(as_object(request.value("context_management", Any)).get("edits"))
+        return any(not as_text(edit.get("type")).startswith("clear_thinking") for edit in edits)
+
+    def joiner(self, request: Request) -> MessagesJoiner:
+        return MessagesJoiner(request)
+
+    def tool(self, name: str, schema: Schema) -> Json:
+        return {"name": name, "description": schema.description, "input_schema": schema.parameters}
+
+    def preamble_field(self, request: Request) -> str:
+        return "system"
+
+    def options(self, request: Request, view: View) -> Json:
+        changes: Json = {}
+        if view.handoff:
+            changes |= dict.fromkeys(("output_format", "stop_sequences"), DROP)
+            if (output := request.value("output_config", dict[str, Any])) and output.pop("format", None):
+                changes["output_config"] = output or DROP
+            if _choice(request) in ("any", "tool"):
+                changes["tool_choice"] = DROP
+        if view.forbid_calls:
+            changes["tool_choice"] = {"type": "none"}
+        if view.max_tokens:
+            changes["max_tokens"] = view.max_tokens
+            if view.max_tokens <= request.demand.thinking:
+                half = {**request.value("thinking", Any), "budget_tokens": view.max_tokens // 2}
+                changes["thinking"] = half if view.max_tokens >= 2 * _MIN_THINKING else DROP
+        return changes
+
+    def results(self, calls: tuple[Call, ...], results: tuple[str | None, ...], theirs: list[Json]) -> list[Json]:
+        own = [
+            None if text is None else {"type": "tool_result", "tool_use_id": call.id, "content": text}
+            for call, text in zip(calls, results, strict=True)
+        ]
+        blocks = [block for message in theirs for block in content.parts_of(message.get("content"))]
+        return [{"role": "user", "content": in_call_order(calls, own, blocks, "tool_use_id")}]
+
+    def rewrite(self, message: Json, old: Item, new: Item) -> None:
+        body, lost_media = message.get("content"), old.media != new.media
+        for block, before, after in zip(_blocks(body, "tool_result"), old.results, new.results, strict=False):
+            if before != after or lost_media:
+                block["content"] = content.replaced(block.get("content"), after.text, not lost_media) or after.text
+        for block, was, call in zip(_blocks(body, "tool_use"), old.calls, new.calls, strict=False):
+            if was != call:
+                block["input"] = parse_object(call.arguments) or {}
+        if old.reasoning != new.reasoning:
+            self.unsign(message)
+        if old.text != new.text or lost_media:
+            message["content"] = content.replaced(message.get("content"), new.text, not lost_media)
+
+    def append(self, message: Json, suffix: str) -> None:
+        last = (
+            as_object(message["content"][-1]) if isinstance(message.get("content"), list) and message["content"] else {}
+        )
+        holder = last if last.get("type") == "tool_result" else message
+        holder["content"] = content.appended(holder.get("content"), suffix)
+
+    def unsign(self, message: Json) -> None:
+        blocks = [block for block in content.parts_of(message.get("content")) if content.kind_of(block) not in THINKING]
+        message["content"] = blocks or [{"type": "text", "text": NO_TEXT}]
+
+    def error(self, problem: Problem) -> Json:
+        kind = _ERROR_TYPES.get(problem.status, "invalid_request_error" if problem.status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": problem.message}}
+
+
+def _blocks(body: Any, *kinds: str) -> list[Json]:
+    return [block for block in objects(body) if block.get("type") in kinds]
+
+
+def _choice(request: Request) -> Any:
+    return (request.value("tool_choice", dict[str, Any]) or {}).get("type")
+
+
+def _system_text(system: Any) -> str:
+    try:
+        return content.read(system)[0]
+    except ValueError:
+        raise invalid("Invalid 'system': it must be a string or a list of blocks.", "system") from None

@@ -1,0 +1,143 @@
+"""Replies of the Messages API."""
+
+from dataclasses import dataclass, field
+
+from transom.budget.situation import Reply
+from transom.conversation.items import Call
+from transom.conversation.steps import Usage
+from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects, parse_object
+from transom.wire.joiner import NO_TEXT, Joiner, unreadable
+from transom.wire.request import Request
+
+THINKING = ("thinking", "redacted_thinking")
+_INPUTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+
+
+@dataclass(slots=True)
+class _Block:
+    start: Json
+    number: int | None
+    """Its index for the client. None if it is hidden."""
+    pieces: dict[str, list[str]] = field(default_factory=dict)
+
+    def arguments(self) -> str:
+        return "".join(self.pieces.get("partial_json", ())) or as_text(self.start.get("input") or None)
+
+    def whole(self) -> Json:
+        block = dict(self.start)
+        for name, pieces in self.pieces.items():
+            if name == "partial_json":
+                block["input"] = parse_object(self.arguments()) or {}
+            else:
+                block[name] = as_text(block.get(name)) + "".join(pieces)
+        return block
+
+
+class MessagesJoiner(Joiner):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._started = False
+        self._told = 0
+        self._earlier: list[Json] = []
+
+    def begin(self, hidden: tuple[str, ...]) -> None:
+        super().begin(hidden)
+        self._blocks: dict[int, _Block] = {}
+        self._usage: Json = {}
+        self._ending: Json = {}
+        """The `message_delta` event, or the whole answer."""
+        self._stop: Json = {"type": "message_stop"}
+        self._altered = False
+
+    def _failure(self, error: Json) -> bytes:
+        return frame({"type": "error", **error}, "error")
+
+    def _event(self, raw: bytes, event: Json) -> None:
+        kind = as_text(event.get("type"))
+        if kind.startswith("content_block_"):
+            self._block_event(raw, event, kind)
+        elif kind == "error" or event.get("error"):
+            self._refuse(raw, event)
+        elif kind == "message_start":
+            self._usage = as_object(as_object(event.get("message")).get("usage"))
+            if not self._started:
+                self._started = True
+                self._emit(raw, output=False)
+        elif kind == "message_delta":
+            self._usage |= {name: value for name, value in as_object(event.get("usage")).items() if value is not None}
+            self._ending = event
+        elif kind == "message_stop":
+            self._stop, self.done, self.complete = event, True, True
+        elif kind != "ping":
+            self._emit(raw, output=False)
+
+    def _block_event(self, raw: bytes, event: Json, kind: str) -> None:
+        index = as_count(event.get("index"))
+        if kind == "content_block_start":
+            start = as_object(event.get("content_block"))
+            hidden = self._is_hidden(start)
+            self._blocks[index] = _Block(start, None if hidden else self._told)
+            self._told += not hidden
+        if (block := self._blocks.get(index)) is None:
+            raise unreadable(raw)
+        for name, value in as_object(event.get("delta")).items():
+            if name == "citation":
+                block.start["citations"] = [*objects(block.start.get("citations")), value]
+            elif name != "type" and isinstance(value, str):
+                block.pieces.setdefault(name, []).append(value)
+        if block.number is not None:
+            output = kind == "content_block_delta" or block.start.get("type") not in ("text", *THINKING)
+            self._emit(raw if block.number == index else frame({**event, "index": block.number}, kind), output)
+
+    def _whole(self, answer: Json) -> None:
+        if not isinstance(answer.get("content"), list):
+            raise unreadable(self.body)
+        self._blocks = {index: _Block(block, None) for index, block in enumerate(objects(answer["content"]))}
+        self._usage, self._ending = as_object(answer.get("usage")), answer
+
+    def _close(self, last: bool) -> Reply:
+        ending = as_object(self._ending.get("delta")) if self.streaming else self._ending
+        drafts = list(self._blocks.values())
+        uses = [draft for draft in drafts if draft.start.get("type") == "tool_use"]
+        calls = [Call("", as_text(draft.start.get("name")), draft.arguments()) for draft in uses]
+        unrun = {id(uses[n]) for n in self._unrun(calls, ending.get("stop_reason") == "max_tokens", last)}
+        blocks = [draft.whole() for draft in drafts if id(draft) not in unrun]
+        sent_back = [block for block in blocks if block.get("type") != "text" or as_text(block.get("text")).strip()]
+        if all(block.get("type") in THINKING for block in sent_back):
+            sent_back.append({"type": "text", "text": NO_TEXT})
+        reply = self._reply([{"role": "assistant", "content": sent_back}], self._read_usage())
+
+        theirs = [block for block in blocks if not self._is_hidden(block)]
+        self._altered = len(theirs) < len(drafts) or bool(self._earlier)
+        if (
+            self._altered
+            and ending.get("stop_reason") == "tool_use"
+            and all(call.name in self.hidden for call in calls)
+        ):
+            ending["stop_reason"] = "end_turn"
+        if reply.goes_on and not self.streaming:
+            theirs = [block for block in theirs if block.get("type") not in THINKING]
+            self.spoken |= bool(theirs)
+        self._earlier += theirs
+        self.shown = [{"role": "assistant", "content": self._earlier}]
+        return reply
+
+    def _finish(self, bill: Json | None) -> bytes:
+        # The client may have had an earlier round's figures in `message_start`.
+        usage = {"usage": {**dict.fromkeys(_INPUTS, 0), **self._usage, "transom": bill}} if bill else {}
+        if self.streaming:
+            delta = frame(self._ending | usage, "message_delta") if self._ending else b""
+            return delta + frame(self._stop, "message_stop")
+        return encode(self._ending | usage | {"content": self._earlier}) if self._altered or bill else self.body
+
+    def _heartbeat(self) -> None:
+        self._emit(frame({"type": "ping"}, "ping"), output=False)
+
+    def _is_hidden(self, block: Json) -> bool:
+        return block.get("type") == "tool_use" and block.get("name") in self.hidden
+
+    def _read_usage(self) -> Usage | None:
+        fresh, written, cached = (as_count(self._usage.get(name)) for name in _INPUTS)
+        return (
+            Usage(fresh + written + cached, cached, as_count(self._usage.get("output_tokens"))) if self._usage else None
+        )

@@ -1,0 +1,184 @@
+"""Reading request bodies, with work that follows what is new in them.
+
+A request usually repeats an earlier one byte for byte up to the end of its history, and then only the rest is parsed.
+Otherwise the body is split without being decoded, and only the messages that have not been seen are read.
+"""
+
+from array import array
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+from xxhash import xxh3_64_intdigest
+
+from transom.conversation.canonical import measure
+from transom.conversation.history import Facts, Outline
+from transom.conversation.items import Item
+from transom.errors import Problem, invalid
+from transom.lru import Lru, Memo
+from transom.wire.api import Api
+from transom.wire.codec import decode, encode, mend
+from transom.wire.request import Fields, Parsed, Request, join_fields
+
+MAX_MESSAGES = 250_000
+MAX_FIELDS = 1000
+_SMALLEST_CACHED = 4096
+_PROBE = 128
+_BUCKET = 8
+_KEPT_ITEMS = 16
+_BYTES_PER_FACT = 400
+
+_object = msgspec.json.Decoder(dict[str, Raw])
+_array = msgspec.json.Decoder(list[Raw])
+
+_Key = tuple[str, int, int]
+
+
+def split_fields(body: bytes) -> dict[str, Raw]:
+    try:
+        fields: dict[str, Raw] = decode(body, _object)
+    except msgspec.ValidationError:
+        raise invalid("The request body must be a JSON object.") from None
+    except RecursionError:
+        raise invalid("The request body is nested too deeply.") from None
+    except ValueError as error:
+        raise invalid(f"The request body is not valid JSON: {error}.") from None
+    if len(fields) > MAX_FIELDS:
+        raise invalid(f"The request has more than {MAX_FIELDS:,} fields.")
+    return fields
+
+
+class Reader:
+    def __init__(self, cache_bytes: int) -> None:
+        self._bodies: Lru[_Key, tuple[Parsed, ...]] = Lru(cache_bytes * 8 // 10)
+        self._facts: Memo[int, Facts] = Memo(cache_bytes // 10 // _BYTES_PER_FACT + 1)
+        self._derived: Lru[Hashable, Any] = Lru(cache_bytes // 10)
+
+    def clear(self) -> None:
+        for cache in (self._bodies, self._facts, self._derived):
+            cache.clear()
+
+    def known_start(self, api: Api, body: bytes) -> Parsed | None:
+        """An earlier body whose history this one repeats."""
+        for position in _grid(len(body)):
+            for parsed in self._bodies.get(_key(api, body, position)) or ():
+                end, old = parsed.ends[-1], memoryview(parsed.body)
+                if body.startswith(old[end - _PROBE : end], end - _PROBE) and body.startswith(old[:end]):
+                    return parsed
+        return None
+
+    def read(self, api: Api, body: bytes, known: Parsed | None = None) -> Request:
+        name = api.history_field
+        if known:
+            position = known.ends[-1]
+            # Under the empty name, so that a second history field shows.
+            try:
+                after = split_fields(b'{"":[0' + body[position:])
+            except Problem:
+                return self.read(api, body)
+            history = after.pop("")
+            if (
+                name in after
+                or body[position : position + 1] not in b", ]\n\r\t"
+                or not _stands_at(body, history, position - 2, 2)
+            ):
+                return self.read(api, body)
+            messages = decode(history, _array)[1:]
+            base = known
+        else:
+            after = split_fields(body)
+            if name not in after:
+                if not api.takes_plain_text:
+                    raise invalid(f"Missing required parameter: '{name}'.", name)
+                return self.read(api, join_fields({name: b"[]", **_copied(after)}))
+            if api.takes_plain_text and memoryview(after[name])[0] == ord('"'):
+                wrapped = b'[{"role":"user","content":%b}]' % bytes(after[name])
+                return self.read(api, join_fields({**_copied(after), name: wrapped}))
+            before = {key: bytes(after.pop(key)) for key in list(after)[: list(after).index(name)]}
+            history = after.pop(name)
+            try:
+                messages = decode(history, _array)
+            except ValueError:
+                raise invalid(f"Invalid '{name}': it must be an array.", name) from None
+            position = body.find(memoryview(history)[:256], sum(len(key) + len(raw) for key, raw in before.items()))
+            if position < 0 or not _stands_at(body, history, position, 0):
+                # A field came twice, or the history begins with a mended surrogate.
+                return self.read(api, join_fields({**before, name: bytes(history), **_copied(after)}))
+            base = Parsed(body, before, array("Q"), array("Q"), Outline())
+
+        if len(base.starts) + len(messages) > MAX_MESSAGES:
+            raise Problem(413, "too_many_messages", f"A history may have at most {MAX_MESSAGES:,} messages.", name)
+        loaded: dict[int, Item] = {}
+        parsed = self._extend(api, base, body, position, messages, loaded)
+        if parsed.ends and parsed.ends[-1] >= _SMALLEST_CACHED:
+            self._remember(api, parsed, known)
+        return Request(api, parsed, {**base.before, name: b"", **_copied(after)}, loaded, self._derived)
+
+    def _extend(
+        self, api: Api, base: Parsed, body: bytes, position: int, messages: list[Raw], loaded: dict[int, Item]
+    ) -> Parsed:
+        starts, ends, facts = base.starts[:], base.ends[:], []
+        seed, known, newest = len(api.name), self._facts, len(starts) + len(messages) - _KEPT_ITEMS
+        for index, raw in enumerate(messages, len(starts)):
+            fingerprint = xxh3_64_intdigest(raw, seed)
+            fact = known.get(fingerprint)
+            if fact is None:
+                item, marked = _read_message(api, raw, index)
+                fact = Facts(item.role, *measure(item), fingerprint, bool(item.calls), item.signed, marked)
+                known.keep(fingerprint, fact)
+                if index >= newest:
+                    loaded[index] = item
+            facts.append(fact)
+            position = body.index(b"{", position)
+            starts.append(position)
+            position += len(raw)
+            ends.append(position)
+        return Parsed(body, base.before, starts, ends, base.outline.plus(facts))
+
+    def _remember(self, api: Api, parsed: Parsed, replaces: Parsed | None) -> None:
+        key = _key(api, parsed.body, next(_grid(parsed.ends[-1])))
+        if replaces and (old_key := _key(api, replaces.body, next(_grid(replaces.ends[-1])))) != key:
+            self._put(old_key, [other for other in self._bodies.get(old_key) or () if other is not replaces])
+        self._put(key, [parsed, *(other for other in self._bodies.get(key) or () if other is not replaces)])
+
+    def _put(self, key: _Key, bucket: list[Parsed]) -> None:
+        if bucket := bucket[:_BUCKET]:
+            self._bodies.put(key, tuple(bucket), sum(len(one.body) + 56 * len(one.ends) + 1000 for one in bucket))
+        else:
+            self._bodies.pop(key)
+
+
+def _grid(length: int) -> Iterator[int]:
+    """The offsets at which bodies are indexed, from `length` down to an eighth of it: eight to each doubling."""
+    position = length
+    while position >= max(_SMALLEST_CACHED, length // 8):
+        coarse = position.bit_length() - 4
+        position = position >> coarse << coarse
+        yield position
+        position -= 1
+
+
+def _key(api: Api, body: bytes, position: int) -> _Key:
+    return api.name, position, xxh3_64_intdigest(body[position - 4 * _PROBE : position])
+
+
+def _stands_at(body: bytes, raw: Raw, position: int, skip: int) -> bool:
+    text = memoryview(raw)[skip:]
+    position += skip
+    return body.startswith(text, position) or mend(body[position : position + len(text)]) == text
+
+
+def _copied(fields: dict[str, Raw]) -> Fields:
+    return {name: bytes(raw) for name, raw in fields.items()}
+
+
+def _read_message(api: Api, raw: Raw, index: int) -> tuple[Item, bool]:
+    try:
+        message = decode(raw)
+        if not isinstance(message, dict):
+            raise ValueError(f"it must be an object, not {encode(message)[:40].decode(errors='replace')}")
+        return api.item(message), bool(api.marker(message))
+    except (ValueError, RecursionError) as error:
+        param = f"{api.history_field}[{index}]"
+        raise invalid(f"Invalid '{param}': {error}.", param) from None

@@ -1,0 +1,138 @@
+"""Applying a view to a request. Whatever is not edited goes upstream as the bytes that the client sent."""
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import lru_cache
+
+from transom.budget.cutting import cut_item
+from transom.budget.tools import schemas
+from transom.budget.view import Answer, Edit, Keep, Part, Replay, Say, View
+from transom.conversation.items import Role
+from transom.conversation.steps import Quirk
+from transom.wire import content
+from transom.wire.api import DROP, Api
+from transom.wire.codec import Json, decode, encode
+from transom.wire.request import Request
+
+Piece = bytes | memoryview
+
+
+def render(request: Request, view: View, model: str) -> list[Piece]:
+    api, history = request.api, request.history
+    changes = api.options(request, view)
+    if model != request.demand.model:
+        changes["model"] = model
+    fields = dict(request.fields)
+    for name, value in changes.items():
+        if value is DROP:
+            fields.pop(name, None)
+        else:
+            fields[name] = encode(value)
+    if view.tools:
+        own = _own_tools(api, view.tools)
+        fields["tools"] = b"%b,%b]" % (fields["tools"][:-1], own) if request.tools().number else b"[%b]" % own
+
+    head: list[Piece] = [request.span(0, history.head)] if history.head else []
+    if view.preamble and view.developer:
+        head.append(encode(api.say("developer", view.preamble)))
+    elif view.preamble and (name := api.preamble_field(request) or ""):
+        key = "preamble", fields.get(name), view.preamble
+        fields[name] = _memo(request, key, lambda: _extended_field(request, name, view.preamble))
+    elif view.preamble:
+        head = _extended_head(request, view.preamble)
+    messages = [*head, *(piece for part in view.parts for piece in _pieces(request, part, view))]
+
+    pieces: list[Piece] = []
+    for name, raw in fields.items():
+        pieces.append(b"%b%b:" % (b"," if pieces else b"{", encode(name)))
+        if name != api.history_field:
+            pieces.append(raw)
+            continue
+        pieces.append(b"[")
+        for message in messages:
+            pieces += message, b","
+        pieces[-1] = b"]" if messages else b"[]"
+    pieces.append(b"}")
+    return pieces
+
+
+@lru_cache(maxsize=64)
+def _own_tools(api: Api, names: tuple[str, ...]) -> bytes:
+    return encode([api.tool(name, schema) for name, schema in schemas(names)])[1:-1]
+
+
+def _memo(request: Request, key: Hashable, make: Callable[[], bytes]) -> bytes:
+    """Edits come again on every request of a window."""
+    known: bytes | None = request.derived.get(key)
+    if known is None:
+        known = make()
+        request.derived.put(key, known, 2 * len(known) + 200)
+    return known
+
+
+def _extended_field(request: Request, name: str, preamble: str) -> bytes:
+    return encode(content.extended_prompt(decode(request.fields.get(name, b"null")), preamble))
+
+
+def _extended_head(request: Request, preamble: str) -> list[Piece]:
+    api, last = request.api, request.history.head - 1
+    if last < 0:
+        return [encode(api.say("system", preamble))]
+
+    def extend() -> bytes:
+        message = request.message(last)
+        return encode({**message, "content": content.extended_prompt(message.get("content"), preamble, api.text_type)})
+
+    extended = _memo(request, (request.history.outline.fingerprints[last], preamble), extend)
+    return [request.span(0, last), extended] if last else [extended]
+
+
+def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
+    api, history = request.api, request.history
+    fill = tuple(quirk for quirk in view.quirks if quirk in (Quirk.FILL_REASONING, Quirk.FILL_SIGNATURE))
+    match part:
+        case Keep(start, stop) if fill:
+            for index in range(start, stop):
+                is_reply = history.roles[index] == Role.ASSISTANT
+                yield from _pieces(request, Edit(index), view) if is_reply else [request.span(index, index + 1)]
+        case Keep(start, stop):
+            yield request.span(start, stop)
+        case Edit(index):
+            key = history.outline.fingerprints[index], part, fill
+            yield _memo(request, key, lambda: encode(_edited(request, part, fill))[1:-1])
+        case Say(text, developer, media, marker):
+            parts = [one for index in media for one in content.media_parts(request.message(index).get("content"))]
+            yield encode(_marked(request, api.say("developer" if developer else "user", text, parts), marker))
+        case Replay(messages, False, None) if not fill:
+            yield from messages
+        case Replay(messages, unsigned, marker):
+            for raw in messages:
+                yield encode(_marked(request, _with_reasoning(api, decode(raw), unsigned, fill), marker))
+        case Answer(calls, results, theirs, suffix):
+            answers = api.results(calls, results, [one for edit in theirs for one in _edited(request, edit, ())])
+            if suffix and (follower := api.append(answers[-1], suffix)):
+                answers.append(follower)
+            yield from map(encode, answers)
+
+
+def _edited(request: Request, edit: Edit, fill: tuple[Quirk, ...]) -> list[Json]:
+    api, message = request.api, request.message(edit.index)
+    if edit.cut:
+        item = request.history[edit.index]
+        api.rewrite(message, item, cut_item(item, edit.cut))
+    if edit.suffix and (follower := api.append(message, edit.suffix)):
+        return [message, follower]
+    return [_with_reasoning(api, message, edit.unsigned, fill if request.history.is_reply(edit.index) else ())]
+
+
+def _with_reasoning(api: Api, message: Json, unsigned: bool, fill: tuple[Quirk, ...]) -> Json:
+    if unsigned:
+        api.unsign(message)
+    for quirk in fill:
+        api.fill_reasoning(message, quirk == Quirk.FILL_SIGNATURE)
+    return message
+
+
+def _marked(request: Request, message: Json, source: int | None) -> Json:
+    if source is not None and message.get("content"):
+        message["content"] = content.marked(message["content"], request.api.marker(request.message(source)))
+    return message

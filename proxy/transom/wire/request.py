@@ -1,0 +1,121 @@
+"""A request body, with its history left as the bytes that the client sent."""
+
+from array import array
+from collections.abc import Callable, Hashable
+from functools import cache, cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from transom.budget.situation import Demand
+from transom.conversation.history import History, Outline
+from transom.conversation.items import Item
+from transom.errors import invalid
+from transom.lru import Lru
+from transom.wire.api import Api
+from transom.wire.codec import Json, as_object, as_text, decode, encode, objects
+
+T = TypeVar("T")
+Fields = dict[str, bytes]
+
+
+class Parsed(NamedTuple):
+    """What can be used again for a later body that begins with the same bytes."""
+
+    body: bytes
+    before: Fields
+    """The fields that precede the history."""
+    starts: "array[int]"
+    ends: "array[int]"
+    outline: Outline
+
+
+class Tools(NamedTuple):
+    text: str
+    names: frozenset[str]
+    number: int
+
+
+@cache
+def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind | None if kind is not Any else Any)
+
+
+def field_value(fields: Fields, name: str, kind: Any) -> Any:
+    """None if it is absent or null."""
+    raw = fields.get(name)
+    if raw is None:
+        return None
+    try:
+        return decode(raw, _decoder(kind))
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"Invalid '{name}': {error}.", name) from None
+
+
+def join_fields(fields: Fields) -> bytes:
+    return b"{%b}" % b",".join([b"%b:%b" % (encode(name), raw) for name, raw in fields.items()])
+
+
+class Request:
+    def __init__(
+        self, api: Api, parsed: Parsed, fields: Fields, loaded: dict[int, Item], derived: Lru[Hashable, Any]
+    ) -> None:
+        self.api = api
+        self.parsed = parsed
+        self.fields = fields
+        """All but the history, whose place an empty value holds."""
+        self.derived = derived
+        self.continues: str | None = None
+        """The `previous_response_id` that Transom has resolved."""
+        self.history = history_of(api, parsed, loaded)
+
+    @cached_property
+    def demand(self) -> Demand:
+        return self.api.demand(self)
+
+    def value(self, name: str, kind: Any) -> Any:
+        return field_value(self.fields, name, kind)
+
+    def tokens(self, *names: str) -> int | None:
+        """The first of these fields that holds a number of tokens. Some servers take -1 for no bound."""
+        return next((int(value) for name in names if (value := self.value(name, float)) and 1 <= value < 2**53), None)
+
+    def constant(self, name: str, kind: Any, derive: Callable[[Any], T]) -> T:
+        """Something worked out from a large field that comes again on every request."""
+        raw = self.fields.get(name, b"")
+        if len(raw) < 64:
+            return derive(self.value(name, kind))
+        key = derive, xxh3_64_intdigest(raw)
+        known: T | None = self.derived.get(key)
+        if known is None:
+            known = derive(self.value(name, kind))
+            self.derived.put(key, known, 2 * len(raw))
+        return known
+
+    def tools(self) -> Tools:
+        return self.constant("tools", list[dict[str, Any]], _tools)
+
+    def span(self, start: int, stop: int) -> memoryview:
+        """Messages with the commas between them."""
+        parsed = self.parsed
+        return memoryview(parsed.body)[parsed.starts[start] : parsed.ends[stop - 1] if start < stop else 0]
+
+    def message(self, index: int) -> Json:
+        message: Json = decode(self.span(index, index + 1))
+        return message
+
+
+def history_of(api: Api, parsed: Parsed, loaded: dict[int, Item]) -> History:
+    body, starts, ends = parsed.body, parsed.starts, parsed.ends
+    return History(parsed.outline, lambda index: api.item(decode(body[starts[index] : ends[index]])), loaded)
+
+
+def _tools(tools: list[Json] | None) -> Tools:
+    named = [as_object(tool.get("function") or tool.get("custom")) or tool for tool in tools or ()]
+    named += [inner for tool in named for inner in objects(tool.get("tools"))]
+    # Deferred tools are not in the prompt until the model looks for them.
+    loaded = [
+        {k: v for k, v in tool.items() if k != "cache_control"} for tool in tools or () if not tool.get("defer_loading")
+    ]
+    return Tools(as_text(loaded or None), frozenset(as_text(tool.get("name")) for tool in named), len(tools or ()))

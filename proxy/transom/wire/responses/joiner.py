@@ -1,0 +1,160 @@
+"""Replies of the Responses API."""
+
+from typing import Any
+
+from transom.budget.situation import Reply
+from transom.conversation.items import Call
+from transom.conversation.steps import Usage
+from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects
+from transom.wire.joiner import Joiner, unreadable
+from transom.wire.request import Request
+
+# A response repeats these from its request, where Transom may have changed them.
+_REPEATED: Json = {"tools": [], "instructions": None, "tool_choice": "auto", "max_output_tokens": None}
+_OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress")
+
+
+class ResponsesJoiner(Joiner):
+    def __init__(self, request: Request) -> None:
+        self.id = ""
+        """The id that the client knows."""
+        self._announced: Json = {}
+        self._sequence = 0
+        self._told = 0
+        super().__init__(request)
+
+    def begin(self, hidden: tuple[str, ...]) -> None:
+        super().begin(hidden)
+        self._opens = not self._announced
+        self._numbers: dict[int | str, int | None] = {}
+        """The client's index of each item, by the upstream's index and by its id. None if it is hidden."""
+        self._latest: int | None = None
+        self._finished: list[Json] = []
+        self._ending: Json = {}
+        self._response: Json = {}
+
+    def _failure(self, error: Json) -> bytes:
+        details = as_object(error.get("error"))
+        event = {
+            "type": "error",
+            **{name: details.get(name) for name in ("code", "message", "param")},
+            "error": details,
+        }
+        failed = {**self._announced, "status": "failed", "output": self.shown, "error": details}
+        return self._numbered(event) + (
+            self._numbered({"type": "response.failed", "response": failed}) if self.id else b""
+        )
+
+    def _event(self, raw: bytes, event: Json) -> None:
+        kind = as_text(event.get("type"))
+        if kind in _OPENING_EVENTS:
+            if self._opens:
+                self.id = self.id or as_text(as_object(event.get("response")).get("id"))
+                self._announced = self._as_asked(as_object(event.get("response")))
+                self._emit(self._numbered({**event, "response": self._announced}), output=False)
+        elif kind in ("response.completed", "response.incomplete"):
+            self._ending, self._response = event, as_object(event.get("response"))
+            self.done = self.complete = True
+        elif kind == "response.failed":
+            response = self._as_asked(as_object(event.get("response")))
+            response["output"] = [*self.shown, *self._theirs(objects(response.get("output")))]
+            self._refuse(self._numbered({**event, "response": response}, spend=False), {"error": response.get("error")})
+        elif kind == "error" or event.get("error"):
+            self._refuse(self._numbered(event, spend=False), event, done=False)
+        else:
+            self._item_event(raw, event, kind)
+
+    def _item_event(self, raw: bytes, event: Json, kind: str) -> None:
+        """Some servers leave the index out, and some announce an item only when it is done."""
+        item, index = event.get("item"), event.get("output_index")
+        item_id = as_text(event.get("item_id") or as_object(item).get("id"))
+        key = index if isinstance(index, int) else item_id
+        if isinstance(item, dict):
+            if key not in self._numbers and (key != "" or kind.endswith(".added")):
+                self._latest = None if self._is_hidden(item) else self._told
+                self._told += self._latest is not None
+                self._numbers.update((name, self._latest) for name in (key, item_id) if name != "")
+            if kind.endswith(".done"):
+                self._finished.append(item)
+        elif key == "":
+            return self._emit(self._numbered(event), output=kind.endswith(".delta"))
+        number = self._numbers.get(key, self._latest)
+        if number is None:
+            return None
+        output = kind.endswith(".delta") or as_object(item).get("type", "message") not in ("message", "reasoning")
+        if number == index and event.get("sequence_number") == self._sequence:
+            self._sequence += 1
+            return self._emit(raw, output)
+        return self._emit(self._numbered({**event, "output_index": number}), output)
+
+    def _whole(self, answer: Json) -> None:
+        if not isinstance(answer.get("output"), list):
+            raise unreadable(self.body)
+        self._response = answer
+
+    def _close(self, last: bool) -> Reply:
+        response = self._response
+        items = objects(response.get("output")) or self._finished
+        uses = [item for item in items if item.get("call_id") or item.get("type") == "function_call"]
+        calls = [
+            Call("", item["name"] if self._is_hidden(item) else "", as_text(item.get("arguments"))) for item in uses
+        ]
+        unrun = {id(uses[n]) for n in self._unrun(calls, response.get("status") == "incomplete", last)}
+        sent_back = [item for item in items if id(item) not in unrun]
+        # A reasoning item may come back only with the item that followed it.
+        while sent_back and sent_back[-1].get("type") == "reasoning":
+            sent_back.pop()
+        reply = self._reply(sent_back, _usage(as_object(response.get("usage"))))
+        theirs = self._theirs(items)
+        if reply.goes_on and not self.streaming:
+            theirs = [item for item in theirs if item.get("type") != "reasoning"]
+            self.spoken |= bool(theirs)
+        self.shown += theirs
+        if not reply.goes_on:
+            self.id = self.id or as_text(response.get("id"))
+        return reply
+
+    def _finish(self, bill: Json | None) -> bytes:
+        response = {**self._as_asked(self._response), "output": self.shown}
+        if bill and isinstance(response.get("usage"), dict):
+            response["usage"] = {**response["usage"], "transom": bill}
+        if "output_text" in response:
+            parts = (
+                part for item in self.shown if item.get("type") == "message" for part in objects(item.get("content"))
+            )
+            response["output_text"] = "".join(as_text(part.get("text")) for part in parts)
+        if not self.streaming:
+            return encode(response)
+        return self._numbered({**self._ending, "response": response}) if self._ending else b""
+
+    def _heartbeat(self) -> None:
+        # The SDKs' stream helpers refuse any event before `response.created`.
+        event = {"type": "response.in_progress", "response": self._announced}
+        self._emit(self._numbered(event) if self._announced else b": waiting\n\n", output=False)
+
+    def _as_asked(self, response: Json) -> Json:
+        request = self.request
+        repeated = {
+            name: request.value(name, Any) or default for name, default in _REPEATED.items() if name in response
+        }
+        chained = {"previous_response_id": request.continues} if request.continues else {}
+        return {**response, **repeated, **chained, **({"id": self.id} if self.id else {})}
+
+    def _numbered(self, event: Json, spend: bool = True) -> bytes:
+        """An error spends no number, as the client never sees one that is repaired."""
+        number = self._sequence + (0 if spend else len(self._error_events))
+        self._sequence += spend
+        return frame({**event, "sequence_number": number}, as_text(event.get("type")))
+
+    def _theirs(self, items: list[Json]) -> list[Json]:
+        return [item for item in items if not self._is_hidden(item)]
+
+    def _is_hidden(self, item: Json) -> bool:
+        return item.get("type") == "function_call" and item.get("name") in self.hidden
+
+
+def _usage(usage: Json) -> Usage | None:
+    cached = as_object(usage.get("input_tokens_details")).get("cached_tokens")
+    reasoning = as_object(usage.get("output_tokens_details")).get("reasoning_tokens")
+    counts = usage.get("input_tokens"), cached, usage.get("output_tokens"), reasoning
+    return Usage(*map(as_count, counts)) if usage else None
