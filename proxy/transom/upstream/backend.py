@@ -3,6 +3,10 @@
 from collections.abc import AsyncIterator, Sequence
 from typing import Protocol
 
+from transom.errors import Problem
+
+MAX_ANSWER_BYTES = 128 * 1024**2
+
 Headers = list[tuple[str, str]]
 """Names are in lower case."""
 
@@ -28,3 +32,16 @@ class Response(Protocol):
 class Backend(Protocol):
     async def send(self, method: str, path: str, headers: Headers, body: Body) -> Response:
         """`path` follows `/v1`, query included. Raises `transom.errors.Problem` if no answer comes."""
+
+
+async def read_body(response: Response) -> bytes:
+    pieces, size = [], 0
+    async for chunk in response.chunks():
+        pieces.append(chunk)
+        if (size := size + len(chunk)) > MAX_ANSWER_BYTES:
+            raise too_large()
+    return b"".join(pieces)
+
+
+def too_large() -> Problem:
+    return Problem(502, "bad_upstream_response", f"The upstream's answer is over {MAX_ANSWER_BYTES >> 20} MiB.")

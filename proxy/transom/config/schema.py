@@ -1,0 +1,163 @@
+"""Every table of the config file but `[budget]`, which `budget/settings.py` owns."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from platformdirs import user_state_path
+from pydantic import AfterValidator, Field, model_validator
+
+from transom.budget.settings import Budget, Lower, Natural, Positive, Table
+
+DEFAULT_UPSTREAM = "default"
+Seconds = Annotated[float, Field(gt=0, le=1e7)]
+
+
+def _http_url(value: str) -> str:
+    value = value.strip()
+    try:
+        parts = urlsplit(value)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in value
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError("write a URL that begins with http:// or https://, such as http://127.0.0.1:8080/v1")
+    if parts.username is not None:
+        raise ValueError("take the user name and password out of the URL, and use api_key_env")
+    return parts._replace(path=parts.path.rstrip("/"), fragment="").geturl()
+
+
+def _variable_name(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", value, re.ASCII):
+        raise ValueError("write the name of the environment variable that holds the key, not the key itself")
+    return value
+
+
+def _store_url(value: str) -> str:
+    if re.match(r"postgres(ql)?://", value, re.IGNORECASE):
+        return value
+    if "://" in value or not value.strip():
+        raise ValueError("write the path of an SQLite file, or a postgresql:// URL")
+    return str(Path(value).expanduser())
+
+
+VariableName = Annotated[str, AfterValidator(_variable_name)]
+
+
+class Server(Table):
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 8787
+    """The port to listen on."""
+    workers: Annotated[int, Field(ge=1, le=256)] = 1
+    """Server processes. Each has caches of its own."""
+    max_body_bytes: Positive = 128 * 1024**2
+    """A larger request, before or after decompression, gets a 413."""
+    cache_bytes: Positive = 384 * 1024**2
+    """The bound on one process's caches together."""
+    allowed_origins: list[str] = []
+    """Web pages that may call Transom, such as `http://localhost:3000`."""
+    allowed_hosts: list[str] = []
+    """Names other than localhost under which a Transom on loopback may be reached."""
+    passthrough_routes: list[str] = ["models", "embeddings"]
+    """With `[keys]`, the only other `/v1` routes that are passed through."""
+    single_tenant: bool = False
+    """Without `[keys]`, treat all clients as one tenant. For tokens that rotate."""
+    hold_seconds: Seconds = 15
+    """How long a stream's 200 is held back for output, and then the gap between heartbeats."""
+    client_timeout: Seconds = 120
+    """Seconds for which a client may stall in sending its request or in reading the reply."""
+    drain_seconds: Seconds = 120
+    """How long open requests get to finish after SIGTERM."""
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], Lower] = "info"
+    """`warning` drops the line for each request."""
+
+
+class Store(Table):
+    url: Annotated[str, AfterValidator(_store_url)] = Field(
+        default_factory=lambda: str(user_state_path("transom") / "transom.db")
+    )
+    """An SQLite file or a `postgresql://` URL. Default: `transom.db` in the user's state folder."""
+    retention_days: Annotated[float, Field(gt=0, le=36500)] = 30
+    """Conversations that have been idle for this long are deleted."""
+    timeout: Seconds = 10
+    """Seconds that a request waits for the store before it is served without it."""
+
+
+class Upstream(Table):
+    url: Annotated[str, AfterValidator(_http_url)] = "https://api.openai.com/v1"
+    """The model server. `/v1` is added to a path that has no version."""
+    exact_url: bool = False
+    """Use the URL as it is written."""
+    api_key_env: VariableName | None = None
+    """The variable that holds its key. Default: the client's own key is forwarded."""
+    connect_timeout: Seconds = 10
+    """Seconds to connect."""
+    idle_timeout: Seconds = 600
+    """Seconds for which it may send nothing."""
+    total_timeout: Seconds = 3600
+    """Seconds that one call may take in all."""
+
+    @property
+    def base_url(self) -> str:
+        """What an API's path is added to. The query, which Azure needs, is left out."""
+        parts = urlsplit(self.url)
+        path = parts.path
+        if not self.exact_url:
+            path = re.sub(r"/(?:chat/completions|responses|messages|models)$", "", path)
+            path = re.sub(r"/V1$", "/v1", path)
+            path += "" if re.search(r"/(?:v\d\w*|deployments)(?:/|$)", path) else "/v1"
+        return parts._replace(path=path, query="").geturl()
+
+
+class NamedUpstream(Upstream):
+    url: Annotated[str, AfterValidator(_http_url)]
+
+
+class Model(Budget):
+    upstream: str | None = None
+    """The name of an `[upstreams]` table. Default: `[upstream]`."""
+    model: str | None = None
+    """The model's name at its upstream, which makes this table's name an alias."""
+    litellm: bool | str = False
+    """LiteLLM's name for a model that is not OpenAI-compatible, or true to translate every API to chat completions."""
+    litellm_options: dict[str, Any] = {}
+    """Further arguments for LiteLLM, such as a region."""
+
+
+class Rollout(Table):
+    limit_tokens: Natural | None = None
+    """Upstream-reported tokens that an agent and its sub-agents may spend together."""
+    id: str | None = None
+    """Counts every request toward this one rollout. `transom run` sets it."""
+
+
+class Key(Table):
+    key_env: VariableName | None = None
+    """The variable that holds the key."""
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$"), Lower] | None = None
+    """Or the key's SHA-256 digest, as `transom key new` prints it."""
+    models: list[str] | None = None
+    """Patterns of the models that it may use. Default: all."""
+    admin: bool = False
+    """It may read `/metrics` and the dashboard, which shows every tenant's notes."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> "Key":
+        if (self.key_env is None) == (self.sha256 is None):
+            raise ValueError("set either key_env or sha256; `transom key new NAME` makes a key")
+        return self
+
+
+class Config(Table):
+    server: Server = Field(default_factory=Server)
+    store: Store = Field(default_factory=Store)
+    upstream: Upstream = Field(default_factory=Upstream)
+    upstreams: dict[str, NamedUpstream] = {}
+    budget: Budget = Field(default_factory=Budget)
+    models: dict[str, Model] = {}
+    rollout: Rollout = Field(default_factory=Rollout)
+    keys: dict[str, Key] = {}
+    catalog: bool = True
+    """False ignores the catalog of models that Transom ships."""

@@ -1,0 +1,124 @@
+"""Reading settings: flags override `TRANSOM_*` variables, which override the file."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from transom.budget.settings import Budget
+from transom.config import schema
+from transom.config.schema import Config
+from transom.errors import SetupError
+
+Location = tuple[str, ...]
+
+TABLES: dict[str, type[BaseModel]] = {
+    "server": schema.Server,
+    "store": schema.Store,
+    "upstream": schema.Upstream,
+    "upstreams": schema.NamedUpstream,
+    "budget": Budget,
+    "models": schema.Model,
+    "rollout": schema.Rollout,
+    "keys": schema.Key,
+}
+_LISTS = ("allowed_origins", "allowed_hosts", "passthrough_routes")
+_BLANK_IS_A_VALUE = ("guidance_message", "fallback_prompt", "seed_message")
+
+
+def setting_names() -> dict[str, Location]:
+    """The settings that have a variable, `TRANSOM_` and the name in capitals. A flag has the name too."""
+    names: dict[str, Location] = {"upstream": ("upstream", "url"), "store": ("store", "url")}
+    for table in ("server", "budget"):
+        names |= {key: (table, key) for key in TABLES[table].model_fields}
+    for table in ("upstream", "store", "rollout"):
+        names |= {f"{table}_{key}": (table, key) for key in TABLES[table].model_fields if key != "url"}
+    return names
+
+
+@dataclass(frozen=True)
+class Settings:
+    config: Config
+    file: Path | None
+    overrides: Mapping[Location, str]
+    """The flag or variable behind each value that has one."""
+
+
+def load_settings(file: Path | None, flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
+    if file is None and environment.get("TRANSOM_CONFIG"):
+        file = Path(environment["TRANSOM_CONFIG"])
+    data = _read(file.expanduser()) if file else {}
+    overrides: dict[Location, str] = {}
+    for name, (table, key) in setting_names().items():
+        value: Any = flags.get(name)
+        source = f"--{name.replace('_', '-')}"
+        if value is None:
+            source = f"TRANSOM_{name.upper()}"
+            value = environment.get(source)
+            if value is None or not (value or key in _BLANK_IS_A_VALUE):
+                continue
+            value = [entry.strip() for entry in value.split(",")] if key in _LISTS else value
+        if isinstance(data.setdefault(table, {}), dict):
+            data[table][key] = value
+            overrides[table, key] = source
+    try:
+        config = Config.model_validate(data)
+    except ValidationError as error:
+        raise SetupError("\n".join(_explain(fault, file, overrides) for fault in error.errors())) from None
+    for name, model in config.models.items():
+        if model.upstream not in (None, schema.DEFAULT_UPSTREAM, *config.upstreams):
+            raise SetupError(
+                f'{file}: models."{name}".upstream: add an [upstreams.{model.upstream}] table with its url.'
+            )
+    if schema.DEFAULT_UPSTREAM in config.upstreams:
+        raise SetupError(f"{file}: upstreams.default: that name stands for [upstream]; choose another.")
+    return Settings(config, file, overrides)
+
+
+def read_secret(variable: str, key: str, environment: Mapping[str, str]) -> str:
+    secret = environment.get(variable, "").strip()
+    if not secret:
+        raise SetupError(f"{key}: the variable that it names is not set. Export it, or remove the setting.")
+    if not (secret.isascii() and secret.isprintable()):
+        raise SetupError(f"{key}: {variable} holds a character that cannot go into a header. Set it to the key alone.")
+    return secret
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SetupError(f"{file}: cannot read the config file: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{file}: the file is not UTF-8. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(f'{file}: not valid TOML: {error}. Text, such as "32k", needs straight quotes.') from None
+
+
+def _explain(fault: ErrorDetails, file: Path | None, overrides: Mapping[Location, str]) -> str:
+    """Never with the value, which may be a key in the wrong place."""
+    location = tuple(map(str, fault["loc"]))
+    path = ".".join(part if part.replace("_", "").isalnum() else f'"{part}"' for part in location)
+    where = overrides.get(location[:2]) or f"{file}: {path}"
+    if fault["type"] == "extra_forbidden":
+        return f"{where}: unknown key. {_suggest(location)}"
+    if fault["type"] in ("model_type", "dict_type"):
+        return f"{where}: this must be a table. Write [{path}] on a line of its own, with its keys below."
+    return f"{where}: {fault['msg'].removeprefix('Value error, ').rstrip('.')}."
+
+
+def _suggest(location: Location) -> str:
+    key = location[-1].lower().replace("-", "_")
+    known = list((TABLES[location[0]] if len(location) > 1 else Config).model_fields)
+    if key not in known and (home := next((name for name, table in TABLES.items() if key in table.model_fields), None)):
+        return f"It belongs under [{home}{'.NAME' if home.endswith('s') else ''}]."
+    close = get_close_matches(key, known, 1)
+    if close:
+        return f"Did you mean {close[0]}?"
+    dotted = ' Quote a model name that has a dot: [models."gpt-4.1"].' if location[0] == "models" else ""
+    return f"Remove it, or use one of: {', '.join(known)}.{dotted}"

@@ -1,0 +1,1 @@
+"""What an exchange needs that lasts longer than a request, or touches the store."""

@@ -1,0 +1,65 @@
+"""Chains of responses by `previous_response_id`, whose items the client does not send again."""
+
+from transom.conversation.canonical import digest
+from transom.conversation.proofs import Match
+from transom.lru import Lru
+from transom.store.keeper import Keeper
+from transom.store.tables import Link
+from transom.wire.codec import Json, encode
+from transom.wire.request import Request, join_fields
+
+
+class Chains:
+    def __init__(self, keeper: Keeper, cache_bytes: int) -> None:
+        self._keeper = keeper
+        self._items: Lru[str, tuple[int, tuple[bytes, ...]]] = Lru(cache_bytes)
+        self._linked: Lru[int, bool] = Lru(50_000)
+
+    def clear(self) -> None:
+        self._items.clear()
+        self._linked.clear()
+
+    async def resolve(self, request: Request, tenant: str, previous: str) -> tuple[int, bytes] | None:
+        """The step of that response, and the request with its whole history. None if the id is not Transom's."""
+        name, tables = _name(tenant, previous), self._keeper.tables
+        known = self._items.get(name)
+        if known is None:
+            step = await self._keeper.attempt(lambda: tables.response(name)) or 0
+            pieces = await self._keeper.attempt(lambda: tables.chain(step)) if step else None
+            if not (step and pieces):
+                return None
+            self._items.put(name, known := (step, tuple(pieces)), sum(map(len, pieces)))
+        step, earlier = known
+        items = b",".join(filter(None, [*earlier, request.span(0, len(request.history))]))
+        others = {key: raw for key, raw in request.fields.items() if key not in ("input", "previous_response_id")}
+        return step, join_fields({"input": b"[%b]" % items, **others})
+
+    async def link(
+        self, request: Request, tenant: str, match: Match | None, step: int, response: str, output: list[Json]
+    ) -> Link:
+        """Holds only what is new, if the response before it is stored and is of the same conversation."""
+        history, parent, start = request.history, 0, 0
+        if match and match.exact and await self._continues(request, match):
+            parent, start = match.step.id, match.echo.stop
+        items = b",".join(filter(None, [request.span(start, len(history)), encode(output)[1:-1]]))
+        name = _name(tenant, response)
+        self._linked.put(step, True)
+        earlier = self._items.pop(_name(tenant, request.continues)) if request.continues else None
+        if earlier and earlier[0] == parent:
+            self._items.put(name, (step, (*earlier[1], items)), sum(map(len, earlier[1])) + len(items))
+        elif self._keeper.failure:
+            whole = b",".join(filter(None, [request.span(0, len(history)), encode(output)[1:-1]]))
+            self._items.put(name, (step, (whole,)), len(whole))
+        return Link(name, parent, items)
+
+    async def _continues(self, request: Request, match: Match) -> bool:
+        step, history = match.step, request.history
+        if history.digest_of(range(history.head)) != step.lineage.head:
+            return False
+        return bool(
+            self._linked.get(step.id) or await self._keeper.attempt(lambda: self._keeper.tables.has_response(step.id))
+        )
+
+
+def _name(tenant: str, response: str) -> str:
+    return f"{digest(tenant, response):016x}{digest(response, tenant):016x}"

@@ -1,0 +1,32 @@
+"""Finding the step that a request continues."""
+
+from itertools import islice
+
+from transom.conversation.history import History
+from transom.conversation.items import Role
+from transom.conversation.proofs import MAX_REPLIES_SEARCHED, Claimant, Match, choose, keys_at
+from transom.conversation.steps import Window
+from transom.store.keeper import Keeper
+
+
+async def recognise(keeper: Keeper, who: Claimant, history: History) -> tuple[Match, Window] | tuple[None, None]:
+    replies = history.backwards(Role.ASSISTANT, len(history))
+    for number in (1, 7, MAX_REPLIES_SEARCHED - 8):
+        batch = {index: keys_at(who, history, index) for index in islice(replies, number)}
+        if not batch:
+            break
+        wanted = [key for keys in batch.values() for key in keys.all()]
+        if number == 1 and not keeper.shared:
+            [(index, keys)] = batch.items()
+            match = choose(who, history, index, keys, keeper.remembered(wanted))
+            window = await keeper.window_after(match.step) if match and match.exact else None
+            # The store may know a rival for a weak proof, which matters only if there is something to inherit.
+            if match and window and (match.distinct or not (window.turns or window.opening or window.notes)):
+                return match, window
+        found = await keeper.find(wanted)
+        for index, keys in batch.items() if found else ():
+            if (match := choose(who, history, index, keys, found)) and (
+                window := await keeper.window_after(match.step)
+            ):
+                return match, window
+    return None, None

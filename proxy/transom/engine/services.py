@@ -1,0 +1,51 @@
+"""All that the exchanges of one process share."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from transom.config.schema import Config
+from transom.engine.chains import Chains
+from transom.engine.indexes import Indexes
+from transom.engine.rollouts import Rollouts
+from transom.lru import Lru
+from transom.store.keeper import Keeper
+from transom.store.tables import Tables
+from transom.upstream.windows import Windows
+from transom.wire.api import Api
+from transom.wire.reader import Reader
+from transom.wire.request import Request
+
+T = TypeVar("T")
+
+# Below these, a thread would cost more than the wait that it spares other requests.
+_HEAVY_BYTES = 256 * 1024
+HEAVY_TOKENS = 20_000
+
+
+async def maybe_in_thread(heavy: bool, work: Callable[[], T]) -> T:
+    return await asyncio.to_thread(work) if heavy else work()
+
+
+class Services:
+    def __init__(self, config: Config, tables: Tables) -> None:
+        share = config.server.cache_bytes // 100
+        self.reader = Reader(share * 75)
+        self.keeper = Keeper(tables, config.server.workers > 1, config.store.retention_days, share * 10)
+        self.indexes = Indexes(share * 8)
+        self.chains = Chains(self.keeper, share * 6)
+        self.handoffs: Lru[int, str] = Lru(share)
+        """So that a retry, or a fork from the same reply, opens the same window and pays for one handoff."""
+        self.windows = Windows(time.monotonic)
+        self.rollouts = Rollouts(config.rollout, self.keeper)
+        self.keeper.on_deletion = self._forget
+
+    async def read(self, api: Api, body: bytes) -> Request:
+        known = self.reader.known_start(api, body)
+        unread = len(body) - (known.ends[-1] if known else 0)
+        return await maybe_in_thread(unread > _HEAVY_BYTES, lambda: self.reader.read(api, body, known))
+
+    def _forget(self) -> None:
+        for cache in (self.reader, self.indexes, self.chains, self.handoffs):
+            cache.clear()

@@ -1,0 +1,175 @@
+"""The store as a server uses it: remembered in memory, written in batches, and survived when it fails."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from transom.conversation.steps import Step, Window, fold
+from transom.lru import Lru
+from transom.store.database import StoreFailure
+from transom.store.tables import Entry, Tables
+
+T = TypeVar("T")
+log = logging.getLogger("transom")
+
+_WRITE_DELAY = 0.05
+_CHECK_SECONDS = 1
+_EXPIRY_SECONDS = 600
+_MOST_UNWRITTEN = 20_000
+_STEP_BYTES = 1200
+_STEPS_PER_KEY = 16
+
+
+class Keeper:
+    """Never raises StoreFailure. While `failure` is set, requests leave the store alone and a watcher retries it."""
+
+    def __init__(self, tables: Tables, shared: bool, retention_days: float, cache_bytes: int) -> None:
+        self.tables = tables
+        self.shared = shared or tables.database.shared
+        """Another process may serve the next request, so memory alone is never enough."""
+        self.failure: str | None = None
+        self.on_failure: Callable[[], None] = lambda: None
+        self.on_deletion: Callable[[], None] = lambda: None
+        self._retention = retention_days * 86400
+        self._by_key: Lru[int, tuple[Step, ...]] = Lru(cache_bytes // 2)
+        self._windows: Lru[int, Window] = Lru(cache_bytes // 2)
+        self._unwritten: list[Entry] = []
+        self._waiting: list[asyncio.Future[None]] = []
+        self._wake = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._last_id = 0
+
+    def start(self) -> None:
+        self._tasks = [asyncio.create_task(self._write_forever()), asyncio.create_task(self._watch())]
+
+    async def close(self) -> None:
+        await self._written()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.tables.database.close()
+
+    def new_id(self) -> int:
+        """Microseconds, and 11 random bits to tell replicas apart."""
+        self._last_id = max(self._last_id + 1, time.time_ns() // 1000 << 11 | random.getrandbits(11))
+        return self._last_id
+
+    def remembered(self, keys: Sequence[int]) -> dict[int, list[Step]]:
+        return {key: list(steps) for key in keys if (steps := self._by_key.get(key))}
+
+    async def find(self, keys: Sequence[int]) -> dict[int, list[Step]]:
+        stored = await self.attempt(lambda: self.tables.find(keys))
+        found = self.remembered(keys)
+        for key, step in stored or ():
+            if all(step.id != known.id for known in found.setdefault(key, [])):
+                found[key].append(step)
+        return found
+
+    async def window_after(self, step: Step) -> Window | None:
+        holder = step.id if step.holds_something else step.link
+        window = self._windows.get(holder)
+        if window is None:
+            if step.link and (before := self._windows.get(step.link)) and step.turn:
+                window = before.after(step.turn)
+            else:
+                await self._written()
+                links = await self.attempt(lambda: self.tables.line(step.link)) if step.link else None
+                window = fold([*(links or ()), step])
+            if window:
+                self._windows.put(holder, window, _size(window))
+        return window
+
+    async def add(self, entry: Entry, window: Window) -> None:
+        """Returns once the step is safe to deliver."""
+        step = entry.step
+        size = _STEP_BYTES + (_size(window) if step.holds_something else 0)
+        for key in entry.keys:
+            self._by_key.put(key, (step, *(self._by_key.get(key) or ())[: _STEPS_PER_KEY - 1]), size)
+        if step.holds_something:
+            self._windows.put(step.id, window, size)
+        self._unwritten.append(entry)
+        if self.failure:
+            del self._unwritten[:-_MOST_UNWRITTEN]
+        elif self.shared or step.holds_something or step.rollover_asked or entry.link:
+            await self._written()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_WRITE_DELAY, self._wake.set)
+
+    async def attempt(self, work: Callable[[], Awaitable[T]]) -> T | None:
+        if self.failure:
+            return None
+        try:
+            return await work()
+        except StoreFailure as error:
+            self._failed(error)
+            return None
+
+    async def _written(self) -> None:
+        if self._unwritten and not self.failure:
+            self._waiting.append(waiter := asyncio.get_running_loop().create_future())
+            self._wake.set()
+            await waiter
+
+    async def _write_forever(self) -> None:
+        while True:
+            await self._wake.wait()
+            self._wake.clear()
+            if self._timer:
+                self._timer.cancel()
+            batch, waiting, self._unwritten, self._waiting, self._timer = self._unwritten, self._waiting, [], [], None
+            try:
+                if batch:
+                    await self.tables.add(batch)
+                    self._recovered()
+            except StoreFailure as error:
+                self._unwritten[:0] = batch
+                waiting, self._waiting = waiting + self._waiting, []
+                self._failed(error)
+            for waiter in waiting:
+                if not waiter.done():
+                    waiter.set_result(None)
+
+    async def _watch(self) -> None:
+        deletion, next_expiry = None, 0.0
+        while True:
+            try:
+                if time.monotonic() >= next_expiry and not self.failure:
+                    next_expiry = time.monotonic() + min(_EXPIRY_SECONDS, self._retention)
+                    await self.tables.expire(int(time.time() - self._retention))
+                before, deletion = deletion, await self.tables.last_deletion()
+                if before not in (None, deletion):
+                    self._by_key.clear()
+                    self._windows.clear()
+                    self.on_deletion()
+                if self._unwritten:
+                    self._wake.set()
+                elif self.failure:
+                    # A store that can be read may still be full or locked.
+                    await self.tables.database.write([("UPDATE meta SET value = value WHERE name = $1", [("salt",)])])
+                    self._recovered()
+            except StoreFailure as error:
+                self._failed(error)
+            await asyncio.sleep(_CHECK_SECONDS)
+
+    def _failed(self, error: StoreFailure) -> None:
+        self.on_failure()
+        if not self.failure:
+            log.error("The store has failed, and requests are served from memory: %s", error)
+        self.failure = str(error) or "unknown failure"
+
+    def _recovered(self) -> None:
+        if self.failure:
+            log.warning("The store works again.")
+        self.failure = None
+
+
+def _size(window: Window) -> int:
+    """Windows of one conversation share their texts, so this overstates them."""
+    rounds = [one for turn in window.turns for one in (*turn.rounds, turn.reply) if one]
+    hidden = sum(300 + sum(map(len, one.messages)) + sum(len(text or "") for text in one.results) for one in rounds)
+    texts = len(window.opening.text) * 2 if window.opening else 0
+    return 1500 + texts + hidden + sum(map(len, window.notes.values())) + 300 * (len(window.turns) + len(window.cuts))

@@ -1,0 +1,87 @@
+"""PostgreSQL as the store's database, for replicas."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import asyncpg
+
+from transom.store.database import META, VERSION, Row, Statement, StoreFailure, pending_migrations
+
+T = TypeVar("T")
+
+_DIALECT = {"ROW_ID": "BIGINT", "BYTES": "BYTEA", "KEY_ONLY": ""}
+_MIGRATION_LOCK = 0x7472616E736F6D
+_PASSING = (
+    OSError,
+    asyncpg.PostgresConnectionError,
+    asyncpg.OperatorInterventionError,
+    asyncpg.TransactionRollbackError,
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+)
+
+
+class Postgres:
+    shared = True
+
+    def __init__(self, url: str, timeout: float) -> None:
+        parts = urlsplit(url)
+        self.name = f"postgresql://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._url = url
+        self._timeout = timeout
+        self._pool: asyncpg.Pool[asyncpg.Record] | None = None
+
+    async def open(self) -> None:
+        async def migrate(connection: Any) -> None:
+            async with connection.transaction():
+                await connection.execute("SELECT pg_advisory_xact_lock($1)", _MIGRATION_LOCK)
+                await connection.execute(META)
+                version = int(await connection.fetchval(VERSION) or 0)
+                for statement in pending_migrations(self.name, version, _DIALECT.__getitem__):
+                    await connection.execute(statement)
+
+        self._pool = await asyncpg.create_pool(self._url, min_size=0, max_size=8, reset=_nothing_to_reset)
+        await self._run(migrate)
+
+    async def fetch(self, sql: str, *values: Any) -> Sequence[Row]:
+        records = await self._run(lambda connection: connection.fetch(sql, *values))
+        return [tuple(record) for record in records]
+
+    async def write(self, statements: Sequence[Statement]) -> None:
+        async def transact(connection: Any) -> None:
+            async with connection.transaction():
+                for sql, rows in statements:
+                    if rows:
+                        await connection.executemany(sql, rows)
+
+        await self._run(transact)
+
+    async def close(self) -> None:
+        if self._pool:
+            self._pool.terminate()
+
+    async def _run(self, work: Callable[[Any], Awaitable[T]]) -> T:
+        """Waits out a restart of the server, since a replica that went on without it would lose the prefix."""
+        assert self._pool
+        failure = "no answer"
+        try:
+            async with asyncio.timeout(self._timeout):
+                while True:
+                    try:
+                        async with self._pool.acquire() as connection:
+                            return await work(connection)
+                    except ValueError:
+                        raise StoreFailure("its URL, or a value for it, is not valid") from None
+                    except _PASSING as error:
+                        failure = str(error) or type(error).__name__
+                        await asyncio.sleep(0.1)
+        except TimeoutError:
+            raise StoreFailure(failure) from None
+        except asyncpg.PostgresError as error:
+            raise StoreFailure(str(error).partition("\n")[0]) from None
+
+
+async def _nothing_to_reset(_connection: Any) -> None:
+    """The store sets no session state, which saves a round trip on every use of a connection."""

@@ -1,0 +1,76 @@
+"""The store's default database: one file that only its owner can read."""
+
+import asyncio
+import sqlite3
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import aiosqlite
+
+from transom.store.database import META, VERSION, Row, Statement, StoreFailure, pending_migrations
+
+_DIALECT = {"ROW_ID": "INTEGER", "BYTES": "BLOB", "KEY_ONLY": "WITHOUT ROWID"}
+# In WAL mode a NORMAL commit outlives the process. A power cut may lose the newest ones, but never corrupts the file.
+_PRAGMAS = ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON")
+
+
+class Sqlite:
+    shared = False
+
+    def __init__(self, path: str, timeout: float) -> None:
+        self.name = path
+        self._timeout = timeout
+        self._connections: list[aiosqlite.Connection] = []
+        self._writing = asyncio.Lock()
+
+    async def open(self) -> None:
+        try:
+            path = Path(self.name)
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # SQLite gives the files beside it the same mode.
+            path.touch(mode=0o600)
+            if path.is_file() and path.stat().st_mode & 0o077:
+                path.chmod(0o600)
+            # Readers have a connection of their own, so that they never wait for a writer's lock.
+            for _ in range(2):
+                self._connections.append(await aiosqlite.connect(path, timeout=self._timeout, isolation_level=None))
+            await self._migrate(self._connections[0])
+        except (OSError, sqlite3.Error) as error:
+            raise StoreFailure(str(error)) from None
+
+    async def fetch(self, sql: str, *values: Any) -> Sequence[Row]:
+        try:
+            return list(await self._connections[1].execute_fetchall(sql.replace("$", "?"), values))
+        except sqlite3.Error as error:
+            raise StoreFailure(str(error)) from None
+
+    async def write(self, statements: Sequence[Statement]) -> None:
+        connection = self._connections[0]
+        async with self._writing:
+            try:
+                try:
+                    await connection.execute("BEGIN IMMEDIATE")
+                    for sql, rows in statements:
+                        if rows:
+                            await connection.executemany(sql.replace("$", "?"), rows)
+                    await connection.commit()
+                except BaseException:
+                    await connection.rollback()
+                    raise
+            except sqlite3.Error as error:
+                raise StoreFailure(str(error)) from None
+
+    async def close(self) -> None:
+        while self._connections:
+            await self._connections.pop().close()
+
+    async def _migrate(self, connection: aiosqlite.Connection) -> None:
+        for pragma in _PRAGMAS:
+            await connection.execute_fetchall(f"PRAGMA {pragma}")
+        await connection.execute("BEGIN IMMEDIATE")
+        await connection.execute(META)
+        version = next((int(row[0]) for row in await connection.execute_fetchall(VERSION)), 0)
+        for statement in pending_migrations(self.name, version, _DIALECT.__getitem__):
+            await connection.execute(statement)
+        await connection.commit()

@@ -1,0 +1,204 @@
+"""Every query of the store, once for both databases."""
+
+import secrets
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from transom.config import schema
+from transom.conversation.steps import Step
+from transom.errors import SetupError
+from transom.store.database import Database, Statement, StoreFailure
+from transom.store.sqlite import Sqlite
+
+_steps = msgspec.msgpack.Decoder(Step)
+_MOST_CANDIDATES = 2000
+_EXPIRED_AT_ONCE = 100
+
+
+class Link(NamedTuple):
+    """A response's place in its chain."""
+
+    name: str
+    """Its id, within its tenant."""
+    parent: int
+    items: bytes
+
+
+class Entry(NamedTuple):
+    step: Step
+    keys: list[int]
+    tenant: str
+    api: str
+    time: int
+    link: Link | None = None
+
+
+class Conversation(msgspec.Struct):
+    id: str
+    tenant: str
+    model: str
+    api: str
+    started: int
+    seen: int
+    requests: int
+    windows: int
+    used: int
+    token_limit: int | None
+    received: int
+    forwarded: int
+    cached: int
+
+
+_ADD_CONVERSATION = """
+INSERT INTO conversations VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)
+ON CONFLICT (id) DO UPDATE SET model = excluded.model, seen = excluded.seen, windows = excluded.windows,
+    used = excluded.used, token_limit = excluded.token_limit, requests = conversations.requests + excluded.requests,
+    received = conversations.received + excluded.received, forwarded = conversations.forwarded + excluded.forwarded,
+    cached = conversations.cached + excluded.cached"""
+_ANCESTORS = """
+WITH RECURSIVE line (id, up, data) AS (
+    SELECT {id}, {up}, {data} FROM {table} WHERE {id} = $1
+    UNION ALL SELECT t.{id}, t.{up}, t.{data} FROM {table} t JOIN line ON t.{id} = line.up
+) SELECT id, up, data FROM line"""
+_SPEND = """
+INSERT INTO rollouts VALUES ($1, $2, $3, $4, $5)
+ON CONFLICT (tenant, id) DO UPDATE SET tokens = rollouts.tokens + excluded.tokens, seen = excluded.seen"""
+_ANNOUNCE_DELETION = "UPDATE meta SET value = $1 WHERE name = 'deletion'"
+
+
+async def open_tables(settings: schema.Store) -> "Tables":
+    database: Database
+    if "://" in settings.url:
+        from transom.store.postgres import Postgres
+
+        database = Postgres(settings.url, settings.timeout)
+    else:
+        database = Sqlite(settings.url, settings.timeout)
+    try:
+        await database.open()
+        rows = [("salt", secrets.token_hex(16)), ("deletion", "")]
+        await database.write([("INSERT INTO meta VALUES ($1, $2) ON CONFLICT DO NOTHING", rows)])
+        return Tables(database, (await database.fetch("SELECT value FROM meta WHERE name = 'salt'"))[0][0])
+    except BaseException as error:
+        await database.close()
+        if isinstance(error, StoreFailure):
+            raise SetupError(
+                f"The store {database.name} cannot be opened: {error}. Fix that, or set another --store."
+            ) from None
+        raise
+
+
+class Tables:
+    """Each method raises StoreFailure."""
+
+    def __init__(self, database: Database, salt: str) -> None:
+        self.database = database
+        self.salt = salt
+
+    async def add(self, entries: Sequence[Entry]) -> None:
+        totals: dict[str, Conversation] = {}
+        for step, _, tenant, api, time, _ in entries:
+            how = step.reading
+            row = totals.setdefault(step.conversation, Conversation(step.conversation, tenant, "", api, time, *[0] * 8))
+            row.model, row.seen = step.model.replace("\0", ""), time
+            row.windows, row.used, row.token_limit = how.window, how.used, how.limit
+            if how.calls:
+                row.requests += 1
+                row.received += how.received
+                row.forwarded += how.billed.prompt or how.used
+                row.cached += how.billed.cached
+        steps = [(e.step.id, e.step.conversation, e.step.link, msgspec.msgpack.encode(e.step)) for e in entries]
+        proofs = [(key, entry.step.id) for entry in entries for key in entry.keys]
+        links = [(entry.step.id, *entry.link) for entry in entries if entry.link]
+        await self.database.write(
+            [
+                (_ADD_CONVERSATION, [msgspec.structs.astuple(totals[name]) for name in sorted(totals)]),
+                ("INSERT INTO steps VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING", steps),
+                ("INSERT INTO proofs VALUES ($1, $2) ON CONFLICT DO NOTHING", proofs),
+                ("INSERT INTO responses VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING", links),
+            ]
+        )
+
+    async def find(self, keys: Sequence[int]) -> list[tuple[int, Step]]:
+        marks = ", ".join(f"${n + 1}" for n in range(len(keys)))
+        sql = f"SELECT digest, data FROM proofs JOIN steps ON id = step WHERE digest IN ({marks}) ORDER BY step DESC"
+        rows = await self.database.fetch(f"{sql} LIMIT {min(_MOST_CANDIDATES, 32 * len(keys))}", *keys)
+        return [(key, _step(data)) for key, data in rows]
+
+    async def line(self, step: int) -> list[Step]:
+        """A step and its links, oldest first."""
+        return list(map(_step, await self._ancestors(step, table="steps", id="id", up="link", data="data")))
+
+    async def response(self, name: str) -> int | None:
+        return (await self.database.fetch("SELECT max(step) FROM responses WHERE name = $1", name))[0][0]  # type: ignore[no-any-return]
+
+    async def has_response(self, step: int) -> bool:
+        return bool(await self.database.fetch("SELECT 1 FROM responses WHERE step = $1", step))
+
+    async def chain(self, step: int) -> list[bytes]:
+        return await self._ancestors(step, table="responses", id="step", up="parent", data="items")
+
+    async def rollout(self, tenant: str, member: str) -> tuple[str, int]:
+        """The root of the rollout that `member` belongs to, and what that has spent."""
+        sql = "SELECT r.id, r.tokens FROM rollouts m JOIN rollouts r ON r.tenant = m.tenant AND r.id = m.root"
+        rows = await self.database.fetch(f"{sql} WHERE m.tenant = $1 AND m.id = $2", tenant, member)
+        return (rows[0][0], rows[0][1]) if rows else (member, 0)
+
+    async def spend(self, tenant: str, root: str, member: str, tokens: int, time: int) -> None:
+        rows = [(tenant, name, root, tokens if name == root else 0, time) for name in sorted({root, member})]
+        await self.database.write([(_SPEND, rows)])
+
+    async def conversations(self, limit: int, prefix: str = "") -> list[Conversation]:
+        """The most recently seen, among those whose id begins with `prefix`."""
+        sql = "SELECT * FROM conversations WHERE substr(id, 1, length($1)) = $1 ORDER BY seen DESC, id LIMIT $2"
+        return [Conversation(*row) for row in await self.database.fetch(sql, prefix, limit)]
+
+    async def steps(self, conversation: str, after: int = 0) -> list[Step]:
+        sql = "SELECT data FROM steps WHERE conversation = $1 AND id > $2 ORDER BY id"
+        return [_step(row[0]) for row in await self.database.fetch(sql, conversation, after)]
+
+    async def forget_conversation(self, conversation: str) -> int:
+        return await self._delete("id = $1", conversation, [])
+
+    async def forget_tenant(self, tenant: str) -> int:
+        return await self._delete("tenant = $1", tenant, [("DELETE FROM rollouts WHERE tenant = $1", [(tenant,)])])
+
+    async def expire(self, before: int) -> int:
+        """A few at a time, so that requests can write in between. A conversation goes whole or not at all."""
+        idle = f"seen < $1 AND id IN (SELECT id FROM conversations WHERE seen < $1 LIMIT {_EXPIRED_AT_ONCE})"
+        total = 0
+        while deleted := await self._delete(idle, before, []):
+            total += deleted
+        await self.database.write([("DELETE FROM rollouts WHERE seen < $1", [(before,)])])
+        return total
+
+    async def last_deletion(self) -> str:
+        """Changes whenever conversations are deleted, so that running servers drop them from memory too."""
+        return str((await self.database.fetch("SELECT value FROM meta WHERE name = 'deletion'"))[0][0])
+
+    async def _delete(self, where: str, value: object, also: list[Statement]) -> int:
+        number: int = (await self.database.fetch(f"SELECT count(*) FROM conversations WHERE {where}", value))[0][0]
+        if number or also:
+            announce = _ANNOUNCE_DELETION, [(secrets.token_hex(8),)]
+            await self.database.write([(f"DELETE FROM conversations WHERE {where}", [(value,)]), *also, announce])
+        return number
+
+    async def _ancestors(self, start: int, **names: str) -> list[bytes]:
+        """Oldest first; empty if one of them is gone."""
+        rows = {row[0]: row[1:] for row in await self.database.fetch(_ANCESTORS.format(**names), start)}
+        line = []
+        while start:
+            if start not in rows:
+                return []
+            start, data = rows.pop(start)
+            line.append(data)
+        return line[::-1]
+
+
+def _step(data: bytes) -> Step:
+    try:
+        return _steps.decode(data)
+    except ValueError as error:
+        raise StoreFailure(f"a step is damaged ({error})") from None

@@ -1,0 +1,166 @@
+"""The back end for servers that speak the client's API."""
+
+import os
+import ssl
+from collections.abc import AsyncIterator
+from functools import cache
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from aiohttp.abc import AbstractStreamWriter
+from yarl import URL
+
+from transom.config.schema import Upstream
+from transom.errors import Problem, SetupError
+from transom.upstream.backend import Body, Headers
+
+KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+_WORTH_NOT_COPYING = 256 * 1024
+_FAILURES = (aiohttp.ClientError, TimeoutError)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower().rstrip(".") == "localhost"
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    for variable in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        try:
+            if bundle := os.environ.get(variable):
+                context.load_verify_locations(bundle)
+        except OSError as error:
+            raise SetupError(f"{variable}: cannot load certificates from {bundle}: {error.strerror}.") from None
+    return context
+
+
+class _Pieces(aiohttp.Payload):
+    _autoclose = True
+
+    def __init__(self, pieces: Body, size: int) -> None:
+        super().__init__(pieces)
+        self._size = size
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return b"".join(self._value).decode(encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        small: list[bytes] = []
+        for piece in self._value:
+            if len(piece) < _WORTH_NOT_COPYING // 4:
+                small.append(piece)
+            else:
+                await writer.write(b"".join(small))
+                await writer.write(piece)
+                small = []
+        await writer.write(b"".join(small))
+
+
+class HttpResponse:
+    def __init__(self, response: aiohttp.ClientResponse, origin: str) -> None:
+        self._response = response
+        self._origin = origin
+        self.status = response.status
+        self.headers = [
+            (name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in response.raw_headers
+        ]
+        self.streamed = "text/event-stream" in response.headers.get("content-type", "").lower()
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        try:
+            while chunk := await self._response.content.readany():
+                yield chunk
+        except _FAILURES as error:
+            raise _problem(error, self._origin, "broke off its answer") from None
+
+    def close(self) -> None:
+        self._response.close()
+
+
+class Http:
+    """With `key`, the client's own credentials are replaced. Redirects are never followed."""
+
+    def __init__(self, upstream: Upstream, key: str | None) -> None:
+        self.base_url = upstream.base_url
+        self._upstream = upstream
+        self._key = key
+        parts = urlsplit(upstream.url)
+        self._origin, self._query, self._secure = (
+            f"{parts.scheme}://{parts.netloc}",
+            parts.query,
+            parts.scheme == "https",
+        )
+        self._prefix = str(URL(self.base_url))
+        proxies = {} if is_loopback(parts.hostname or "") or proxy_bypass(parts.netloc) else getproxies()
+        proxy = proxies.get(parts.scheme) or proxies.get("all")
+        self._proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
+        self._ssl = _tls() if self._secure else True
+        self._session: aiohttp.ClientSession | None = None
+
+    async def send(self, method: str, path: str, headers: Headers, body: Body) -> HttpResponse:
+        return await self.call(method, self._prefix + path, headers, body)
+
+    async def call(self, method: str, url: str, headers: Headers, body: Body) -> HttpResponse:
+        if self._query:
+            url += ("&" if "?" in url else "?") + self._query
+        if self._key:
+            anthropic = "/messages" in url or any(name == "anthropic-version" for name, _ in headers)
+            headers = [header for header in headers if header[0] not in KEY_HEADERS]
+            headers += [("authorization", f"Bearer {self._key}"), *([("x-api-key", self._key)] if anthropic else [])]
+        size = sum(map(len, body))
+        for may_retry in (True, False):
+            data = (b"".join(body) or None) if size < _WORTH_NOT_COPYING else _Pieces(body, size)
+            try:
+                session = self._session or self._open()
+                response = await session.request(
+                    method, URL(url, encoded=True), headers=headers, data=data, allow_redirects=False, proxy=self._proxy
+                )
+                return HttpResponse(response, self._origin)
+            except (
+                aiohttp.ServerDisconnectedError,
+                aiohttp.ClientOSError,
+                aiohttp.ClientConnectionResetError,
+            ) as error:
+                # Servers close an idle connection just as it is used again.
+                if not may_retry or isinstance(error, aiohttp.ClientConnectorError):
+                    raise _problem(error, self._origin, "cannot be reached") from None
+            except _FAILURES as error:
+                raise _problem(error, self._origin, "gave no valid answer") from None
+        raise AssertionError("the second try returns or raises")
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    def _open(self) -> aiohttp.ClientSession:
+        upstream = self._upstream
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._ssl),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(
+                total=upstream.total_timeout, sock_connect=upstream.connect_timeout, sock_read=upstream.idle_timeout
+            ),
+            skip_auto_headers=("Accept-Encoding", "User-Agent", "Accept"),
+            max_line_size=65536,
+            max_field_size=65536,
+        )
+        return self._session
+
+
+def _problem(error: Exception, origin: str, what: str) -> Problem:
+    """aiohttp's own texts may hold the request's headers or a proxy's password, so they are not quoted."""
+    if isinstance(error, TimeoutError):
+        return Problem(504, "upstream_timeout", f"The upstream at {origin} timed out.")
+    cause = type(error).__name__
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        cause = "its certificate is not trusted; set SSL_CERT_FILE"
+    elif isinstance(error, aiohttp.ClientConnectorError) and error.os_error.errno:
+        number = error.os_error.errno
+        cause = os.strerror(number) if number > 1 else str(error.os_error.strerror)
+    return Problem(502, "upstream_unavailable", f"The upstream at {origin} {what} ({cause}).")

@@ -1,0 +1,80 @@
+"""Requests that Transom does not manage."""
+
+import asyncio
+from contextlib import suppress
+
+from transom.config.schema import DEFAULT_UPSTREAM, Config
+from transom.engine.caller import Caller
+from transom.errors import Problem
+from transom.upstream.backend import Backend, Response, read_body
+from transom.upstream.http import KEY_HEADERS
+from transom.upstream.pool import Pool
+from transom.web.guards import Client
+from transom.web.outgoing import Outgoing, relayed
+from transom.wire.codec import Json, as_object, as_text, decode, encode, objects
+from transom.wire.reader import split_fields
+from transom.wire.request import join_fields
+
+_LIST_SECONDS = 10
+
+
+async def relay(backend: Backend, method: str, path: str, caller: Caller, body: bytes, outgoing: Outgoing) -> None:
+    await pass_on(await backend.send(method, path + caller.query, caller.headers, [body]), outgoing)
+
+
+async def pass_on(response: Response, outgoing: Outgoing) -> None:
+    try:
+        outgoing.headers = lambda: relayed(response.headers)
+        await outgoing.start(response.status, response.streamed)
+        async for chunk in response.chunks():
+            await outgoing.send(chunk)
+        await outgoing.end(response.status, b"", response.streamed)
+    finally:
+        response.close()
+
+
+def aim(pool: Pool, client: Client, body: bytes, is_json: bool) -> tuple[Backend, bytes]:
+    """The upstream of the body's model, and the body with that model's name there."""
+    fields = {}
+    if is_json and body:
+        with suppress(Problem):
+            fields = {name: bytes(raw) for name, raw in split_fields(body).items()}
+    model = client.check_models(fields) if body else ""
+    target = pool.target(model)
+    if target.route.model != model:
+        fields["model"] = encode(target.route.model)
+    # For a key with a list of models, writing the fields again leaves only the `model` that was checked.
+    if fields and (target.route.model != model or client.key.models is not None):
+        body = join_fields(fields)
+    return target.backend if model else pool.servers[DEFAULT_UPSTREAM], body
+
+
+async def merged_models(config: Config, pool: Pool, client: Client, caller: Caller) -> Json:
+    """Each upstream's models that a request would be routed to, and the config's own names."""
+
+    async def listed(name: str) -> list[Json] | Problem:
+        # Only a request for one of its models may take the client's key to another upstream.
+        headers = [header for header in caller.headers if name == DEFAULT_UPSTREAM or header[0] not in KEY_HEADERS]
+        try:
+            async with asyncio.timeout(_LIST_SECONDS):
+                response = await pool.servers[name].send("GET", "/models", headers, [])
+                try:
+                    entries = objects(as_object(decode(await read_body(response))).get("data"))
+                finally:
+                    response.close()
+        except (Problem, TimeoutError, ValueError, RecursionError):
+            return Problem(502, "upstream_unavailable", f"The upstream '{name}' did not list its models.")
+        return [entry for entry in entries if pool.target(as_text(entry.get("id"))).route.upstream == name]
+
+    only_others = bool(config.models) and "url" not in config.upstream.model_fields_set
+    lists = await asyncio.gather(
+        *(listed(name) for name in pool.servers if name != DEFAULT_UPSTREAM or not only_others)
+    )
+    models = {as_text(entry.get("id")): entry for entries in lists if isinstance(entries, list) for entry in entries}
+    for name in config.models:
+        if not set(name) & set("*?["):
+            real = models.get(pool.target(name).route.model, {"object": "model", "created": 0, "owned_by": "transom"})
+            models.setdefault(name, {**real, "id": name})
+    if not models and (problem := next((entry for entry in lists if isinstance(entry, Problem)), None)):
+        raise problem
+    return {"object": "list", "data": [entry for name, entry in models.items() if client.may_use(name)]}
