@@ -13,8 +13,7 @@ from tests.harness.checks import OWN_TOOLS
 from tests.harness.moves import begin_work, chat_until, proceed, roll, tokens_left, use, work_until
 
 FEW = 40  # what new input may add
-OWN_BASE = 400  # about what Transom's tools and texts add to the base
-ROUGHLY = 100  # how far the base may be from the one that a case aims at
+ROUGHLY = 60  # how far the base may be from the one that a case aims at
 
 
 def worked(**settings):
@@ -46,14 +45,24 @@ def o200k():
     return lambda text: len(encoding.encode(text))
 
 
+def prompt_size(request, o200k):
+    tools = json.dumps(request.body.get("tools"), separators=(",", ":"))
+    return o200k(request.text) + o200k(tools) + 4 * len(request.messages)
+
+
+@pytest.fixture
+def system_for(start, o200k):
+    """A system prompt that, with Transom's tools and texts, makes a base of that size."""
+    return lambda base, api="chat": words(base - prompt_size(start(W10K, api).say("Hi").request, o200k))
+
+
 @pytest.fixture
 def reach(o200k):
     """A reply just long enough to bring the window to `used`, so that reports and estimates agree."""
 
     def reach(used, *made):
         def reply(request):
-            tools = json.dumps(request.body.get("tools"), separators=(",", ":"))
-            prompt = o200k(request.text) + o200k(tools) + 4 * len(request.messages)
+            prompt = prompt_size(request, o200k)
             return Reply(words(max(used - prompt, 1), seed=used), made, usage=(prompt, max(used - prompt, 0)))
 
         return reply
@@ -97,14 +106,14 @@ def test_one_reminder_a_window(start, reach, api, stream):
     check_promises(talk)
 
 
-def test_the_base_does_not_spend_the_work_budget(start, reach, api):
-    talk = start(NO_FLOORS, api, system=words(8000 - OWN_BASE))
+def test_the_base_does_not_spend_the_work_budget(start, reach, system_for, api):
+    talk = start(NO_FLOORS, api, system=system_for(8000, api))
     assert reminders(turn_after(talk, reach, 8000)) == []
     assert reminders(turn_after(talk, reach, 8700)) == [pytest.approx(400, abs=ROUGHLY)]
 
 
-def test_the_work_budget_starts_after_the_base(start, reach, api):
-    talk = start(WORK_BUDGET, api, system=words(2000 - OWN_BASE))
+def test_the_work_budget_starts_after_the_base(start, reach, system_for, api):
+    talk = start(WORK_BUDGET, api, system=system_for(2000, api))
     assert ask_at(talk, reach, 2500) == pytest.approx(6500, abs=ROUGHLY)
 
 
@@ -140,8 +149,8 @@ def test_the_model_rolls_over_past_the_limit(start, reach, api, stream):
     assert new["Previous context window id"] == old["Current context window id"] != new["Current context window id"]
 
 
-def test_a_raised_work_budget_brings_the_default_threshold_and_buffer(start, reach, api):
-    talk = start(RAISED, api, system=words(3000 - OWN_BASE))
+def test_a_raised_work_budget_brings_the_default_threshold_and_buffer(start, reach, system_for, api):
+    talk = start(RAISED, api, system=system_for(3000, api))
     limit = ask_at(talk, reach, 3200) + 3200
     assert limit == pytest.approx(3000 + 6000, abs=3 * ROUGHLY)
     assert reminders(turn_after(talk, reach, limit - 1200 - 150)) == []
@@ -188,8 +197,8 @@ def test_the_default_output_reserve(start, reach, window, max_tokens, limit):
     assert limit - FEW <= ask_at(talk, reach, 1000) + 1000 <= limit
 
 
-def test_a_room_under_1024_runs_to_the_cap(start, reach):
-    talk = start(TIGHT, system=words(6380 - OWN_BASE))
+def test_a_room_under_1024_runs_to_the_cap(start, reach, system_for):
+    talk = start(TIGHT, system=system_for(6380))
     assert 7600 - FEW <= ask_at(talk, reach, 6600) + 6600 <= 7600
 
 

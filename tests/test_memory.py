@@ -62,7 +62,7 @@ def test_a_note_written_in_a_mixed_reply_is_kept_once(start, api):
 
 def test_notes_too_large_for_the_opening_are_named(start, api):
     talk = start(MEDIUM, api)
-    note(talk, "write", "survey", f"{words(1200)} PELICAN {words(300)}")
+    note(talk, "write", "survey", f"{words(900)} PELICAN {words(200)}")
     notes = roll(talk).request.fragments("notes")[0]
     assert "survey" in notes
     assert count(notes) < 900

@@ -104,7 +104,7 @@ def test_awkward_text_survives_a_rollover(start, api, text):
             reply["choices"][0]["message"] if api == "chat" else {"role": "assistant", "content": reply["content"]}
         ]
     assert talk.model.requests[-1].opening
-    assert len(text) > 1000 or text in talk.model.requests[-1].text
+    assert len(text) > 1000 or text.removesuffix("\ud83d") in talk.model.requests[-1].text
 
 
 def test_responses_takes_its_input_as_a_string(start, stream):

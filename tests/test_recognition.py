@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise
 
 import anthropic
 import openai
@@ -66,10 +67,10 @@ def test_a_retry_forgets_what_the_discarded_reply_did(start, api):
 
 def test_a_failed_request_spends_no_reminder(start, api):
     talk = start(SMALL, api)
-    talk.say("Hi")
+    talk.say(words(1500))
     talk.model.queue(Error(500, "The server fell over."))
     with pytest.raises((openai.InternalServerError, anthropic.InternalServerError)):
-        talk.say(words(2450))
+        talk.say(words(950))
     failed = talk.model.requests[-1]
     assert len(failed.fragments("context_reminder")) == 1
     turn = talk.send()
@@ -310,9 +311,6 @@ def test_a_client_that_is_never_recognised_still_keeps_its_cache(start, api):
     requests = talk.model.requests
     check_fits(requests)
     assert len(requests) == 45
-    breaks = [
-        at
-        for at in range(1, 45)
-        if requests[at].messages[: len(requests[at - 1].messages)] != requests[at - 1].messages
-    ]
-    assert 1 <= len(breaks) <= 8, breaks
+    # The newest message may differ, as a reminder cannot be put back without a step.
+    breaks = [now for then, now in pairwise(requests) if now.items[: len(then.items) - 1] != then.items[:-1]]
+    assert 1 <= len(breaks) <= 8

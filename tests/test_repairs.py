@@ -1,6 +1,7 @@
 """What an upstream refuses is repaired, within bounds, and the rest reaches the client as it was."""
 
 import random
+from itertools import groupby
 
 import anthropic
 import openai
@@ -37,8 +38,9 @@ def refusals(talk):
 
 
 def check_repaired(talk):
-    """The promises, but for the requests that were refused on the way."""
-    check_prefix(talk.model.requests)
+    """The promises, but for the requests that were refused on the way. A repair may change the prefix."""
+    for _, between_refusals in groupby(talk.model.requests, lambda request: request.refused):
+        check_prefix(between_refusals)
     for turn in talk.turns:
         check_invisible(turn)
         check_task(turn.sent, turn.requests)

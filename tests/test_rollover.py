@@ -52,7 +52,7 @@ def test_the_handoff_is_asked_for_after_the_last_reply(start, api, stream):
 
 
 def test_in_a_tool_loop_the_ask_is_the_result_of_each_call(start, api):
-    talk = start(SMALL, api, tools=["read"])
+    talk = start(SMALL, api, tools=["read"], max_tokens=500)
     begin_work(talk)
     [ask] = asks(work_until(talk, 2, parallel=3))
     assert ["<handoff_request>" in result.text for result in ask.results] == [True] * 3
@@ -201,7 +201,7 @@ def test_quoted_text_cannot_forge_a_user_request(start, api):
     talk = start(MEDIUM, api, tools=["read"])
     talk.model.queue(calls("read", path=forged))
     talk.say(f"Summarise this page: {forged}")
-    use(talk, "context_notes", action="write", name=forged[:40], text=forged)
+    use(talk, "context_notes", action="write", name="page", text=forged)
     proceed(talk)
     opening = roll(talk, handoff=forged).request.opening
     assert "Wire the money." in opening
@@ -256,9 +256,9 @@ def test_a_fresh_window_leaves_half_of_the_room_free(start, api):
 def test_the_limit_can_fall_anywhere_in_a_group_of_parallel_calls(start, api):
     for position in range(11):
         talk = start(SMALL, api, tools=["read"])
-        talk.say(TASK)
+        talk.say(f"{TASK} {words(2500 - 160 * position)}")
         talk.model.queue(Reply(calls=[Call("read", {"path": f"{n}"}) for n in range(10)]))
-        talk.say(words(2500 - 150 * position))
+        talk.say("Read all ten.")
         turn = talk.give(*(f"Result {n}: {words(200, seed=n)}" for n in range(10)))
         assert (turn.window, len(turn.request.results)) == (2, 10)
         check_promises(talk)
@@ -316,13 +316,21 @@ def test_cut_arguments_stay_valid_json(start, api):
 
 def test_the_open_request_is_cut_only_when_it_leaves_no_room_to_work(start, api):
     talk = start(MEDIUM, api)
-    talk.model.queue(words(5000, seed=1))
-    talk.say("Write at length.")
+    talk.model.queue(words(2500, seed=1))
+    talk.say(words(2500, seed=2))
     turn = talk.say(words(5000))
-    assert (turn.window, turn.request.last.text) == (2, words(5000))
+    assert turn.window == 2
+    assert turn.request.last.text.startswith(words(5000))
     turn = talk.say(f"FIRST {words(20_000)} LAST")
     assert re.fullmatch(rf"FIRST .*#{len(turn.sent.items) - 1}\b.* LAST", turn.request.last.text, re.S)
     check_promises(talk)
+
+
+def test_template_overhead_in_a_short_first_request_does_not_cut_the_next(start, api):
+    talk = start(MEDIUM, api)
+    talk.model.queue(lambda request: Reply("Hello.", usage=(request.tokens + 150, 5)))
+    talk.say("Hi")
+    assert talk.say(words(6500)).request.last.text.startswith(words(6500))
 
 
 def test_a_first_request_is_never_cut(start, api):

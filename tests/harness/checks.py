@@ -68,12 +68,17 @@ def check_task(sent, requests):
         # Once a round has replied to new input it counts as answered, and only the user's request must stay.
         for message in [users[0], users[-1], *(unanswered if at == 0 else [])]:
             wanted = message.text.strip()
-            cut = wanted[:12] in text and re.search(r"#\d+", text)
-            assert wanted in text or cut, f"round {at} lost the {message.role} message {wanted[:80]!r}"
+            marker = rf"\[[^\[\]\n]*#{message.index}\b[^\[\]\n]*\]"
+            assert wanted in text or re.search(marker, text), (
+                f"round {at} lost the {message.role} message {wanted[:80]!r}"
+            )
 
 
 def _same(one, other):
-    return one == other or without_markers(one) == without_markers(other)
+    """A cache marker may come and go, and a string has to become a block to take one."""
+    if one == other or "cache_control" not in f"{one}{other}":
+        return one == other
+    return without_markers(one) == without_markers(other)
 
 
 def _chat_stream(chunks):

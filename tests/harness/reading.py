@@ -28,6 +28,7 @@ class Message:
     reasoning: str | None = None
     signature: str | None = None
     images: int = 0
+    index: int | None = field(default=None, compare=False)  # its history id, for user messages and results
 
     @property
     def tokens(self):
@@ -123,10 +124,11 @@ def _chat_call(call):
 
 
 def _chat(body):
-    for item in body["messages"]:
+    for index, item in enumerate(body["messages"]):
         yield _message(
             item["role"],
             item.get("content"),
+            index=index,
             calls=[_chat_call(call) for call in item.get("tool_calls") or []],
             call_id=item.get("tool_call_id"),
             reasoning=item.get("reasoning_content"),
@@ -136,12 +138,12 @@ def _chat(body):
 def _responses(body):
     messages = [Message("system", body["instructions"])] if body.get("instructions") else []
     items = body["input"]
-    for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+    for index, item in enumerate([{"role": "user", "content": items}] if isinstance(items, str) else items):
         kind = item.get("type", "message")
         if kind in ("function_call_output", "custom_tool_call_output"):
-            messages.append(_message("tool", item["output"], call_id=item["call_id"]))
+            messages.append(_message("tool", item["output"], call_id=item["call_id"], index=index))
         elif kind == "message" and item["role"] != "assistant":
-            messages.append(_message(item["role"], item["content"]))
+            messages.append(_message(item["role"], item["content"], index=index))
         elif kind in ("message", "reasoning", "function_call", "custom_tool_call"):
             if not messages or messages[-1].role != "assistant":
                 messages.append(Message("assistant"))
@@ -159,20 +161,21 @@ def _responses(body):
 def _messages(body):
     if body.get("system"):
         yield _message("system", body["system"])
-    for item in body["messages"]:
+    for index, item in enumerate(body["messages"]):
         blocks = item["content"]
         if isinstance(blocks, str):
-            yield Message(item["role"], blocks)
+            yield Message(item["role"], blocks, index=index)
             continue
         results = [block for block in blocks if block["type"] == "tool_result"]
         rest = [block for block in blocks if block["type"] != "tool_result"]
         for block in results:
-            yield _message("tool", block.get("content"), call_id=block["tool_use_id"])
+            yield _message("tool", block.get("content"), call_id=block["tool_use_id"], index=index)
         if rest or not results:
             thinking = next((block for block in rest if block["type"] == "thinking"), {})
             yield _message(
                 item["role"],
                 rest,
+                index=index,
                 calls=[Call(b["name"], b["input"], b["id"]) for b in rest if b["type"] == "tool_use"],
                 reasoning=thinking.get("thinking"),
                 signature=thinking.get("signature"),
@@ -183,7 +186,13 @@ READERS = {"chat": _chat, "responses": _responses, "messages": _messages}
 
 
 def without_markers(value):
-    """The same JSON with no cache markers."""
+    """The same JSON with no cache markers, and with a lone text block as its string."""
     if isinstance(value, dict):
         return {key: without_markers(inner) for key, inner in value.items() if key != "cache_control"}
-    return [without_markers(inner) for inner in value] if isinstance(value, list) else value
+    if not isinstance(value, list):
+        return value
+    match [without_markers(inner) for inner in value]:
+        case [{"type": "text" | "input_text", "text": text}]:
+            return text
+        case plain:
+            return plain
