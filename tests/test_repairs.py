@@ -345,3 +345,13 @@ def test_reasoning_items_keep_the_item_that_followed_them(start, stream):
         turn = talk.give(words(400, seed=n)) if turn.calls else talk.say(words(400, seed=n))
     assert turn.window >= 3
     check_promises(talk)
+
+
+def test_the_reasoning_of_a_hidden_round_is_not_left_an_orphan(start, stream):
+    talk = start(SMALL, "responses", stream)
+    talk.model.queue(
+        Reply(calls=[Call("get_context_remaining")], reasoning="Room?"), Reply("Yes.", reasoning="Enough.")
+    )
+    talk.say("Is there room?")
+    talk.edit("Is there room?", "Is there space?")
+    assert talk.say("Go on.").text

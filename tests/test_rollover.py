@@ -256,7 +256,7 @@ def test_a_fresh_window_leaves_half_of_the_room_free(start, api):
 def test_the_limit_can_fall_anywhere_in_a_group_of_parallel_calls(start, api):
     for position in range(11):
         talk = start(SMALL, api, tools=["read"])
-        talk.say(f"{TASK} {words(2500 - 160 * position)}")
+        talk.say(f"{TASK} {words(2500 - 130 * position)}")
         talk.model.queue(Reply(calls=[Call("read", {"path": f"{n}"}) for n in range(10)]))
         talk.say("Read all ten.")
         turn = talk.give(*(f"Result {n}: {words(200, seed=n)}" for n in range(10)))

@@ -66,7 +66,7 @@ class Proxy:
                 except httpx2.TransportError:
                     time.sleep(0.03)
         self.kill()
-        raise RuntimeError(f"transom serve did not start:\n{self.log}")
+        raise RuntimeError(f"transom serve did not start:\n{self.log[-3000:]}")
 
     def kill(self):
         self.process.kill()
