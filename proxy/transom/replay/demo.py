@@ -1,0 +1,80 @@
+"""The demo: a client, the real proxy and a scripted model, talking HTTP on loopback."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from aiohttp import ClientSession, web
+
+from transom.budget.limits import limits_for
+from transom.budget.meter import Meter
+from transom.budget.settings import Budget
+from transom.config.sources import load_settings
+from transom.replay.costs import Comparison, compare
+from transom.replay.model import ScriptedModel
+from transom.replay.player import Played
+from transom.replay.recording import Recording
+from transom.replay.story import TOOLS, Story
+from transom.tokens import load_tokenizer
+from transom.web.server import address_of, listen, open_server
+from transom.wire.apis import CHAT
+
+CONTEXT_WINDOW = 16_384
+_HOST = "127.0.0.1"
+
+
+class Demo:
+    def __init__(self) -> None:
+        self.url = ""
+        self.answer = ""
+        """The newest reply, as the client got it."""
+        self._story, self._meter = Story(), Meter(load_tokenizer())
+        self._model = ScriptedModel(CHAT, self._meter)
+        self._turns: list[Played] = []
+        self.recording = Recording(CHAT, {"model": "scripted-demo", "tools": TOOLS}, self._story.messages)
+
+    @asynccontextmanager
+    async def serving(self, port: int) -> AsyncIterator[None]:
+        """The user's own settings and store play no part."""
+        async with AsyncExitStack() as stack:
+            front, back = stack.enter_context(listen(_HOST, port)), stack.enter_context(listen(_HOST, 0))
+            upstream = web.ServerRunner(web.Server(self._answer, access_log=None))
+            await upstream.setup()
+            stack.push_async_callback(upstream.cleanup)
+            await web.SockSite(upstream, back).start()
+            store = Path(stack.enter_context(TemporaryDirectory(prefix="transom-demo-"))) / "demo.db"
+            flags = {"upstream": address_of(back), "store": str(store), "context_window": CONTEXT_WINDOW}
+            server = await stack.enter_async_context(open_server(load_settings(None, flags, {})))
+            self.url, running = address_of(front), asyncio.create_task(server.serve([front]))
+            try:
+                yield
+            finally:
+                server.stop()
+                await running
+
+    async def talk(self) -> AsyncIterator[Played]:
+        """An ordinary client: it sends its whole history every time."""
+        window = 1
+        async with ClientSession(headers={"content-type": "application/json"}, raise_for_status=True) as client:
+            for reply in self.recording.replies:
+                self._model.cue(partial(self._story.reply, at=reply.start, window=window))
+                body = memoryview(self.recording.body(reply.start))
+                async with client.post(f"{self.url}/v1{CHAT.path}", data=body) as response:
+                    self.answer = (await response.json())["choices"][0]["message"]["content"]
+                window = int(response.headers["x-transom-window"])
+                events = tuple(response.headers.get("x-transom-events", "").replace(",", " ").split())
+                self._turns.append(Played(reply.start, window, events, self._model.heard))
+                yield self._turns[-1]
+
+    def comparison(self) -> Comparison:
+        limits = limits_for(Budget(), CONTEXT_WINDOW, 0, None)
+        assert limits
+        return compare(self.recording, self._turns, self._meter, CONTEXT_WINDOW, limits.limit)
+
+    async def _answer(self, request: web.BaseRequest) -> web.Response:
+        if request.path != f"/v1{CHAT.path}":
+            raise web.HTTPNotFound
+        return web.Response(body=self._model.answer(await request.read()), content_type="application/json")

@@ -1,0 +1,124 @@
+// Tokens at each request. A few paths hold it all, so that thousands of requests stay cheap to draw.
+
+import { byId, clock, exact, short } from "./text.js";
+
+const MARGIN = { left: 44, right: 10, top: 14, bottom: 24 };
+const CAUSES = {
+  asked: "asked for by the model",
+  limit: "at the limit",
+  overflow: "after an overflow",
+  compacted: "as the client compacted",
+};
+const MARKS = {
+  rollover: (x, _, { top, bottom }) => `M${x} ${top}V${bottom}`,
+  reminder: (x, y, { size }) => `M${x - size} ${y}a${size} ${size} 0 1 0 ${2 * size} 0a${size} ${size} 0 1 0 ${-2 * size} 0`,
+  fallback: (x, y, { size }) => `M${x} ${y - 1.4 * size}l${1.3 * size} ${2.3 * size}h${-2.6 * size}z`,
+};
+
+const chart = byId("chart");
+let requests = [];
+let scales = null;
+let pointed = null;
+
+export function showChart(all) {
+  requests = all;
+  draw();
+}
+
+function draw() {
+  const { width, height } = chart.getBoundingClientRect();
+  if (!width || !requests.length) return chart.replaceChildren();
+  const whole = byId("whole").checked;
+  const [left, right, top, bottom] = [MARGIN.left, width - MARGIN.right, MARGIN.top, height - MARGIN.bottom];
+  const highest = requests.reduce((most, r) => Math.max(most, r.used, r.limit ?? 0, whole ? r.received : 0), 10) * 1.05;
+  const pitch = (right - left) / Math.max(1, requests.length - 1);
+  const x = (index) => round(left + index * pitch);
+  const y = (tokens) => round(bottom - ((bottom - top) * tokens) / highest);
+  scales = { x, y, left, pitch };
+
+  const line = (name) => {
+    const steps = requests.map((r, index) => {
+      const joined = index && requests[index - 1][name] !== null;
+      return r[name] === null ? "" : `${joined ? "L" : "M"}${x(index)} ${y(r[name])}`;
+    });
+    return steps.join("") + (requests.length === 1 && steps[0] ? `H${right}` : "");
+  };
+  // Marks shrink as they crowd.
+  const windows = requests.filter(({ events }) => events.includes("rollover")).length + 1;
+  const frame = { top, bottom, size: Math.max(1.5, Math.min(4, (right - left) / windows / 4)) };
+  const marks = Object.entries(MARKS).map(([event, mark]) => {
+    const each = requests.map((r, index) => (r.events.includes(event) ? mark(x(index), y(r.used), frame) : ""));
+    return shape("path", { class: event, d: each.join("") });
+  });
+  const levels = ticks(highest, 5);
+  const numbers = ticks(requests.length, Math.floor(width / 90)).map((number) => number || 1);
+  chart.replaceChildren(
+    shape("path", { class: "grid", d: levels.map((tokens) => `M${left} ${y(tokens)}H${right}`).join("") }),
+    ...levels.map((tokens) => label(left - 8, y(tokens) + 4, "end", short(tokens))),
+    ...[...new Set(numbers)].map((number) => {
+      const at = x(number - 1);
+      return number === 1
+        ? label(at, bottom + 18, "start", "request 1")
+        : label(at, bottom + 18, at > right - 16 ? "end" : "middle", exact(number));
+    }),
+    shape("path", { class: "area", d: `${line("used")}V${bottom}H${left}z` }),
+    marks[0],
+    shape("path", { class: "limit", d: line("limit") }),
+    shape("path", { class: "received", d: whole ? line("received") : "" }),
+    shape("path", { class: "used", d: line("used") }),
+    ...marks.slice(1),
+    shape("circle", { class: "cursor", r: 3.5 }),
+  );
+  chart.classList.toggle("crowded", frame.size < 3);
+  point(pointed);
+}
+
+// Reads out one request, or with null the newest.
+function point(index) {
+  if (!chart.lastChild) return;
+  const at = Math.max(0, Math.min(index ?? Infinity, requests.length - 1));
+  const { time, window, used, received, events } = requests[at];
+  pointed = index === null ? null : at;
+  chart.lastChild.setAttribute("cx", scales.x(at));
+  chart.lastChild.setAttribute("cy", scales.y(used));
+  const happened = events.filter((event) => event !== "rollover").map((event) => {
+    const [name, cause] = event.split(":");
+    return cause ? `${name} ${CAUSES[cause] ?? `(${cause})`}` : name;
+  });
+  const sizes = `${exact(used)} tokens in window ${window}, ${exact(received)} in the history`;
+  byId("readout").textContent = [`Request ${exact(at + 1)}`, clock(time), sizes, ...happened].join(" · ");
+}
+
+const round = (value) => Math.round(value * 10) / 10;
+
+function ticks(highest, most) {
+  const rough = Math.max(1, highest / most);
+  const unit = 10 ** Math.floor(Math.log10(rough));
+  const step = [1, 2, 5, 10].map((multiple) => multiple * unit).find((size) => size >= rough);
+  return Array.from({ length: Math.floor(highest / step) + 1 }, (_, number) => number * step);
+}
+
+function shape(tag, attributes) {
+  const made = document.createElementNS(chart.namespaceURI, tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  return made;
+}
+
+function label(x, y, anchor, text) {
+  const made = shape("text", { x, y, "text-anchor": anchor });
+  made.textContent = text;
+  return made;
+}
+
+for (const name of ["pointermove", "pointerdown"]) {
+  chart.addEventListener(name, ({ clientX }) => {
+    if (scales) point(Math.round((clientX - chart.getBoundingClientRect().left - scales.left) / scales.pitch));
+  });
+}
+chart.addEventListener("pointerleave", ({ pointerType }) => pointerType === "mouse" && point(null));
+chart.addEventListener("keydown", ({ key }) => {
+  const move = { ArrowLeft: -1, ArrowRight: 1 }[key];
+  if (move) point((pointed ?? requests.length - 1) + move);
+});
+byId("whole").addEventListener("change", draw);
+new ResizeObserver(draw).observe(chart);
