@@ -1,47 +1,54 @@
-"""The commands. Each imports what it needs when it runs, so that all start quickly."""
+"""The commands, one to a file. Each imports what it needs when it runs, so that all start quickly."""
 
 import sys
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Exit, Option, Typer
 
-from transom.cli.options import ConfigFile, ContextWindow, Store, Upstream, WorkBudget, settings_from
+from transom.cli import config, doctor, forget, key, replay, run, serve, show
+from transom.cli.terminal import plain
 from transom.errors import SetupError
 
-app = Typer(
-    help="An OpenAI-compatible reverse proxy that gives any client an endless conversation.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
 
-
-@app.callback()
-def _commands() -> None:
-    pass
-
-
-@app.command()
-def serve(
-    upstream: Upstream = None,
-    host: Annotated[str | None, Option(help="The address to listen on. Default: 127.0.0.1.")] = None,
-    port: Annotated[int | None, Option(help="The port to listen on. Default: 8787.")] = None,
-    config: ConfigFile = None,
-    store: Store = None,
-    context_window: ContextWindow = None,
-    work_budget: WorkBudget = None,
-    workers: Annotated[int | None, Option(help="Server processes. Default: 1.")] = None,
-) -> None:
-    """Run the proxy."""
-    from transom.web import server
-
-    flags = {"upstream": upstream, "host": host, "port": port, "store": store, "workers": workers}
-    server.serve(settings_from(config, context_window=context_window, work_budget=work_budget, **flags))
+def make_app() -> Typer:
+    app = Typer(
+        name="transom",
+        help="An OpenAI-compatible reverse proxy that gives any client an endless conversation.",
+        callback=_common,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode="markdown",
+    )
+    app.command()(serve.serve)
+    app.command(context_settings={"allow_interspersed_args": False})(run.run)
+    for command in (config.config, doctor.doctor, show.show, forget.forget, replay.replay, replay.demo):
+        app.command()(command)
+    keys = Typer(help="Make keys for clients.", no_args_is_help=True)
+    keys.command()(key.new)
+    app.add_typer(keys, name="key")
+    return app
 
 
 def main() -> None:
     try:
-        app()
+        make_app()(prog_name="transom")
     except SetupError as error:
-        print(f"transom: {error}", file=sys.stderr)
+        print(f"transom: {plain(str(error), lines=True)}", file=sys.stderr)
         sys.exit(2)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"transom {version('transom')}")
+        raise Exit
+
+
+def _common(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass

@@ -2,18 +2,25 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from transom.config.sources import Settings, load_settings
+if TYPE_CHECKING:
+    from transom.config.sources import Settings
 
 ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="A TOML config file.")]
 Upstream = Annotated[str | None, Option(metavar="URL", help="The model server. Default: OpenAI.")]
+Host = Annotated[str | None, Option(metavar="ADDRESS", help="The address to listen on. Default: 127.0.0.1.")]
+Port = Annotated[int | None, Option(metavar="N", help="The port to listen on. Default: 8787.")]
 Store = Annotated[str | None, Option(metavar="PATH|URL", help="An SQLite file or a postgresql:// URL.")]
 ContextWindow = Annotated[str | None, Option(metavar="N", help="The model's window in tokens, such as 32768 or 32k.")]
 WorkBudget = Annotated[str | None, Option(metavar="N", help="Tokens that a window may hold beyond its base.")]
+Workers = Annotated[int | None, Option(metavar="N", help="Server processes. Default: 1.")]
+Model = Annotated[str | None, Option(metavar="NAME", help="A model, as clients name it.")]
 
 
-def settings_from(file: Path | None, **flags: Any) -> Settings:
+def settings_from(file: Path | None, **flags: Any) -> "Settings":
+    from transom.config.sources import load_settings
+
     return load_settings(file, flags, os.environ)

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from transom.budget.settings import Budget
-from transom.config.schema import DEFAULT_UPSTREAM, Model
+from transom.config.schema import DEFAULT_UPSTREAM, Config, Model
 from transom.config.sources import Settings
 
 log = logging.getLogger("transom")
@@ -36,7 +36,7 @@ def route_for(settings: Settings, model: str) -> Route:
     config = settings.config
     tables = [(f'[models."{name}"]', config.models[name]) for name in _matching(model, config.models)]
     alias = next((table.model for _, table in reversed(tables) if table.model), model)
-    catalog = _catalog() if config.catalog else {}
+    catalog = catalog_of(config)
     layers: list[tuple[str, Budget]] = [(f'catalog "{name}"', catalog[name]) for name in _matching(alias, catalog)]
     values, sources = dict[str, Any](), dict[str, str]()
     for source, table in [*layers, ("[budget]", config.budget), *tables]:
@@ -47,6 +47,10 @@ def route_for(settings: Settings, model: str) -> Route:
             values[key], sources[key] = getattr(config.budget, key), source
     merged = Model.model_validate(values)
     return Route(merged, alias, merged.upstream or DEFAULT_UPSTREAM, sources)
+
+
+def catalog_of(config: Config) -> dict[str, Budget]:
+    return _catalog() if config.catalog is None else config.catalog
 
 
 def read_catalog(text: str) -> dict[str, Budget]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from platformdirs import user_state_path
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from transom.budget.settings import Budget, Lower, Natural, Positive, Table
 
@@ -40,6 +40,10 @@ def _store_url(value: str) -> str:
     if "://" in value or not value.strip():
         raise ValueError("write the path of an SQLite file, or a postgresql:// URL")
     return str(Path(value).expanduser())
+
+
+def _catalog_switch(value: Any) -> Any:
+    return None if value is True else {} if value is False else value
 
 
 VariableName = Annotated[str, AfterValidator(_variable_name)]
@@ -113,6 +117,7 @@ class Upstream(Table):
 
 class NamedUpstream(Upstream):
     url: Annotated[str, AfterValidator(_http_url)]
+    """The model server."""
 
 
 class Model(Budget):
@@ -159,5 +164,11 @@ class Config(Table):
     models: dict[str, Model] = {}
     rollout: Rollout = Field(default_factory=Rollout)
     keys: dict[str, Key] = {}
-    catalog: bool = True
-    """False ignores the catalog of models that Transom ships."""
+    catalog: Annotated[dict[str, Budget] | None, BeforeValidator(_catalog_switch)] = None
+    """False ignores the catalog of models that Transom ships, and `[catalog."PATTERN"]` tables replace it."""
+
+    @property
+    def listed_upstreams(self) -> list[str]:
+        """Those that are asked for their models. OpenAI is not, if it is there only by default beside others."""
+        unnamed = self.models and "url" not in self.upstream.model_fields_set
+        return [*([] if unnamed else [DEFAULT_UPSTREAM]), *self.upstreams]

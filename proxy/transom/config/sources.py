@@ -26,19 +26,20 @@ TABLES: dict[str, type[BaseModel]] = {
     "models": schema.Model,
     "rollout": schema.Rollout,
     "keys": schema.Key,
+    "catalog": Budget,
 }
 _LISTS = ("allowed_origins", "allowed_hosts", "passthrough_routes")
 _BLANK_IS_A_VALUE = ("guidance_message", "fallback_prompt", "seed_message")
 
 
-def setting_names() -> dict[str, Location]:
-    """The settings that have a variable, `TRANSOM_` and the name in capitals. A flag has the name too."""
+def variables() -> dict[str, Location]:
+    """The `TRANSOM_*` variables. A flag has the rest of the name, in lower case."""
     names: dict[str, Location] = {"upstream": ("upstream", "url"), "store": ("store", "url")}
     for table in ("server", "budget"):
         names |= {key: (table, key) for key in TABLES[table].model_fields}
     for table in ("upstream", "store", "rollout"):
         names |= {f"{table}_{key}": (table, key) for key in TABLES[table].model_fields if key != "url"}
-    return names
+    return {f"TRANSOM_{name.upper()}": location for name, location in names.items()}
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,12 @@ def load_settings(file: Path | None, flags: Mapping[str, Any], environment: Mapp
         file = Path(environment["TRANSOM_CONFIG"])
     data = _read(file.expanduser()) if file else {}
     overrides: dict[Location, str] = {}
-    for name, (table, key) in setting_names().items():
+    for variable, (table, key) in variables().items():
+        name = variable.removeprefix("TRANSOM_").lower()
         value: Any = flags.get(name)
         source = f"--{name.replace('_', '-')}"
         if value is None:
-            source = f"TRANSOM_{name.upper()}"
-            value = environment.get(source)
+            source, value = variable, environment.get(variable)
             if value is None or not (value or key in _BLANK_IS_A_VALUE):
                 continue
             value = [entry.strip() for entry in value.split(",")] if key in _LISTS else value

@@ -1,0 +1,130 @@
+"""What `transom doctor` checks before it turns to one model."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Mapping
+from difflib import get_close_matches
+from urllib.parse import urlsplit
+
+from transom.cli.terminal import counted
+from transom.cli.trial import KEY_FIX, Finding, try_model
+from transom.config.routes import Route
+from transom.config.schema import DEFAULT_UPSTREAM
+from transom.config.sources import Settings, read_secret, variables
+from transom.errors import Problem, SetupError
+from transom.store.tables import open_tables
+from transom.upstream.backend import Headers, read_body
+from transom.upstream.http import Http
+from transom.upstream.pool import Pool
+from transom.web.guards import Guards, check_exposure
+from transom.wire.codec import as_object, as_text, decode, objects
+
+_LIST_SECONDS = 15
+_MOST_NAMED = 8
+
+
+async def examine(
+    settings: Settings, environment: Mapping[str, str], model: str | None, api: str, key_env: str | None
+) -> AsyncIterator[Finding]:
+    for finding in _config(settings, environment):
+        yield finding
+    yield await _store(settings)
+    try:
+        pool = Pool(settings, environment)
+        given = read_secret(key_env, "--key-env", environment) if key_env else None
+    except SetupError as error:
+        yield Finding("fail", "upstream", str(error))
+        return
+
+    def headers(upstream: str) -> Headers:
+        """A key goes only to the upstream that it is meant for."""
+        is_openai = urlsplit(pool.servers[upstream].base_url).hostname == "api.openai.com"
+        meant = upstream == (pool.target(model).route.upstream if model else DEFAULT_UPSTREAM)
+        key = given if given and meant else environment.get("OPENAI_API_KEY", "").strip() if is_openai else None
+        if api == "messages":
+            return [("anthropic-version", "2023-06-01"), *([("x-api-key", key)] if key else [])]
+        return [("authorization", f"Bearer {key}")] if key else []
+
+    try:
+        listed: list[str] = []
+        for name in _upstreams_to_ask(settings, pool, model):
+            finding, models = await _upstream(pool.servers[name], headers(name))
+            yield finding
+            listed += models
+            if finding.verdict == "fail" and model:
+                return
+        if model is None and len(listed) != 1:
+            names = [*(name for name in settings.config.models if "*" not in name), *listed][:_MOST_NAMED]
+            fix = f"Name one with --model{', such as ' + ', '.join(names) if names else ''}."
+            yield Finding("warn", "model", "No model's window or tools were checked.", fix)
+            return
+        chosen = model or listed[0]
+        target = pool.target(chosen)
+        yield _model(target.route, listed)
+        async for finding in try_model(settings.config, target, chosen, api, headers(target.route.upstream)):
+            yield finding
+    finally:
+        await pool.close()
+
+
+def _config(settings: Settings, environment: Mapping[str, str]) -> Iterator[Finding]:
+    try:
+        check_exposure(settings.config)
+        Guards(settings.config, environment)
+    except SetupError as error:
+        yield Finding("fail", "config", str(error))
+    else:
+        sources = [str(settings.file or "defaults"), *settings.overrides.values()]
+        yield Finding("ok", "config", ", ".join(sources))
+    known = ["TRANSOM_CONFIG", *variables()]
+    for name in sorted(name for name in environment if name.startswith("TRANSOM_") and name not in known):
+        if close := get_close_matches(name, known, 1, cutoff=0.8):
+            yield Finding("warn", "config", f"{name} is not a setting, and is ignored.", f"Did you mean {close[0]}?")
+
+
+async def _store(settings: Settings) -> Finding:
+    """Opening a store writes to it."""
+    try:
+        tables = await open_tables(settings.config.store)
+    except SetupError as error:
+        return Finding("fail", "store", str(error))
+    await tables.database.close()
+    return Finding("ok", "store", f"{tables.database.name} can be read and written.")
+
+
+def _upstreams_to_ask(settings: Settings, pool: Pool, model: str | None) -> list[str]:
+    if model is None:
+        return settings.config.listed_upstreams
+    target = pool.target(model)
+    return [target.route.upstream] if target.server else []
+
+
+async def _upstream(server: Http, headers: Headers) -> tuple[Finding, list[str]]:
+    url, fix = server.base_url, "Check that the server runs, and that --upstream is its address."
+    try:
+        async with asyncio.timeout(_LIST_SECONDS):
+            response = await server.send("GET", "/models", headers, [])
+            try:
+                body = await read_body(response)
+            finally:
+                response.close()
+    except Problem as problem:
+        return Finding("fail", "upstream", problem.message, fix), []
+    except TimeoutError:
+        return Finding("fail", "upstream", f"{url} did not answer in {_LIST_SECONDS} seconds.", fix), []
+    if response.status == 401:
+        return Finding("fail", "upstream", f"{url} wants a key, or refuses this one (401).", KEY_FIX), []
+    try:
+        models = [as_text(entry.get("id")) for entry in objects(as_object(decode(body)).get("data"))]
+    except (ValueError, RecursionError):
+        models = []
+    if not models:
+        fix = "If requests fail too, check the URL's path, and that the server has a model."
+        return Finding("warn", "upstream", f"{url}/models lists no model (status {response.status}).", fix), []
+    return Finding("ok", "upstream", f"{url} lists {counted(len(models), 'model')}."), models
+
+
+def _model(route: Route, listed: list[str]) -> Finding:
+    if not listed or route.model in listed:
+        return Finding("ok", "model", route.model)
+    names = get_close_matches(route.model, listed, _MOST_NAMED, cutoff=0)
+    return Finding("warn", "model", f"The upstream does not list {route.model}.", f"It lists {', '.join(names)}.")

@@ -1,0 +1,46 @@
+import os
+import secrets
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from transom.cli.options import ConfigFile, ContextWindow, Store, Upstream, WorkBudget, settings_from
+from transom.cli.terminal import open_console, plain
+
+
+def run(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The command and its arguments.")],
+    upstream: Upstream = None,
+    config: ConfigFile = None,
+    store: Store = None,
+    context_window: ContextWindow = None,
+    work_budget: WorkBudget = None,
+    rollout_limit_tokens: Annotated[
+        str | None, Option(metavar="N", help="Tokens that the command and its sub-agents may spend together.")
+    ] = None,
+    log: Annotated[Path | None, Option(metavar="FILE", help="Append the proxy's log to this file.")] = None,
+) -> None:
+    """Run a command with a proxy of its own.
+
+    The proxy takes a free port on loopback, and the command finds it in `OPENAI_BASE_URL`, `OPENAI_API_BASE` and
+    `ANTHROPIC_BASE_URL`. With no upstream set, the last is left as it is, so that OpenAI gets no Anthropic key.
+    All the command's requests are one rollout. Signals are passed on, and its exit status is Transom's (128 + N after
+    signal N). A summary follows on stderr.
+    """
+    flags = {"upstream": upstream, "store": store, "context_window": context_window, "work_budget": work_budget}
+    own = {"host": "127.0.0.1", "port": 0, "workers": 1, "log_level": "info", "drain_seconds": 2}
+    settings = settings_from(
+        config, rollout_limit_tokens=rollout_limit_tokens, rollout_id=f"run-{secrets.token_hex(8)}", **flags, **own
+    )
+
+    from transom.cli.child import open_log, run_beside_proxy
+    from transom.cli.summary import summarise
+
+    with open_log(log) as file:
+        start = file.tell()
+        status = run_beside_proxy(settings, command, dict(os.environ), file)
+        file.seek(start)
+        for line in summarise(file):
+            open_console(stderr=True).print(f"transom: {plain(line)}", style="dim", soft_wrap=True)
+    raise Exit(status)

@@ -1,0 +1,33 @@
+from transom.cli.options import (
+    ConfigFile,
+    ContextWindow,
+    Host,
+    Port,
+    Store,
+    Upstream,
+    WorkBudget,
+    Workers,
+    settings_from,
+)
+
+
+def serve(
+    upstream: Upstream = None,
+    host: Host = None,
+    port: Port = None,
+    config: ConfigFile = None,
+    store: Store = None,
+    context_window: ContextWindow = None,
+    work_budget: WorkBudget = None,
+    workers: Workers = None,
+) -> None:
+    """Run the proxy.
+
+    It logs to stderr. SIGTERM or Ctrl-C lets open requests finish, and a second one does not.
+    """
+    flags = {"upstream": upstream, "host": host, "port": port, "store": store, "workers": workers}
+    settings = settings_from(config, context_window=context_window, work_budget=work_budget, **flags)
+
+    from transom.web import server
+
+    server.serve(settings)

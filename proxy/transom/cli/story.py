@@ -1,0 +1,145 @@
+"""A conversation's steps, as `transom show` tells them."""
+
+import time
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from transom.cli.terminal import counted, plain, table
+from transom.conversation.steps import Cut, Quirk, Step, Turn, Window
+from transom.store.tables import Conversation
+
+Addition = tuple[str, str]
+"""What it is, and its text."""
+
+_UNRECOGNISED = (
+    "The proof `unknown` means that the history had replies, but none that this tenant was given: the client began "
+    "elsewhere, changed its key or edited its history. A session header (x-transom-session) survives edits."
+)
+
+
+def listing(conversations: list[Conversation]) -> Table:
+    columns = ["id", "tenant", "model", "last seen", "requests", "window", "used", "limit"]
+    return table(
+        columns,
+        [
+            [one.id, one.tenant, one.model, _time(one.seen), one.requests, one.windows, one.used, one.token_limit]
+            for one in conversations
+        ],
+    )
+
+
+def tell(console: Console, conversation: Conversation, steps: list[Step]) -> None:
+    console.print(f"Conversation {conversation.id}", style="bold")
+    console.print(plain(f"Tenant {conversation.tenant}, model {conversation.model}, {conversation.api} API"))
+    span = f"{_time(conversation.started)} to {_time(conversation.seen)}"
+    console.print(f"{counted(conversation.requests, 'request')}, {span}")
+    console.print(
+        f"Tokens: {conversation.received:,} received, {conversation.forwarded:,} forwarded, "
+        f"{conversation.cached:,} of those cached"
+    )
+    if any(step.reading.proof == "unknown" for step in steps):
+        console.print(_UNRECOGNISED, style="yellow")
+    numbers = {step.id: number for number, step in enumerate(steps, 1)}
+    windows: dict[int, list[Step]] = {}
+    for step in steps:
+        windows.setdefault(step.reading.window, []).append(step)
+    for number, own in sorted(windows.items()):
+        console.print(f"\nWindow {number}", style="bold")
+        columns = ["step", "after", "messages", "proof", "used", "limit", "calls", "events"]
+        console.print(table(columns, [_row(step, numbers) for step in own]))
+        for remark in _remarks(own, windows.get(number + 1, [])):
+            console.print(plain(remark), style="yellow")
+        standing: set[Addition] = set()
+        for step in own:
+            # A window that was written again repeats what it had.
+            fresh = [addition for addition in _in_window(step.window) if addition not in standing]
+            standing.update(fresh)
+            for label, text in (*fresh, *_in_turn(step.turn)):
+                console.print(plain(f"\nStep {numbers[step.id]}: {label}"), style="cyan")
+                for line in plain(text, lines=True).splitlines():
+                    console.print(Text.assemble(("  | ", "dim"), line), soft_wrap=True)
+
+
+def _row(step: Step, numbers: dict[int, int]) -> list[str | int | None]:
+    how = step.reading
+    causes = any(event.startswith("rollover:") for event in how.events)
+    events = ", ".join(event for event in how.events if event != "rollover" or not causes)
+    after = str(numbers.get(step.parent, "-"))
+    return [numbers[step.id], after, step.lineage.at, how.proof, how.used, how.limit, how.calls, events]
+
+
+def _remarks(steps: list[Step], following: list[Step]) -> Iterator[str]:
+    last = steps[-1]
+    if last.quirks:
+        yield f"The upstream refused a request, and these forms are used since: {', '.join(last.quirks)}."
+    if last.ceiling:
+        yield f"An overflow named no limit, so the model's window is taken to be {last.ceiling:,} tokens."
+    if any("reminder" in step.reading.events for step in steps):
+        return
+    doctor = f"`transom doctor --model {last.model}`"
+    engaged = any(step.window and step.window.tools for step in steps)
+    opener = following[0].reading.events if following else ()
+    cause = next((event.removeprefix("rollover:") for event in opener if event.startswith("rollover:")), None)
+    if last.reading.limit is None:
+        yield (
+            "No reminder: the limit is unknown. Either no window is known for the model, or the system prompt and "
+            f"tools leave no room in it. {doctor} says which; --context-window sets a window."
+        )
+    elif Quirk.NO_TOOLS in last.quirks:
+        yield "No reminder: the upstream refused Transom's tools, and a window without tools has no fragments."
+    elif not engaged or "untouched" in last.reading.events:
+        yield (
+            "No reminder: this window went untouched. That follows from tools = false, from engage = when_needed, "
+            f"from too little room, or from a request that cannot take tools. {doctor} checks the settings."
+        )
+    elif "reminder" in opener:
+        yield "Its reminder came in the request that also opened the next window."
+    elif cause == "limit":
+        yield "No reminder: one exchange took the window from under the threshold to past its limit."
+    elif cause:
+        yield f"No reminder: the window closed before the threshold (rollover: {cause})."
+    else:
+        yield (
+            f"No reminder yet: {max(0, last.reading.limit - last.reading.used):,} tokens remain, and no request has "
+            f"begun under the threshold, which {doctor} shows."
+        )
+
+
+def _in_window(window: Window | None) -> Iterator[Addition]:
+    if window is None:
+        return
+    if window.tools:
+        yield "tools", ", ".join(window.tools)
+    if window.preamble:
+        yield "guidance and identity", window.preamble
+    if window.opening:
+        yield f"opening, with the tail from message #{window.start}", window.opening.text
+    yield from map(_cut, window.cuts)
+
+
+def _in_turn(turn: Turn | None) -> Iterator[Addition]:
+    if turn is None:
+        return
+    yield from map(_cut, turn.cuts)
+    yield from (("fragment", text) for text in turn.fragments)
+    for answer in filter(None, (*turn.rounds, turn.reply)):
+        for call, result in zip(answer.calls, answer.results, strict=True):
+            if result is not None:
+                yield "hidden call", f"{call.name}({call.arguments})\n{result}"
+        yield from (("fragment", text) for text in answer.fragments)
+    yield from ((f"{'added to the ' if note.append else ''}note {note.name}", note.text) for note in turn.notes)
+    if turn.handoff:
+        yield "handoff", turn.handoff.text
+
+
+def _cut(cut: Cut) -> Addition:
+    sizes = {"results": cut.results, "text": cut.text}
+    kept = [f"{size:,} characters of its {part} are kept" for part, size in sizes.items() if size is not None]
+    return f"cut in message #{cut.index}", "\n".join(kept if cut.media else [*kept, "its media is left out"])
+
+
+def _time(seconds: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
