@@ -3,6 +3,7 @@
 import secrets
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,8 +12,10 @@ from transom.budget.plan import Plan
 from transom.budget.record import make_step, reading
 from transom.budget.refusal import Cause
 from transom.budget.repairs import MAX_REPAIRS, repair
+from transom.budget.rounds import next_view, observe
 from transom.budget.situation import Reply, Situation
 from transom.budget.tools import reader_name
+from transom.budget.turnover import roll_over, rollover_due
 from transom.budget.view import View
 from transom.conversation.canonical import digest
 from transom.conversation.proofs import Claimant
@@ -29,7 +32,7 @@ from transom.upstream.backend import Headers
 from transom.upstream.pool import Target
 from transom.upstream.refusals import read_refusal
 from transom.wire.joiner import Joiner
-from transom.wire.render import render
+from transom.wire.render import own_tools, render
 from transom.wire.request import Request
 from transom.wire.responses.joiner import ResponsesJoiner
 
@@ -66,11 +69,10 @@ class Exchange:
         self.conversation = match.step.conversation if match else secrets.token_hex(8)
         situation = Situation(
             history, demand, route.settings, self.target.meter, route.model, self.found.tokens if self.found else None,
-            session, caller.agent, self.known.scale, self.known.quirks,
+            partial(own_tools, request.api), session, caller.agent, self.known.scale, self.known.quirks,
         )  # fmt: skip
-        unseen = history.weight(
-            match.echo.stop if match and match.exact else window.start if window else 0, len(history)
-        )
+        counted = match.echo.stop if match and match.exact else min(window.start, len(history)) if window else 0
+        unseen = history.weight(counted, len(history))
         self.plan = await maybe_in_thread(unseen > HEAVY_TOKENS, lambda: Plan(situation, match, window))
         self.joiner = request.api.joiner(request)
 
@@ -84,13 +86,13 @@ class Exchange:
             plan.situation.rollout_left = self.account.left_if_near(plan.used) if self.account else None
             if self.calls + len(self.repairs) and not self.joiner.spoken:
                 self.joiner = self.request.api.joiner(self.request)
-            outcome = await self._round(plan.next_view(), outlet)
+            outcome = await self._round(next_view(plan), outlet)
             if isinstance(outcome, Failure):
                 if self._repair(outcome):
                     continue
                 return await self._pass_on(outcome, outlet)
             searches = any(call.name == reader_name(plan.tools) for call in outcome.calls)
-            await maybe_in_thread(searches, lambda: plan.observe(outcome, self._search))  # noqa: B023
+            await maybe_in_thread(searches, lambda: observe(plan, outcome, self._search))  # noqa: B023
             await self._pay(outcome.usage)
             if not outcome.goes_on:
                 break
@@ -101,9 +103,9 @@ class Exchange:
 
     async def roll_over_if_due(self, ask: bool) -> None:
         plan = self.plan
-        if cause := plan.rollover_due():
+        if cause := rollover_due(plan):
             handoff = await self._handoff() if ask and wants_handoff(plan, cause) else ""
-            await maybe_in_thread(plan.room > HEAVY_TOKENS, lambda: plan.roll_over(cause, handoff))
+            await maybe_in_thread(plan.room > HEAVY_TOKENS, lambda: roll_over(plan, cause, handoff))
 
     async def _round(self, view: View, outlet: Outlet) -> Reply | Failure:
         joiner, last = self.joiner, self.plan.last_round

@@ -59,6 +59,11 @@ def handoff_request(tokens: int) -> str:
     return tagged("handoff_request", prompts().handoff_request.format(n_words=max(40, min(tokens // 2, 1200))))
 
 
+def handoff_pointer() -> str:
+    """The result of each of several calls but the last, which gets the request itself."""
+    return tagged("handoff_request", "…")
+
+
 def seed(budget: Budget, tools: tuple[str, ...]) -> str:
     recall = prompts().recall if len(tools) == len(prompts().tools) else ""
     return with_names(f"{recall}\n{budget.seed_message}".strip(), tools)

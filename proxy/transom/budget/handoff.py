@@ -3,15 +3,18 @@
 import json
 
 from transom.budget import fragments
+from transom.budget.limits import reply_space
+from transom.budget.meter import CALL_OVERHEAD
 from transom.budget.plan import Plan
 from transom.budget.situation import Reply
+from transom.budget.turnover import is_adrift
 from transom.budget.view import Answer, Layout, Say, View
 
 _MIN_SPACE = 96
 
 
 def wants_handoff(plan: Plan, cause: str) -> bool:
-    seen_by_model = cause != "compacted" and not plan.is_adrift and not plan.just_opened
+    seen_by_model = cause != "compacted" and not is_adrift(plan) and not plan.just_opened
     return plan.budget.ask_for_handoff and seen_by_model and not plan.window.saved
 
 
@@ -19,16 +22,15 @@ def handoff_view(plan: Plan) -> View | None:
     """None if not even the last request has space for it."""
     history, demand, meter = plan.history, plan.situation.demand, plan.meter
     room = plan.limits.room if plan.limits else plan.room
-    ask = fragments.handoff_request(room // 8)
+    ask, pointer = fragments.handoff_request(room // 8), fragments.handoff_pointer()
     wanted = min(max(room // 4, 256), max(demand.max_tokens or 4096, 1024)) + demand.thinking
     wanted = min(wanted, demand.max_tokens or wanted) if demand.thinking else wanted
 
-    def space(size: int, asks: int) -> int:
+    def space(size: int, others: int) -> int:
         if plan.context_window is None:
             return wanted
-        return min(
-            wanted, plan.context_window * 98 // 100 - plan.gauge.read(plan.base + size + asks * meter.count(ask))
-        )
+        asking = meter.fragments((ask, *(pointer,) * others)) + others * CALL_OVERHEAD
+        return min(wanted, reply_space(plan.context_window, plan.gauge.read(plan.base + size + asking)))
 
     if plan.turn.rounds:
         last = plan.turn.rounds[-1]
@@ -47,15 +49,15 @@ def handoff_view(plan: Plan) -> View | None:
             size = plan.match.step.size + plan.match.step.reasoning
         layout = plan.layout(reply.stop)
 
-    if (tokens := space(size, max(1, len(calls)))) >= min(wanted, 2 * _MIN_SPACE):
-        _drop_after_reply(layout)
-        if isinstance(last_part := layout.parts[-1], Answer):
-            layout.parts[-1] = Answer(last_part.calls, (ask,) * len(last_part.calls))
-        else:
-            layout.parts.append(Answer(calls, (ask,) * len(calls)) if calls else Say(ask))
-    elif (tokens := space(size - reply_size, 1)) >= _MIN_SPACE:
+    _drop_after_reply(layout)
+    restored = layout.parts[-1] if isinstance(layout.parts[-1], Answer) else None
+    calls = restored.calls if restored else calls
+    if (tokens := space(size, max(0, len(calls) - 1))) >= min(wanted, 2 * _MIN_SPACE):
+        if restored:
+            layout.parts.pop()
+        layout.parts.append(Answer(calls, (*(pointer,) * (len(calls) - 1), ask)) if calls else Say(ask))
+    elif (tokens := space(size - reply_size, 0)) >= _MIN_SPACE:
         if plan.turn.rounds or plan.last_reply is None:
-            _drop_after_reply(layout)
             del layout.parts[-2:]
         else:
             layout = plan.layout(plan.last_reply.start)

@@ -6,7 +6,7 @@ from transom.budget.cutting import cut_item, shorten
 from transom.conversation.canonical import MESSAGE_OVERHEAD
 from transom.conversation.history import History
 from transom.conversation.items import Item
-from transom.conversation.steps import Cut, Opening, Round, Turn
+from transom.conversation.steps import Cut, Opening, Round, Turn, Window
 from transom.lru import Memo
 
 CALL_OVERHEAD = 8
@@ -67,6 +67,10 @@ class Meter:
         media = sum(billed for index in opening.media for _, billed in history[index].media)
         return MESSAGE_OVERHEAD + self.constant(opening.text) + media
 
+    def additions(self, history: History, window: Window) -> int:
+        """All that a window holds besides the client's messages and its base."""
+        return sum(map(self.turn, window.turns)) + (self.opening(history, window.opening) if window.opening else 0)
+
     def fitting(self, text: str, tokens: int) -> int:
         """How many characters of the text's two ends come to about `tokens` and no more."""
         keep = min(len(text), max(0, tokens) * 8)
@@ -86,6 +90,11 @@ class Meter:
         while (size := self.count(text)) > max(0, tokens):
             text = text[: min(len(text) * tokens // size, len(text) * 97 // 100)]
         return text
+
+    def abridged(self, text: str, tokens: int) -> str:
+        """The same, with a mark where it is cut."""
+        front = self.front(text, tokens)
+        return text if front == text else f"{front} […]"
 
 
 def level(sizes: list[int], allowance: int) -> int:

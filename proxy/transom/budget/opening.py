@@ -36,9 +36,13 @@ def frame_size(meter: Meter, seed: str) -> int:
 
 
 def quote_handoff(meter: Meter, handoff: Handoff | None, allowance: int) -> str:
-    if handoff is None or not (text := meter.front(handoff.text, allowance - FENCE_OVERHEAD)):
+    if (
+        handoff is None
+        or allowance <= FENCE_OVERHEAD
+        or not (text := meter.abridged(handoff.text, allowance - FENCE_OVERHEAD))
+    ):
         return ""
-    return tagged("handoff", escape(text if text == handoff.text else f"{text} […]"), f' window="{handoff.window}"')
+    return tagged("handoff", escape(text), f' window="{handoff.window}"')
 
 
 def quote_notes(meter: Meter, notes: dict[str, str], allowance: int) -> str:
@@ -61,7 +65,7 @@ def quote_round(meter: Meter, hidden: Round, allowance: int) -> str:
     lines = [
         f"{_one_line(call)} returned:\n{result}" for call, result in zip(hidden.calls, hidden.results, strict=True)
     ]
-    return tagged("last_exchange", escape(meter.front("\n".join(lines), allowance - FENCE_OVERHEAD)))
+    return tagged("last_exchange", escape(meter.abridged("\n".join(lines), allowance - FENCE_OVERHEAD)))
 
 
 def ledger(scene: Scene, stop: int, allowance: int) -> str:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from transom.budget.plan import Plan
 from transom.conversation.items import Item
 from transom.conversation.proofs import Claimant, trace
-from transom.conversation.steps import Reading, Step, Turn, Usage, Window
+from transom.conversation.steps import Reading, Step, Usage, Window
 
 
 def reading(plan: Plan, billed: Usage, calls: int) -> Reading:
@@ -31,7 +31,7 @@ def make_step(
     """The step for a reply that the client got as `echo`, its keys, and its window."""
     parent = plan.parent
     lineage, keys = trace(who, plan.history, echo, parent.lineage if parent else None)
-    turn = replace(plan.turn, span=lineage.span, echo=lineage.echo) if plan.turn != Turn(plan.turn.at) else None
+    turn = replace(plan.turn, span=lineage.span, echo=lineage.echo) if plan.has_turn else None
     step = Step(
         id=step_id,
         conversation=conversation,

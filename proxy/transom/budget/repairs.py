@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 from transom.budget.limits import reply_space
-from transom.budget.plan import MAX_SCALE, Plan
+from transom.budget.plan import Plan
 from transom.budget.refusal import Cause, Refusal
+from transom.budget.rounds import MIN_MAX_TOKENS
+from transom.budget.turnover import can_roll_over, in_signed_exchange, rollover_due
 from transom.conversation.steps import Gauge, Quirk
 
 MAX_REPAIRS = 6
@@ -36,23 +38,23 @@ def _overflow(plan: Plan, refusal: Refusal) -> bool:
     if limit and not prompt and not refusal.output_counts and believed + (demand.max_tokens or 0) < limit:
         prompt = limit
     if prompt and prompt * 2 >= estimate:
-        scale = max(plan.gauge.scale, min(round(prompt / estimate, 3), MAX_SCALE))
-        plan.gauge = Gauge(prompt, estimate, scale)
+        plan.gauge = Gauge(prompt, estimate, max(plan.gauge.scale, Gauge.of(prompt, estimate).scale))
     if limit:
-        plan.learn_window(min(limit, plan.situation.context_window or limit))
+        plan.situation.context_window = min(limit, plan.situation.context_window or limit)
+        plan.refresh()
         space = reply_space(limit, plan.used)
-        only_the_reply = demand.max_tokens and max(demand.thinking, 15) < space < demand.max_tokens
-        if only_the_reply and not plan.max_tokens_bound and not plan.rollover_due():
+        only_the_reply = demand.max_tokens and max(demand.thinking + 1, MIN_MAX_TOKENS) <= space < demand.max_tokens
+        if only_the_reply and not plan.max_tokens_bound and not rollover_due(plan):
             plan.max_tokens_bound = space
             return True
-    if not plan.can_roll_over or (plan.last_reply is None and plan.just_opened):
+    if not can_roll_over(plan) or (plan.last_reply is None and plan.just_opened):
         return _disengage(plan, "a first request is never cut, and this one is too large with Transom's additions")
     if not limit or plan.just_opened:
         guessed, plan.ceiling = plan.ceiling, believed * 3 // 4
-        plan.learn_window()
+        plan.refresh()
         if plan.limits is None:
             plan.ceiling = guessed
-            plan.learn_window()
+            plan.refresh()
             if plan.just_opened:
                 return _disengage(plan, "the window has no room for Transom's tools")
     if plan.limits is None and plan.context_window:
@@ -93,13 +95,13 @@ def _fill_reasoning(plan: Plan, refusal: Refusal) -> bool:
     return bool(plan.tools or plan.window.opening) and _adopt(plan, quirk)
 
 
-def _drop_signed(plan: Plan, _: Refusal) -> bool:
-    if plan.just_opened or not (plan.tools or plan.window.opening or plan.window.cuts or plan.parent is None):
+def _drop_reasoning(plan: Plan, _: Refusal) -> bool:
+    if not (plan.tools or plan.window.opening or plan.window.cuts or plan.parent is None):
         return False
-    if plan.in_signed_exchange or any(hidden.signed for hidden in plan.turn.rounds):
+    if not plan.just_opened and (in_signed_exchange(plan) or any(hidden.signed for hidden in plan.turn.rounds)):
         plan.pending = "reasoning"
-    elif plan.window.signed_from < len(plan.history):
-        plan.rewrite(signed_from=len(plan.history))
+    elif plan.window.reasoning_from < len(plan.history) and plan.last_reply:
+        plan.rewrite(reasoning_from=len(plan.history))
     else:
         return False
     return True
@@ -112,7 +114,7 @@ _REMEDIES: dict[Cause, tuple[Remedy, ...]] = {
     Cause.ROLE: (_inline, _without_tools),
     Cause.ROLE_ORDER: (_inline, _without_tools),
     Cause.REASONING_MISSING: (_fill_reasoning, _without_tools),
-    Cause.REASONING_INVALID: (_drop_signed, _without_tools),
+    Cause.REASONING_INVALID: (_drop_reasoning, _without_tools),
     Cause.STREAM_OPTIONS: (_quirk(Quirk.NO_STREAM_USAGE, lambda plan: plan.situation.demand.stream),),
     Cause.INCLUDE: (_quirk(Quirk.NO_INCLUDE, lambda plan: plan.tools),),
 }

@@ -14,6 +14,8 @@ from transom.budget.trail import Trail
 from transom.conversation.items import Role
 from transom.conversation.steps import Cut, Opening, Round, Turn, Window
 
+_LEAST_PER_MESSAGE = 75
+
 
 class Fresh(NamedTuple):
     start: int
@@ -98,7 +100,7 @@ class Rollover:
         asking = [index for index in range(start, end) if history.roles[index] == Role.USER]
         asked = trail.size(asking)
         request_wanted = trail.size(trail.open) + asked
-        reserve = min(room // 4, 2000)
+        reserve = min(max(room // 7, 300), 2000, room // 3)
         request = request_wanted if request_wanted + reserve <= room * 9 // 10 else room // 3
         purse = _Purse(max(room // 2, request + reserve) - request - parts.frame_size(meter, self.seed))
 
@@ -119,7 +121,12 @@ class Rollover:
         else:
             tail_wanted = sum(meter.constant(text) + 24 for text in parts.exchange_texts(history, end).values())
             tail_wanted = min(tail_wanted, room // 3)
-        first = purse.take(min(trail.size(trail.first), max(purse.left - tail_wanted, purse.left // 2)))
+        carried = purse.take(min(meter.round(hidden), purse.left // 3)) if hidden else 0
+        # Many parallel calls need space for their markers alone, even at the cost of a fuller window.
+        tail_least = min(tail_wanted, _LEAST_PER_MESSAGE * self._pieces(start))
+        purse.left = max(purse.left, min(tail_least + 2 * _LEAST_PER_MESSAGE, purse.left + room // 5))
+        first_most = max(purse.left - tail_wanted, min(purse.left // 2, purse.left - tail_least), _LEAST_PER_MESSAGE)
+        first = purse.take(min(trail.size(trail.first), first_most))
         tail = purse.take(tail_wanted)
         request_level = level([trail.size([index]) for index in trail.open + asking], request)
         open_in_trail = sum(min(trail.size([index]), request_level) for index in trail.open)
@@ -130,12 +137,13 @@ class Rollover:
             cuts, turns, extend = squeezed, (), False
 
         quoted_round = ""
-        if hidden and meter.round(hidden) > purse.left:
-            hidden = None
-        elif hidden:
-            allowance = purse.take(meter.round(hidden))
-            if hidden.signed:
-                quoted_round, hidden = parts.quote_round(meter, hidden, allowance + parts.FENCE_OVERHEAD), None
+        if hidden:
+            carried += purse.take(meter.round(hidden) - carried)
+            if hidden.signed or carried < min(meter.round(hidden), hidden.tokens + _LEAST_PER_MESSAGE):
+                quoted_round, hidden = parts.quote_round(meter, hidden, carried), None
+            elif carried < meter.round(hidden):
+                most = (carried - hidden.tokens) // len(hidden.results) - parts.FENCE_OVERHEAD
+                hidden = replace(hidden, results=tuple(meter.abridged(text or "", most) for text in hidden.results))
         handoff += purse.take(handoff_wanted - handoff)
         ledger += purse.take(ledger_wanted - ledger)
         notes += purse.take(notes_wanted - notes)
@@ -154,6 +162,12 @@ class Rollover:
         allowances = Allowances(first, open_in_trail, earlier, ledger, tail if start == end else 0)
         record = "\n".join(filter(None, [self._record(handoff, notes), quoted_round]))
         return Fresh(start, write_opening(scene, start, end, allowances, record, self.seed), cuts, turns, hidden)
+
+    def _pieces(self, start: int) -> int:
+        history = self.scene.history
+        return sum(
+            max(1, len(history[index].results) + len(history[index].calls) // 3) for index in range(start, len(history))
+        )
 
     def _record(self, handoff: int, notes: int) -> str:
         meter = self.scene.meter

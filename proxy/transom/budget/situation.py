@@ -1,12 +1,15 @@
 """All that a plan is told of a request and of its replies, in no API's terms."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
+from transom.budget.limits import Limits, limits_for
 from transom.budget.meter import Meter
 from transom.budget.settings import Budget
 from transom.conversation.history import History
 from transom.conversation.items import Call, Item
-from transom.conversation.steps import Quirk, Usage
+from transom.conversation.steps import Quirk, Usage, Window
 
 
 class Demand(Struct, frozen=True):
@@ -38,12 +41,25 @@ class Situation(Struct):
     model: str
     """As the upstream knows it."""
     context_window: int | None
+    tools_json: Callable[[tuple[str, ...]], bytes]
+    """Transom's tools of these names, as this API writes them."""
     session: int = 0
     agent: str = ""
     seed_scale: float = 1.0
     known_quirks: tuple[Quirk, ...] = ()
     rollout_left: int | None = None
     """Set once the rollout is near its limit."""
+
+    def client_base(self) -> int:
+        meter, history = self.meter, self.history
+        head = sum(meter.message(history, index) for index in range(history.head))
+        return head + meter.constant(self.demand.tools) + meter.constant(self.demand.system)
+
+    def own_base(self, window: Window) -> int:
+        return self.meter.constant(window.preamble) + self.meter.constant(self.tools_json(window.tools))
+
+    def limits(self, context_window: int | None, base: int) -> Limits | None:
+        return limits_for(self.budget, context_window, base, self.demand.max_tokens)
 
 
 class Reply(Struct, frozen=True):

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -41,13 +40,6 @@ def reader_name(tools: tuple[str, ...]) -> str:
 
 def schemas(tools: tuple[str, ...]) -> list[tuple[str, Schema]]:
     return list(zip(tools, prompts().tools.values(), strict=False))
-
-
-@lru_cache(maxsize=64)
-def schema_text(tools: tuple[str, ...]) -> str:
-    """For counting."""
-    functions = [{"name": name, "description": s.description, "parameters": s.parameters} for name, s in schemas(tools)]
-    return json.dumps([{"type": "function", "function": f} for f in functions], separators=(",", ":")) if tools else ""
 
 
 @dataclass(slots=True)
@@ -108,9 +100,7 @@ class Toolbox:
             listing = "\n".join(f"{name} ({len(text)} characters)" for name, text in notes.items())
             if name and name not in notes:
                 return self.meter.front(f"There is no note of that name. Notes:\n{listing or 'none'}", most)
-            whole = notes[name] if name else listing or "There are no notes."
-            text = self.meter.front(whole, most)
-            return text if text == whole else f"{text}\n[… cut: there is no room for the rest …]"
+            return self.meter.abridged(notes[name] if name else listing or "There are no notes.", most)
         if action not in ("write", "append"):
             raise BadArguments('action must be "write", "append" or "read".')
         if not _NOTE_NAME.fullmatch(name):

@@ -109,18 +109,20 @@ class Layout:
 
     def _add_turn(self, turn: Turn, stop: int) -> None:
         history = self._history
-        unsigned = turn.at < self._window.signed_from
         self.add_fragments(turn.fragments)
         for hidden in turn.rounds:
-            self.parts += Replay(hidden.messages, unsigned and hidden.signed), Answer(hidden.calls, hidden.results)
+            self.parts += (
+                Replay(hidden.messages, self._unsigned(turn.at, hidden.signed)),
+                Answer(hidden.calls, hidden.results),
+            )
             self.add_fragments(hidden.fragments)
         echo = history.echo_from(turn.at, turn.span)
         if turn.reply and turn.at < echo.stop <= stop and history.digest_of(echo) == turn.echo:
-            self._restore(turn.reply, echo, stop, unsigned)
+            self._restore(turn.reply, echo, stop, self._unsigned(turn.at, turn.reply.signed))
 
     def _restore(self, reply: Round, echo: range, stop: int, unsigned: bool) -> None:
         history = self._history
-        self.parts.append(Replay(reply.messages, unsigned and reply.signed, self._marker(echo.start, echo.stop)))
+        self.parts.append(Replay(reply.messages, unsigned, self._marker(echo.start, echo.stop)))
         self._next = echo.stop
         if any(result is not None for result in reply.results):
             while self._next < stop and history[self._next].results:
@@ -134,14 +136,22 @@ class Layout:
         unsigned_stop, index = min(stop, self._window.signed_from), start - 1
         while (index := signed.find(1, index + 1, unsigned_stop)) >= 0:
             changed.add(index)
+        changed.update(filter(self._history.is_reply, range(start, min(stop, self._window.reasoning_from))))
         for index in sorted(changed):
             if start < index:
                 self.parts.append(Keep(start, index))
-            self.parts.append(Edit(index, self._cuts.get(index), index < unsigned_stop and bool(signed[index])))
+            self.parts.append(
+                Edit(
+                    index, self._cuts.get(index), self._history.is_reply(index) and self._unsigned(index, signed[index])
+                )
+            )
             start = index + 1
         if start < stop:
             self.parts.append(Keep(start, stop))
         self._next = max(self._next, stop)
+
+    def _unsigned(self, index: int, signed: int) -> bool:
+        return index < self._window.reasoning_from or bool(signed and index < self._window.signed_from)
 
     def _marker(self, start: int, stop: int) -> int | None:
         index = self._history.outline.marked.rfind(1, start, stop)

@@ -55,5 +55,6 @@ def realign(window: Window, history: History, match: Match) -> tuple[Window, boo
         turns=tuple(turns[at] for at in sorted(turns)),
         cuts=tuple(cuts),
         signed_from=max(0, window.signed_from + shift) if window.signed_from else 0,
+        reasoning_from=max(0, window.reasoning_from + shift) if window.reasoning_from else 0,
     )
     return moved, compacted

@@ -11,6 +11,9 @@ from msgspec.structs import replace
 
 from transom.conversation.items import Call
 
+MIN_SCALE, MAX_SCALE = 0.7, 4.0
+MAX_OVERHEAD = 250
+
 
 class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     pass
@@ -121,6 +124,8 @@ class Window(Record, frozen=True):
     """The tokens used when it opened."""
     signed_from: int = 0
     """Signed reasoning before this message was signed against another prefix."""
+    reasoning_from: int = 0
+    """The upstream has refused some reasoning before this message, signed or not."""
     turns: tuple[Turn, ...] = ()
     cuts: tuple[Cut, ...] = ()
     notes: dict[str, str] = {}
@@ -160,6 +165,16 @@ class Gauge(Record, frozen=True):
     estimate: int = 0
     """Transom's own count of the same tokens."""
     scale: float = 1.0
+
+    @staticmethod
+    def of(reported: int, estimate: int) -> "Gauge":
+        """The first tokens of an excess are put down to the server's template, which does not grow with the text."""
+        scaled = reported - min(max(0, reported - estimate), MAX_OVERHEAD)
+        return Gauge(reported, estimate, min(max(round(scaled / max(1, estimate), 3), MIN_SCALE), MAX_SCALE))
+
+    @property
+    def overhead(self) -> int:
+        return min(self.read(0), MAX_OVERHEAD)
 
     def read(self, estimate: int) -> int:
         return max(0, self.used + int((estimate - self.estimate) * self.scale))

@@ -87,4 +87,5 @@ def _problem_page(request: Request, error: Exception) -> Response:
         error = Problem(error.status_code, "no_such_route", f"{error.detail}.{hint}")
     assert isinstance(error, Problem)
     api = MESSAGES if request.scope["path"].startswith("/v1/messages") else CHAT
-    return JSONResponse(api.error(error), error.status)
+    challenge = {"www-authenticate": 'Basic realm="Transom: any name, and an admin key as the password"'}
+    return JSONResponse(api.error(error), error.status, challenge if error.status == 401 else None)

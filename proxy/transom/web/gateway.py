@@ -10,6 +10,7 @@ from urllib.parse import quote
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from transom.budget.rounds import next_view
 from transom.config.schema import Config
 from transom.engine.caller import Caller
 from transom.engine.services import Services
@@ -143,7 +144,7 @@ async def _count_tokens(exchange: Exchange, outgoing: Outgoing) -> None:
     """The upstream's count of the window, or Transom's own where the upstream has none."""
     await exchange.roll_over_if_due(ask=False)
     caller, target = exchange.caller, exchange.target
-    body = render(exchange.request, exchange.plan.next_view(), target.route.model)
+    body = render(exchange.request, next_view(exchange.plan), target.route.model)
     response = await target.backend.send("POST", _COUNT_TOKENS + caller.query, caller.headers, body)
     if response.status in (404, 405, 501):
         response.close()

@@ -2,7 +2,9 @@
 
 import hashlib
 import hmac
+from base64 import b64decode
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -118,6 +120,11 @@ class Guards:
         """Without keys, only a server on loopback shows what its users wrote."""
         if not self._keys and not self._loopback:
             raise Problem(403, "admin_only", "Beyond loopback this needs an admin key. Add one with `transom key new`.")
+        scheme, _, credentials = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "basic":
+            # How a browser logs in. It is for these pages only: a browser would send it along with any request.
+            with suppress(ValueError):
+                headers = {"x-api-key": b64decode(credentials).decode().partition(":")[2]}
         if not self.identify(headers, "").key.admin:
             raise Problem(403, "admin_only", "This needs a key with admin = true.")
 

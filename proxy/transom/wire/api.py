@@ -61,7 +61,7 @@ class Api(ABC):
 
     @abstractmethod
     def unsign(self, message: Json) -> None:
-        """Drops its signed reasoning."""
+        """Drops its reasoning. A message that is nothing else is left empty."""
 
     def fill_reasoning(self, message: Json, signature: bool) -> None:  # noqa: B027
         """Gives an assistant message the reasoning text, or the signature, that some servers demand."""

@@ -28,7 +28,7 @@ def render(request: Request, view: View, model: str) -> list[Piece]:
         else:
             fields[name] = encode(value)
     if view.tools:
-        own = _own_tools(api, view.tools)
+        own = own_tools(api, view.tools)
         fields["tools"] = b"%b,%b]" % (fields["tools"][:-1], own) if request.tools().number else b"[%b]" % own
 
     head: list[Piece] = [request.span(0, history.head)] if history.head else []
@@ -39,7 +39,7 @@ def render(request: Request, view: View, model: str) -> list[Piece]:
         fields[name] = _memo(request, key, lambda: _extended_field(request, name, view.preamble))
     elif view.preamble:
         head = _extended_head(request, view.preamble)
-    messages = [*head, *(piece for part in view.parts for piece in _pieces(request, part, view))]
+    messages = [*head, *(piece for part in view.parts for piece in _pieces(request, part, view) if len(piece) > 2)]
 
     pieces: list[Piece] = []
     for name, raw in fields.items():
@@ -56,7 +56,7 @@ def render(request: Request, view: View, model: str) -> list[Piece]:
 
 
 @lru_cache(maxsize=64)
-def _own_tools(api: Api, names: tuple[str, ...]) -> bytes:
+def own_tools(api: Api, names: tuple[str, ...]) -> bytes:
     return encode([api.tool(name, schema) for name, schema in schemas(names)])[1:-1]
 
 
@@ -101,7 +101,11 @@ def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
             yield _memo(request, key, lambda: encode(_edited(request, part, fill))[1:-1])
         case Say(text, developer, media, marker):
             parts = [one for index in media for one in content.media_parts(request.message(index).get("content"))]
-            yield encode(_marked(request, api.say("developer" if developer else "user", text, parts), marker))
+            message = api.say("developer" if developer else "user", text, parts)
+            # A marker needs parts, and the form must not change when the client moves its markers on.
+            if not developer and 1 in history.outline.marked:
+                message["content"] = content.parts_of(message["content"], api.text_type)
+            yield encode(_marked(request, message, marker))
         case Replay(messages, False, None) if not fill:
             yield from messages
         case Replay(messages, unsigned, marker):

@@ -140,7 +140,11 @@ class Responses(Api):
         return None
 
     def unsign(self, message: Json) -> None:
-        """Its reasoning items are not bound to a prefix."""
+        if message.get("type") == "reasoning":
+            message.clear()
+        elif message.get("type") in ("message", "function_call", "custom_tool_call"):
+            # By its id the server would look for the reasoning that came before it.
+            message.pop("id", None)
 
 
 def _is_content(output: Any) -> bool:

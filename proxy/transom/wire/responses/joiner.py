@@ -30,6 +30,8 @@ class ResponsesJoiner(Joiner):
         """The client's index of each item, by the upstream's index and by its id. None if it is hidden."""
         self._latest: int | None = None
         self._finished: list[Json] = []
+        self._silent: list[tuple[bytes, Json, str]] = []
+        """The events of reasoning that has shown no text. They wait to see whether what follows is hidden."""
         self._ending: Json = {}
         self._response: Json = {}
 
@@ -61,8 +63,21 @@ class ResponsesJoiner(Joiner):
             self._refuse(self._numbered({**event, "response": response}, spend=False), {"error": response.get("error")})
         elif kind == "error" or event.get("error"):
             self._refuse(self._numbered(event, spend=False), event, done=False)
+        elif as_object(event.get("item")).get("type") == "reasoning" and (self._silent or kind.endswith(".added")):
+            self._silent.append((raw, event, kind))
         else:
+            if self._silent and not (self._is_hidden(as_object(event.get("item"))) or self._is_of_hidden(event)):
+                self._break_silence()
             self._item_event(raw, event, kind)
+
+    def _break_silence(self) -> None:
+        events, self._silent = self._silent, []
+        for event in events:
+            self._item_event(*event)
+
+    def _is_of_hidden(self, event: Json) -> bool:
+        index = event.get("output_index")
+        return self._numbers.get(index if isinstance(index, int) else as_text(event.get("item_id")), 0) is None
 
     def _item_event(self, raw: bytes, event: Json, kind: str) -> None:
         """Some servers leave the index out, and some announce an item only when it is done."""
@@ -106,9 +121,13 @@ class ResponsesJoiner(Joiner):
             sent_back.pop()
         reply = self._reply(sent_back, _usage(as_object(response.get("usage"))))
         theirs = self._theirs(items)
-        if reply.goes_on and not self.streaming:
-            theirs = [item for item in theirs if item.get("type") != "reasoning"]
-            self.spoken |= bool(theirs)
+        if len(theirs) < len(items):
+            untold = sum(kind.endswith(".added") for *_, kind in self._silent) if self.streaming else len(theirs)
+            while untold and theirs and theirs[-1].get("type") == "reasoning":
+                theirs, untold = theirs[:-1], untold - 1
+            self.spoken |= bool(theirs) and not self.streaming
+        else:
+            self._break_silence()
         self.shown += theirs
         if not reply.goes_on:
             self.id = self.id or as_text(response.get("id"))
