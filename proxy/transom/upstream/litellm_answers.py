@@ -45,6 +45,11 @@ async def completion_chunks(chunks: AsyncIterator[Json]) -> AsyncIterator[Json]:
         yield completion(chunk)
 
 
+def message(value: Json) -> Json:
+    """litellm gives a reply that has only calls an empty text block, which Anthropic refuses in a history."""
+    return value | {"content": [block for block in value["content"] if block.get("text") != ""]}
+
+
 def response(value: Json) -> Json:
     return value | {"output": [_item(item) for item in value.get("output", [])]}
 

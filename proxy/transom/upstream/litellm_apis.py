@@ -86,6 +86,7 @@ MESSAGES = Api(
     ("messages", "max_tokens"),
     _anthropic_error,
     _anthropic_error,
+    whole=answers.message,
 )
 
 APIS = {"/chat/completions": CHAT, "/responses": RESPONSES, "/messages": MESSAGES}
