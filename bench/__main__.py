@@ -15,13 +15,21 @@ from tempfile import TemporaryDirectory
 import aiohttp
 import uvloop
 
-from bench import turns
+from bench import capacity, cold, streams, turns
 from bench.contenders import PEERS, Invalid, Stage
 from bench.traffic import APIS
 
 PARTS = {
     "requests": turns.requests,
+    "chunks": streams.chunks,
     "restless": turns.restless,
+    "restart": cold.restart,
+    "beside": cold.beside,
+    "scale": cold.scale,
+    "startup": cold.startup,
+    "streams": streams.open_streams,
+    "conversations": capacity.live_conversations,
+    "store": capacity.store,
 }
 _PART_SECONDS = 1200
 

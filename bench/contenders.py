@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
@@ -18,7 +19,7 @@ import aiohttp
 import psutil
 import tomli_w
 
-from bench.traffic import APIS, MODELS
+from bench.traffic import APIS, MODELS, Conversation
 
 ROOT = Path(__file__).resolve().parents[1]
 PEERS = {
@@ -27,7 +28,7 @@ PEERS = {
 }
 WINDOWS = {"Transom 128k": 128_000, "Transom wide": 20_000_000}
 """In the wide window nothing is dropped, so Transom forwards as much as the others do."""
-SETTLE_SECONDS = 0.3
+SETTLE_SECONDS = 0.12
 """Longer than Transom puts off a write to its store."""
 _QUIET = {
     "DO_NOT_TRACK": "1",
@@ -158,6 +159,13 @@ class Transom(Contender):
 class LiteLLM(Contender):
     health = "/health/liveliness"
 
+    def __init__(self, name, stage):
+        super().__init__(name, stage)
+        self._key = f"sk-{secrets.token_hex(32)}"
+
+    def headers(self, api):
+        return _HEADERS[api] | {"authorization": f"Bearer {self._key}"}
+
     def command(self):
         url = self.stage.upstream.url
         bases = {f"openai/{MODELS['chat']}": f"{url}/v1", f"anthropic/{MODELS['messages']}": url}
@@ -168,7 +176,8 @@ class LiteLLM(Contender):
             }
             for model, base in bases.items()
         ]
-        (self.folder / "litellm.yaml").write_text(json.dumps({"model_list": models}))
+        config = {"model_list": models, "general_settings": {"master_key": self._key}}
+        (self.folder / "litellm.yaml").write_text(json.dumps(config))
         flags = ["--config", "litellm.yaml", "--host", "127.0.0.1", "--port", self.port, "--num_workers", 1]
         return [PEERS[self.name], *flags]
 
@@ -200,6 +209,14 @@ class Stage:
         """A contender of one's own, not yet started."""
         contender = _KINDS[name](name, self)
         self.exits.callback(contender.stop)
+        return contender
+
+    async def fresh(self, name, **config):
+        """A contender of one's own that has answered one small request. `config` is Transom's file."""
+        contender = self.new(name)
+        contender.config = config
+        await contender.start()
+        await contender.ask(Conversation("first", "chat", 300, small=True).next())
         return contender
 
     async def standing(self, *names):

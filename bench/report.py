@@ -1,6 +1,7 @@
 """Markdown tables, with each target beside its figure."""
 
 import math
+from statistics import median
 
 
 def percentile(values, share):
@@ -9,6 +10,10 @@ def percentile(values, share):
 
 def figure(value):
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"
+
+
+def spread(values):
+    return f"{figure(median(values))} / {figure(percentile(values, 0.99))} ({len(values):,})"
 
 
 def at_most(value, target, unit="×"):

@@ -1,12 +1,13 @@
 """The cost of a request, with several conversations taking turns."""
 
+import secrets
 from collections import defaultdict
 from itertools import product
 from statistics import median
 from typing import NamedTuple
 
 from bench.contenders import PEERS, WINDOWS
-from bench.report import Table, at_least, at_most, figure, percentile
+from bench.report import Table, at_least, at_most, spread
 from bench.traffic import SIZES, Conversation
 
 
@@ -19,7 +20,7 @@ class Load(NamedTuple):
     """A peer, which keeps nothing between requests, is sent one in so many."""
 
 
-LOADS = {"1k": Load(16, 4, 2, 2), "100k": Load(4, 4, 4, 2), "1M": Load(3, 3, 3, 3)}
+LOADS = {"1k": Load(16, 4, 2, 3), "100k": Load(4, 4, 4, 4), "1M": Load(3, 3, 3, 3)}
 OVER_PASSTHROUGH = {"1k": 2.5, "100k": 1.5, "1M": 1.2}
 UNDER_PEER = {"LiteLLM": 10, "Portkey": 4}
 
@@ -28,6 +29,17 @@ def conversations(label, size, api, count, **shape):
     # A short conversation grows by more than its length, so it starts below its size and ends above it.
     tokens = 300 if size == "1k" else SIZES[size]
     return [Conversation(f"{label}-{number}", api, tokens, small=size == "1k", **shape) for number in range(count)]
+
+
+async def warm(stage, options, *names):
+    """The shared contenders, once they have loaded and compiled what each API needs."""
+    contenders = await stage.standing(*names)
+    for api, stream in product(options.api, (False, True)):
+        [talk] = conversations(f"warm-{secrets.token_hex(4)}", "1k", api, 1, stream=stream)
+        for request in [talk.next() for _ in range(10)]:
+            for contender in contenders:
+                await contender.ask(request)
+    return contenders
 
 
 async def take_turns(stage, label, contenders, talks, load):
@@ -69,11 +81,7 @@ def _mean(rows):
 
 
 async def requests(stage, options):
-    contenders = await stage.standing("passthrough", *WINDOWS, *PEERS)
-    for api, stream in product(options.api, (False, True)):
-        talks = conversations(f"warm-{api}-{stream}", "1k", api, 2, stream=stream)
-        await take_turns(stage, "warm", contenders, talks, Load(2, 1, 8, 4))
-
+    contenders = await warm(stage, options, "passthrough", *WINDOWS, *PEERS)
     table = Table("A request", "CPU ms for each request. Ratios take the dearer of Transom's two windows.")
     costs, delays = defaultdict(list), defaultdict(lambda: defaultdict(list))
     for size, api, stream, order in product(options.sizes, options.api, options.stream, options.order):
@@ -99,15 +107,12 @@ async def requests(stage, options):
     table = Table("Added latency", "Median / p99 ms (requests), over the same request sent straight to the upstream.")
     for size, added in delays.items():
         middle = {contender.name: median(added[contender.name]) for contender in contenders}
-        cells = {
-            name: f"{figure(value)} / {figure(percentile(added[name], 0.99))} ({len(added[name])})"
-            for name, value in middle.items()
-        }
+        cells = {name: spread(added[name]) for name in middle}
         table.row({"Tokens": size} | cells | _verdicts(middle, size))
 
 
 async def restless(stage, options):
-    contenders = await stage.standing("passthrough", *WINDOWS, "LiteLLM")
+    contenders = await warm(stage, options, "passthrough", *WINDOWS, "LiteLLM")
     table = Table(
         "A client that rewrites its request",
         "CPU ms for each request of 1M tokens, streamed. The client changes its system prompt, or moves its cache "
