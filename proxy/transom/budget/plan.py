@@ -42,7 +42,7 @@ class Plan:
         self.events: list[str] = []
         self.rollovers: list[str] = []
         self.untouched_because = ""
-        self.rounds = self.reasoning = 0
+        self.rounds = self.reasoning = self.sent = 0
         self.forbid_calls = self.just_opened = self.seems_truncated = False
         self.max_tokens_bound: int | None = None
         self.seed_scale: float | None = None
@@ -99,7 +99,7 @@ class Plan:
     def layout(self, stop: int) -> Layout:
         window = self.window
         if window.tools and not self.tools:
-            window = replace(window, turns=(), signed_from=len(self.history))
+            window = window.without_turns(len(self.history))
         return Layout(self.history, window, stop, self.developer)
 
     def view(self, layout: Layout, max_tokens: int | None, forbid_calls: bool = False, handoff: bool = False) -> View:
@@ -148,7 +148,8 @@ class Plan:
         self.untouched_because = because
         self.size = max(0, self.size - sum(map(self.meter.turn, self.window.turns)))
         self.turn = replace(self.turn, fragments=(), rounds=())
-        self.rewrite(tools=(), preamble="", turns=(), signed_from=len(self.history) if self.parent else 0)
+        self.settled = self.settled.without_turns(len(self.history) if self.parent else 0)
+        self.rewrite(tools=(), preamble="")
 
     def refresh(self) -> None:
         """Works out the tools, base and limits of this request, which may be unable to take the window's tools."""

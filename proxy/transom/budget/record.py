@@ -12,12 +12,15 @@ from transom.conversation.steps import Reading, Step, Usage, Window
 
 def reading(plan: Plan, billed: Usage, calls: int) -> Reading:
     history, used = plan.history, plan.used
-    whole = plan.client_base + history.weight(history.head, len(history))
+    if plan.window.opening or plan.window.cuts:
+        received = int((plan.client_base + history.weight(history.head, len(history))) * plan.gauge.scale)
+    else:
+        received = max(0, plan.sent - int((plan.base - plan.client_base) * plan.gauge.scale))
     return Reading(
         window=plan.window.number,
         used=used,
         limit=plan.limits.limit if plan.limits else None,
-        received=max(used, int(whole * plan.gauge.scale)) if plan.window.opening or plan.window.cuts else used,
+        received=received,
         billed=billed,
         calls=calls,
         proof=plan.match.proof if plan.match else "unknown" if plan.last_reply else "new",

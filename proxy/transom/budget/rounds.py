@@ -32,6 +32,7 @@ def observe(plan: Plan, reply: Reply, search: Search) -> None:
     meter, usage = plan.meter, reply.usage or Usage()
     spoken = sum(map(meter.item, reply.items))
     plan.reasoning = usage.reasoning or sum(meter.count(item.reasoning) for item in reply.items)
+    plan.sent = usage.prompt or plan.used
     _anchor(plan, usage, spoken)
     plan.size += spoken
     results: tuple[str | None, ...] = (None,) * len(reply.calls)

@@ -63,13 +63,14 @@ def roll_over(plan: Plan, cause: str, handoff: str) -> None:
         limits = plan.situation.limits(plan.context_window, plan.base)
         fresh = _rollover(plan, old, limits.room if limits else plan.room, 1.0).steady(plan.room * 8 // 10)
     fresh = fresh or _rollover(plan, old, plan.room, scale).fresh(cause != "asked", hidden, quoted)
+    unrestored = not fresh.turns and any(turn.reply and turn.at >= fresh.start for turn in old.turns)
     plan.rewrite(
         start=fresh.start,
         anchor=history.digests[fresh.start - 1],
         earlier_starts=(*old.earlier_starts, min(old.start, fresh.start))[-_WINDOWS_LISTED:],
         opening=fresh.opening,
         signed_from=len(history),
-        reasoning_from=old.reasoning_from,
+        reasoning_from=len(history) if unrestored else old.reasoning_from,
         turns=fresh.turns,
         cuts=fresh.cuts,
         notes=old.notes,

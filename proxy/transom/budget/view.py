@@ -117,8 +117,14 @@ class Layout:
             )
             self.add_fragments(hidden.fragments)
         echo = history.echo_from(turn.at, turn.span)
-        if turn.reply and turn.at < echo.stop <= stop and history.digest_of(echo) == turn.echo:
+        if not (turn.reply and turn.at < echo.stop <= stop):
+            return
+        if history.digest_of(echo) == turn.echo:
             self._restore(turn.reply, echo, stop, self._unsigned(turn.at, turn.reply.signed))
+        else:
+            # The client has edited a joined reply, whose reasoning belongs to rounds that it never had.
+            self.parts += (Edit(index, self._cuts.get(index), unsigned=True) for index in echo)
+            self._next = echo.stop
 
     def _restore(self, reply: Round, echo: range, stop: int, unsigned: bool) -> None:
         history = self._history

@@ -135,6 +135,11 @@ class Window(Record, frozen=True):
     saved: bool = False
     """The model has written a note or a handoff since the reminder."""
 
+    def without_turns(self, before: int) -> "Window":
+        """The reasoning in a joined reply is valid only with the rounds that it came from."""
+        joined = any(turn.reply for turn in self.turns)
+        return replace(self, turns=(), signed_from=before, reasoning_from=before if joined else self.reasoning_from)
+
     def after(self, turn: Turn) -> "Window":
         notes = dict(self.notes) if turn.notes else self.notes
         for note in turn.notes:

@@ -14,6 +14,7 @@ from transom.engine.services import Services
 from transom.errors import Problem
 from transom.store.tables import Tables
 from transom.upstream.pool import Pool
+from transom.web.dashboard import dashboard_routes
 from transom.web.gateway import Gateway
 from transom.web.guards import Guards
 from transom.web.incoming import read_headers
@@ -36,7 +37,12 @@ class App:
         self.draining = False
         self._gateway = Gateway(config, self.guards, self.pool, self.services, self.observer)
         self._pages = Starlette(
-            routes=[Route("/healthz", self._health), Route("/readyz", self._ready), Route("/metrics", self._metrics)],
+            routes=[
+                Route("/healthz", self._health),
+                Route("/readyz", self._ready),
+                Route("/metrics", self._metrics),
+                *dashboard_routes(tables, self.guards),
+            ],
             exception_handlers={Problem: _problem_page, HTTPException: _problem_page},
         )
 

@@ -66,10 +66,7 @@ async def merged_models(config: Config, pool: Pool, client: Client, caller: Call
             return Problem(502, "upstream_unavailable", f"The upstream '{name}' did not list its models.")
         return [entry for entry in entries if pool.target(as_text(entry.get("id"))).route.upstream == name]
 
-    only_others = bool(config.models) and "url" not in config.upstream.model_fields_set
-    lists = await asyncio.gather(
-        *(listed(name) for name in pool.servers if name != DEFAULT_UPSTREAM or not only_others)
-    )
+    lists = await asyncio.gather(*map(listed, config.listed_upstreams))
     models = {as_text(entry.get("id")): entry for entries in lists if isinstance(entries, list) for entry in entries}
     for name in config.models:
         if not set(name) & set("*?["):

@@ -69,8 +69,8 @@ class Server(uvicorn.Server):
         self.app = app
 
     def stop(self, *_: object) -> None:
-        """Lets open requests finish. A second call does not."""
-        self.force_exit = self.should_exit
+        """Lets open requests finish. A second call does not, except in a worker, which may get each signal twice."""
+        self.force_exit = self.should_exit and multiprocessing.parent_process() is None
         self.should_exit = self.app.draining = True
 
     @contextmanager
@@ -155,10 +155,10 @@ def _supervise(settings: Settings, listener: socket.socket) -> None:
         return worker
 
     def stop(_number: int, _frame: FrameType | None) -> None:
-        stopping.append(True)
         listener.close()
         for worker in workers:
-            worker.terminate()
+            (worker.kill if stopping else worker.terminate)()
+        stopping.append(True)
 
     set_up_logging(settings.config.server.log_level)
     asyncio.run(check())

@@ -141,7 +141,7 @@ class Chat(Api):
         message["content"] = content.appended(message.get("content"), suffix)
 
     def unsign(self, message: Json) -> None:
-        for name in ("thinking_blocks", "reasoning_details", *_REASONING):
+        for name in ("thinking_blocks", "reasoning_details", *(_REASONING if _is_signed(message) else ())):
             message.pop(name, None)
             as_object(message.get("provider_specific_fields")).pop(name, None)
 

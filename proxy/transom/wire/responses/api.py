@@ -49,9 +49,9 @@ class Responses(Api):
             return Item(Role.PINNED, media=((digest(as_text(message.get("encrypted_content"))), 1000),))
         if kind.endswith("_response"):
             return Item(Role.TOOL, media=((digest(kind, as_text(message.get("approval_request_id"))), 10),))
-        return Item(
-            Role.ASIDE, reasoning="".join(as_text(part.get("text")) for part in objects(message.get("content")))
-        )
+        reasoning = "".join(as_text(part.get("text")) for part in objects(message.get("content")))
+        # LiteLLM carries Claude's thinking blocks here, as JSON. OpenAI's own reasoning is not bound to a prefix.
+        return Item(Role.ASIDE, reasoning=reasoning, signed=as_text(message.get("encrypted_content")).startswith("["))
 
     def demand(self, request: Request) -> Demand:
         tools = request.tools()
