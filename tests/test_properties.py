@@ -68,7 +68,9 @@ class Run:
         talk.model.handoff = lambda request: f"{line.user}-{next(self.serial)} is under way."
         turn = talk.send()
         earlier = [line.turn.request] if line.turn and line.appended_only else []
-        check_fits(turn.requests)
+        # An edit parts the client's reasoning items from their hidden calls, which may take one repair.
+        repaired = not line.appended_only and turn.requests[0].refused == "reasoning_items"
+        check_fits(turn.requests[repaired:])
         check_invisible(turn)
         check_prefix([*earlier, *turn.requests])
         check_task(turn.sent, turn.requests)
