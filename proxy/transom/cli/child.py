@@ -65,12 +65,12 @@ def run_beside_proxy(settings: Settings, command: list[str], environment: Mappin
         return status if status >= 0 else 128 - status
 
     with listen(settings.config.server.host, 0) as listener, redirect_stderr(log):
-        variables = _variables(settings.config, environment, address_of(listener))
+        variables = client_variables(settings.config, environment, address_of(listener))
         set_up_logging(settings.config.server.log_level)
         return asyncio.run(main())
 
 
-def _variables(config: Config, environment: Mapping[str, str], address: str) -> dict[str, str]:
+def client_variables(config: Config, environment: Mapping[str, str], address: str) -> dict[str, str]:
     variables = {**environment, **dict.fromkeys(_OPENAI_VARIABLES, f"{address}/v1")}
     if "url" in config.upstream.model_fields_set or any(m.upstream or m.litellm for m in config.models.values()):
         variables["ANTHROPIC_BASE_URL"] = address

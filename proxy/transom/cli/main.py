@@ -1,6 +1,7 @@
 """The commands, one to a file. Each imports what it needs when it runs, so that all start quickly."""
 
 import sys
+from io import TextIOWrapper
 from typing import Annotated
 
 from typer import Exit, Option, Typer
@@ -31,6 +32,8 @@ def make_app() -> Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         make_app()(prog_name="transom")
     except SetupError as error:

@@ -11,7 +11,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from transom.budget.settings import Budget, Lower, Natural, Positive, Table
 
 DEFAULT_UPSTREAM = "default"
-Seconds = Annotated[float, Field(gt=0, le=1e7)]
 
 
 def _http_url(value: str) -> str:
@@ -42,19 +41,45 @@ def _store_url(value: str) -> str:
     return str(Path(value).expanduser())
 
 
+def _host(value: str) -> str:
+    if not re.fullmatch(r"[\w.-]+|\[?[\da-fA-F]*:[\da-fA-F]*:[\w:.%]*\]?", value.strip()):
+        raise ValueError("write an address with no port and no http://, such as 127.0.0.1, or 0.0.0.0 for all")
+    return value.strip()
+
+
+def _digest(value: str) -> str:
+    if not re.fullmatch("[0-9a-f]{64}", value):
+        raise ValueError("write the 64 hex digits that `transom key new` prints, not the key itself")
+    return value
+
+
+def _litellm_name(value: Any) -> Any:
+    if not isinstance(value, bool | str) or (isinstance(value, str) and value.lower() in ("true", "false")):
+        raise ValueError("write true, or LiteLLM's name for the model; true and false go without quotes")
+    return value
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("write a number")
+    return value
+
+
 def _catalog_switch(value: Any) -> Any:
     return None if value is True else {} if value is False else value
 
 
+Number = BeforeValidator(_not_a_switch)
+Seconds = Annotated[float, Field(gt=0, le=1e7), Number]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 
 
 class Server(Table):
-    host: str = "127.0.0.1"
+    host: Annotated[str, AfterValidator(_host)] = "127.0.0.1"
     """The address to listen on."""
-    port: Annotated[int, Field(ge=0, le=65535)] = 8787
+    port: Annotated[int, Field(ge=0, le=65535), Number] = 8787
     """The port to listen on."""
-    workers: Annotated[int, Field(ge=1, le=256)] = 1
+    workers: Annotated[int, Field(ge=1, le=256), Number] = 1
     """Server processes. Each has caches of its own."""
     max_body_bytes: Positive = 128 * 1024**2
     """A larger request, before or after decompression, gets a 413."""
@@ -83,7 +108,7 @@ class Store(Table):
         default_factory=lambda: str(user_state_path("transom") / "transom.db")
     )
     """An SQLite file or a `postgresql://` URL. Default: `transom.db` in the user's state folder."""
-    retention_days: Annotated[float, Field(gt=0, le=36500)] = 30
+    retention_days: Annotated[float, Field(gt=0, le=36500), Number] = 30
     """Conversations that have been idle for this long are deleted."""
     timeout: Seconds = 10
     """Seconds that a request waits for the store before it is served without it."""
@@ -125,7 +150,7 @@ class Model(Budget):
     """The name of an `[upstreams]` table. Default: `[upstream]`."""
     model: str | None = None
     """The model's name at its upstream, which makes this table's name an alias."""
-    litellm: bool | str = False
+    litellm: Annotated[bool | str, BeforeValidator(_litellm_name)] = False
     """LiteLLM's name for a model that is not OpenAI-compatible, or true to translate every API to chat completions."""
     litellm_options: dict[str, Any] = {}
     """Further arguments for LiteLLM, such as a region."""
@@ -141,7 +166,7 @@ class Rollout(Table):
 class Key(Table):
     key_env: VariableName | None = None
     """The variable that holds the key."""
-    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$"), Lower] | None = None
+    sha256: Annotated[str, AfterValidator(_digest), Lower] | None = None
     """Or the key's SHA-256 digest, as `transom key new` prints it."""
     models: list[str] | None = None
     """Patterns of the models that it may use. Default: all."""

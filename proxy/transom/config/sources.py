@@ -28,6 +28,16 @@ TABLES: dict[str, type[BaseModel]] = {
     "keys": schema.Key,
     "catalog": Budget,
 }
+_NAMED_TABLES = ("upstreams", "models", "keys", "catalog")
+_FIXES = {
+    "missing": "it is missing. Add it",
+    "list_type": 'write a list, in square brackets: ["one", "two"]',
+    "string_type": "write text, in quotes",
+    "bool_parsing": "write true or false",
+    "bool_type": "write true or false",
+    "int_parsing": "write a whole number",
+    "float_parsing": "write a number, with no unit",
+}
 _LISTS = ("allowed_origins", "allowed_hosts", "passthrough_routes")
 _BLANK_IS_A_VALUE = ("guidance_message", "fallback_prompt", "seed_message")
 
@@ -98,7 +108,8 @@ def _read(file: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise SetupError(f"{file}: the file is not UTF-8. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise SetupError(f'{file}: not valid TOML: {error}. Text, such as "32k", needs straight quotes.') from None
+        usual = 'Text, such as "32k", needs straight quotes, and pasted lines may hold no-break spaces.'
+        raise SetupError(f"{file}: not valid TOML: {error}. {usual}") from None
 
 
 def _explain(fault: ErrorDetails, file: Path | None, overrides: Mapping[Location, str]) -> str:
@@ -109,15 +120,21 @@ def _explain(fault: ErrorDetails, file: Path | None, overrides: Mapping[Location
     if fault["type"] == "extra_forbidden":
         return f"{where}: unknown key. {_suggest(location)}"
     if fault["type"] in ("model_type", "dict_type"):
-        return f"{where}: this must be a table. Write [{path}] on a line of its own, with its keys below."
-    return f"{where}: {fault['msg'].removeprefix('Value error, ').rstrip('.')}."
+        heading = _heading(path) if len(location) == 1 else f"[{path}]"
+        return f"{where}: this must be a table. Write {heading} on a line of its own, with its keys below."
+    fix = _FIXES.get(fault["type"]) or fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{where}: {fix.rstrip('.')}."
+
+
+def _heading(table: str) -> str:
+    return f"[{table}.NAME]" if table in _NAMED_TABLES else f"[{table}]"
 
 
 def _suggest(location: Location) -> str:
     key = location[-1].lower().replace("-", "_")
     known = list((TABLES[location[0]] if len(location) > 1 else Config).model_fields)
     if key not in known and (home := next((name for name, table in TABLES.items() if key in table.model_fields), None)):
-        return f"It belongs under [{home}{'.NAME' if home.endswith('s') else ''}]."
+        return f"It belongs under {_heading(home)}."
     close = get_close_matches(key, known, 1)
     if close:
         return f"Did you mean {close[0]}?"

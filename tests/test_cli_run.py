@@ -1,0 +1,135 @@
+"""`transom run`, with real commands, signals and a terminal."""
+
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.cli import TRANSOM, environment, is_up, transom
+from tests.harness import Reply, words
+from transom.cli.child import client_variables
+from transom.config.schema import Config
+from transom.errors import SetupError
+
+CHAT = """
+import json, os, sys, urllib.error, urllib.request
+
+def chat(history):
+    request = urllib.request.Request(
+        os.environ["OPENAI_BASE_URL"] + "/chat/completions",
+        json.dumps({"model": "scripted", "messages": history}).encode(),
+        {"authorization": "Bearer " + os.environ["KEY"]},
+    )
+    return json.load(urllib.request.urlopen(request))["choices"][0]["message"]
+"""
+LISTENER = """
+import signal, sys
+heard = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+signal.pthread_sigmask(signal.SIG_BLOCK, heard)
+print("ready", flush=True)
+while (number := signal.sigwait(heard)) != signal.SIGTERM:
+    print(number.name, flush=True)
+print("SIGTERM", flush=True)
+sys.exit(9)
+"""
+
+
+@pytest.fixture
+def run(server, tmp_path):
+    return ["run", "--upstream", server.url, "--store", str(tmp_path / "store.db")]
+
+
+def test_a_command_talks_past_its_window_and_keeps_its_terminal(run, server, tmp_path):
+    model = server.model(4000)
+    script = f"""{CHAT}
+history = []
+for n in range(12):
+    history.append({{"role": "user", "content": f"Question {{n}}: {words(500)}"}})
+    history.append(chat(history))
+print(json.dumps([dict(os.environ), sys.stdin.read(), sys.argv[1:]]))
+print("its own stderr", file=sys.stderr)
+sys.exit(7)
+"""
+    env = {"KEY": model.key, "http_proxy": server.url.removesuffix("/v1"), "NO_PROXY": "intranet"}
+    flags = ["--context-window", "4000", "--log", tmp_path / "log"]
+    done = transom(*run, *flags, "--", sys.executable, "-c", script, "--help", env=env, input="typed", status=7)
+
+    seen, typed, arguments = json.loads(done.stdout)
+    assert (typed, arguments) == ("typed", ["--help"])
+    assert seen["OPENAI_BASE_URL"] == seen["OPENAI_API_BASE"] == seen["ANTHROPIC_BASE_URL"] + "/v1"
+    assert seen["no_proxy"] == seen["NO_PROXY"] == "intranet,127.0.0.1,localhost"
+    assert "TIKTOKEN_CACHE_DIR" not in seen
+    assert not is_up(seen["ANTHROPIC_BASE_URL"])
+
+    own, *summary = done.stderr.splitlines()
+    assert own == "its own stderr"
+    assert all(line.startswith("transom: ") for line in summary)
+    windows = 1 + sum(request.asks_for_handoff for request in model.requests)
+    assert windows > 1
+    assert f"12 requests, 1 conversation, {windows} windows" in summary[0]
+    assert f"{sum(map(model.size, model.requests)):,} forwarded" in summary[1]
+    conversation = re.search(r"transom show (\w+)", done.stderr)[1]
+    assert (tmp_path / "log").read_text().count(conversation) == 12
+
+
+def test_all_of_a_commands_conversations_are_one_rollout_and_the_next_run_is_another(run, server):
+    model = server.model(script=Reply("Done.", usage=(600, 10)))
+    script = f"""{CHAT}
+for n in range(3):
+    try:
+        print(chat([{{"role": "user", "content": f"Task {{n}}"}}])["content"])
+    except urllib.error.HTTPError as error:
+        print(error.code)
+"""
+    for _ in range(2):
+        done = transom(*run, "--rollout-limit-tokens", "1k", sys.executable, "-c", script, env={"KEY": model.key})
+        assert done.stdout.split() == ["Done.", "Done.", "429"]
+        assert "1 request failed: 429 rollout_limit_exceeded" in done.stderr
+        assert "No limit was known for scripted" in done.stderr
+
+
+def test_a_command_that_is_missing_or_killed_has_the_status_that_a_shell_gives(run):
+    assert "cannot run no-such-command" in transom(*run, "--", "no-such-command", status=127).stderr
+    assert "No request came" in transom(*run, "--", "sh", "-c", "kill -9 $$", status=137).stderr
+
+
+def test_signals_are_passed_on(run):
+    command = [TRANSOM, *run, "--", sys.executable, "-c", LISTENER]
+    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, text=True, start_new_session=True) as it:
+        assert it.stdout.readline() == "ready\n"
+        for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGTERM):
+            it.send_signal(number)
+            assert it.stdout.readline() == f"{number.name}\n"
+    assert it.returncode == 9
+
+
+def test_a_terminals_ctrl_c_reaches_the_command_once(run):
+    keyboard, terminal = pty.openpty()
+    log_in = "import os, sys; out = os.dup(1); os.login_tty(0); os.dup2(out, 1); os.execv(sys.argv[1], sys.argv[1:])"
+    command = [sys.executable, "-c", log_in, TRANSOM, *run, "--", sys.executable, "-c", LISTENER]
+    with subprocess.Popen(command, env=environment(), stdin=terminal, stdout=subprocess.PIPE, text=True) as it:
+        assert it.stdout.readline() == "ready\n"
+        # Held back until the command has taken the terminal's, so that a second one could not merge with it.
+        it.send_signal(signal.SIGSTOP)
+        os.write(keyboard, b"\x03")
+        first = it.stdout.readline()
+        it.send_signal(signal.SIGCONT)
+        it.send_signal(signal.SIGUSR1)
+        second = it.stdout.readline()
+        it.terminate()
+        rest = it.stdout.read()
+    os.close(keyboard)
+    os.close(terminal)
+    assert (first, second, rest, it.returncode) == ("SIGINT\n", "SIGUSR1\n", "SIGTERM\n", 9)
+
+
+def test_no_other_providers_key_is_steered_to_openai_by_default():
+    address = "http://127.0.0.1:1"
+    assert set(client_variables(Config(), {}, address)) == {"OPENAI_BASE_URL", "OPENAI_API_BASE"}
+    with pytest.raises(SetupError, match=r'--upstream "\$OPENAI_BASE_URL"'):
+        client_variables(Config(), {"OPENAI_BASE_URL": "https://example.test/v1"}, address)
