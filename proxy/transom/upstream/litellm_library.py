@@ -4,6 +4,7 @@ import functools
 import importlib
 import logging
 import os
+import sys
 from types import ModuleType
 from typing import NoReturn
 
@@ -38,6 +39,8 @@ def load() -> ModuleType:
     os.environ.update(ENVIRONMENT)
     for variable, default in ENVIRONMENT_DEFAULTS.items():
         os.environ.setdefault(variable, default)
+    # Each translated Messages call tries to import litellm's own server, and would take 0.2 s to fail.
+    sys.modules["litellm.proxy.proxy_server"] = None  # type: ignore[assignment]
     litellm = importlib.import_module("litellm")
     for name, value in SETTINGS.items():
         setattr(litellm, name, value)
