@@ -148,15 +148,18 @@ class Exchange:
         self, view: View, joiner: Joiner, outlet: Outlet | None, tape: list[bytes] | None
     ) -> Failure | None:
         body = render(self.request, view, self.target.route.model)
-        began = time.perf_counter()
+        began, status = time.perf_counter(), 0
         try:
             response = await self.target.backend.send(
                 "POST", self.request.api.path + self.caller.query, self.caller.headers, body
             )
-            self.upstream_headers = response.headers
+            self.upstream_headers, status = response.headers, response.status
             return await hear(response, joiner, outlet.send if outlet else None, tape)
         finally:
             self.upstream_seconds += time.perf_counter() - began
+            if self.account and status == 200 and not (joiner.complete or joiner.error):
+                # The provider bills a call that broke off or was left.
+                await self.services.rollouts.spend(self.account, self.plan.used)
 
     def _listener(self, view: View) -> Joiner:
         listener = self.request.api.joiner(self.request)

@@ -3,7 +3,6 @@
 import json
 
 from transom.budget import fragments
-from transom.budget.limits import reply_space
 from transom.budget.meter import CALL_OVERHEAD
 from transom.budget.plan import Plan
 from transom.budget.situation import Reply
@@ -11,6 +10,8 @@ from transom.budget.turnover import is_adrift
 from transom.budget.view import Answer, Layout, Say, View
 
 _MIN_SPACE = 96
+# A percentage of the window. Nearly all of this request was counted by the upstream, so a small margin will do.
+_FULLEST = 98
 
 
 def wants_handoff(plan: Plan, cause: str) -> bool:
@@ -30,7 +31,7 @@ def handoff_view(plan: Plan) -> View | None:
         if plan.context_window is None:
             return wanted
         asking = meter.fragments((ask, *(pointer,) * others)) + others * CALL_OVERHEAD
-        return min(wanted, reply_space(plan.context_window, plan.gauge.read(plan.base + size + asking)))
+        return min(wanted, plan.context_window * _FULLEST // 100 - plan.gauge.read(plan.base + size + asking))
 
     if plan.turn.rounds:
         last = plan.turn.rounds[-1]

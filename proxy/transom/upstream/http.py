@@ -14,7 +14,7 @@ from yarl import URL
 
 from transom.config.schema import Upstream
 from transom.errors import Problem, SetupError
-from transom.upstream.backend import Body, Headers
+from transom.upstream.backend import Body, Headers, read_body
 
 KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 _WORTH_NOT_COPYING = 256 * 1024
@@ -63,7 +63,8 @@ class _Pieces(aiohttp.Payload):
 
 
 class HttpResponse:
-    def __init__(self, response: aiohttp.ClientResponse, origin: str) -> None:
+    def __init__(self, response: aiohttp.ClientResponse, origin: str, key: str | None) -> None:
+        self._key = key
         self._response = response
         self._origin = origin
         self.status = response.status
@@ -72,7 +73,15 @@ class HttpResponse:
         ]
         self.streamed = "text/event-stream" in response.headers.get("content-type", "").lower()
 
-    async def chunks(self) -> AsyncIterator[bytes]:
+    def chunks(self) -> AsyncIterator[bytes]:
+        return self._redacted(self._key) if self._key and self.status >= 400 else self._chunks()
+
+    async def _redacted(self, key: str) -> AsyncIterator[bytes]:
+        """Some servers quote the key in their errors, and it is the operator's."""
+        self._key = None
+        yield (await read_body(self)).replace(key.encode(), b"***")
+
+    async def _chunks(self) -> AsyncIterator[bytes]:
         try:
             while chunk := await self._response.content.readany():
                 yield chunk
@@ -121,7 +130,7 @@ class Http:
                 response = await session.request(
                     method, URL(url, encoded=True), headers=headers, data=data, allow_redirects=False, proxy=self._proxy
                 )
-                return HttpResponse(response, self._origin)
+                return HttpResponse(response, self._origin, self._key)
             except (
                 aiohttp.ServerDisconnectedError,
                 aiohttp.ClientOSError,

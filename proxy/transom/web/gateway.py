@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -27,6 +28,7 @@ from transom.wire.api import Api
 from transom.wire.apis import APIS, CHAT, MESSAGES, RESPONSES
 from transom.wire.codec import encode
 from transom.wire.render import render
+from transom.wire.request import Request
 
 log = logging.getLogger("transom")
 
@@ -105,10 +107,7 @@ class Gateway:
             self._guards.check_route("responses")
             managed = False
         if not managed or not len(request.history):
-            if account := await services.rollouts.account(caller, ""):
-                account.check()
-            backend, body = aim(self._pool, visit.client, visit.body, is_json=True)
-            return await relay(backend, "POST", visit.path, caller, body, outgoing)
+            return await self._unmanaged(request, visit)
 
         caller.headers = [*(header for header in caller.headers if header[0] != "content-type"), _JSON]
         exchange = Exchange(services, target, request, caller, step)
@@ -120,6 +119,21 @@ class Gateway:
         if request.demand.stream:
             outgoing.heartbeat = lambda: exchange.joiner.heartbeat()
         return await exchange.run(outgoing)
+
+    async def _unmanaged(self, request: Request, visit: _Visit) -> None:
+        """It still spends from its rollout, or a header would lift the limit."""
+        caller, rollouts = visit.caller, self._services.rollouts
+        backend, body = aim(self._pool, visit.client, visit.body, is_json=True)
+        account = await rollouts.account(caller, "") if visit.path != _COUNT_TOKENS else None
+        if account is None:
+            return await relay(backend, "POST", visit.path, caller, body, visit.outgoing)
+        account.check()
+        response, tape = await backend.send("POST", visit.path + caller.query, caller.headers, [body]), list[bytes]()
+        try:
+            return await pass_on(response, visit.outgoing, tape)
+        finally:
+            if response.status == 200:
+                await rollouts.spend(account, _spent(request, b"".join(tape), response.streamed))
 
     async def _other(self, visit: _Visit) -> None:
         config, client, path = self._config, visit.client, visit.path
@@ -138,6 +152,15 @@ class Gateway:
         is_json = "multipart" not in visit.headers.get("content-type", "").lower()
         backend, body = aim(self._pool, client, visit.body, is_json)
         return await relay(backend, visit.method, quote(path, safe="/:@"), visit.caller, body, visit.outgoing)
+
+
+def _spent(request: Request, answer: bytes, streamed: bool) -> int:
+    with suppress(Problem):
+        listener = request.api.joiner(request)
+        listener.feed(answer) if streamed else listener.take(answer)
+        if (usage := listener.close(last=True)[0].usage) and usage.prompt:
+            return usage.prompt + usage.completion
+    return request.history.weight(0, len(request.history))
 
 
 async def _count_tokens(exchange: Exchange, outgoing: Outgoing) -> None:

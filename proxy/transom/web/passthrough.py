@@ -22,11 +22,13 @@ async def relay(backend: Backend, method: str, path: str, caller: Caller, body: 
     await pass_on(await backend.send(method, path + caller.query, caller.headers, [body]), outgoing)
 
 
-async def pass_on(response: Response, outgoing: Outgoing) -> None:
+async def pass_on(response: Response, outgoing: Outgoing, tape: list[bytes] | None = None) -> None:
     try:
         outgoing.headers = lambda: relayed(response.headers)
         await outgoing.start(response.status, response.streamed)
         async for chunk in response.chunks():
+            if tape is not None:
+                tape.append(chunk)
             await outgoing.send(chunk)
         await outgoing.end(response.status, b"", response.streamed)
     finally:

@@ -97,6 +97,11 @@ def serve(settings: Settings) -> None:
     server = settings.config.server
     check_exposure(settings.config)
     with listen(server.host, server.port) as listener:
+        if sys.platform == "linux":
+            # Closing a connection waits for what is unsent, so only the kernel can end one that is never read.
+            listener.setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(server.client_timeout * 1000), 2**31 - 1)
+            )
         if server.workers == 1:
             _work(settings, listener)
         else:

@@ -92,7 +92,7 @@ class Joiner(ABC):
 
     def echoes(self) -> list[list[Item]]:
         """The reply as the client will send it back; several if it may choose."""
-        return [[self.api.item(message) for message in self.shown]]
+        return [[self._item(message) for message in self.shown]]
 
     @abstractmethod
     def _failure(self, error: Json) -> bytes: ...
@@ -135,10 +135,16 @@ class Joiner(ABC):
         return set()
 
     def _reply(self, messages: list[Json], usage: Usage | None) -> Reply:
-        items = tuple(map(self.api.item, messages))
+        items = tuple(map(self._item, messages))
         calls = tuple(call for item in items for call in item.calls)
         goes_on = bool(calls) and all(call.name in self.hidden for call in calls)
         return Reply(tuple(map(encode, messages)), items, calls, usage, goes_on)
+
+    def _item(self, message: Json) -> Item:
+        try:
+            return self.api.item(message)
+        except ValueError:
+            raise unreadable(encode(message)) from None
 
     def _release(self) -> None:
         self.spoken = True

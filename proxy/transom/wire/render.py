@@ -1,6 +1,6 @@
 """Applying a view to a request. Whatever is not edited goes upstream as the bytes that the client sent."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 
 from transom.budget.cutting import cut_item
@@ -36,7 +36,7 @@ def render(request: Request, view: View, model: str) -> list[Piece]:
         head.append(encode(api.say("developer", view.preamble)))
     elif view.preamble and (name := api.preamble_field(request) or ""):
         key = "preamble", fields.get(name), view.preamble
-        fields[name] = _memo(request, key, lambda: _extended_field(request, name, view.preamble))
+        fields[name] = request.remembered(key, lambda: _extended_field(request, name, view.preamble))
     elif view.preamble:
         head = _extended_head(request, view.preamble)
     messages = [*head, *(piece for part in view.parts for piece in _pieces(request, part, view) if len(piece) > 2)]
@@ -60,15 +60,6 @@ def own_tools(api: Api, names: tuple[str, ...]) -> bytes:
     return encode([api.tool(name, schema) for name, schema in schemas(names)])[1:-1]
 
 
-def _memo(request: Request, key: Hashable, make: Callable[[], bytes]) -> bytes:
-    """Edits come again on every request of a window."""
-    known: bytes | None = request.derived.get(key)
-    if known is None:
-        known = make()
-        request.derived.put(key, known, 2 * len(known) + 200)
-    return known
-
-
 def _extended_field(request: Request, name: str, preamble: str) -> bytes:
     return encode(content.extended_prompt(decode(request.fields.get(name, b"null")), preamble))
 
@@ -80,9 +71,11 @@ def _extended_head(request: Request, preamble: str) -> list[Piece]:
 
     def extend() -> bytes:
         message = request.message(last)
+        if "content" not in message:
+            return encode([message, api.say("system", preamble)])[1:-1]
         return encode({**message, "content": content.extended_prompt(message.get("content"), preamble, api.text_type)})
 
-    extended = _memo(request, (request.history.outline.fingerprints[last], preamble), extend)
+    extended = request.remembered((request.history.outline.fingerprints[last], preamble), extend)
     return [request.span(0, last), extended] if last else [extended]
 
 
@@ -98,7 +91,7 @@ def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
             yield request.span(start, stop)
         case Edit(index):
             key = history.outline.fingerprints[index], part, fill
-            yield _memo(request, key, lambda: encode(_edited(request, part, fill))[1:-1])
+            yield request.remembered(key, lambda: encode(_edited(request, part, fill))[1:-1])
         case Say(text, developer, media, marker):
             parts = [one for index in media for one in content.media_parts(request.message(index).get("content"))]
             message = api.say("developer" if developer else "user", text, parts)

@@ -86,12 +86,21 @@ class Request:
         raw = self.fields.get(name, b"")
         if len(raw) < 64:
             return derive(self.value(name, kind))
-        key = derive, xxh3_64_intdigest(raw)
+        return self.remembered((derive, xxh3_64_intdigest(raw)), lambda: derive(self.value(name, kind)), len(raw))
+
+    def remembered(self, key: Hashable, make: Callable[[], T], size: int = 0) -> T:
+        """`size` is that of its source, for a value that is not bytes."""
         known: T | None = self.derived.get(key)
         if known is None:
-            known = derive(self.value(name, kind))
-            self.derived.put(key, known, 2 * len(raw))
+            known = make()
+            self.derived.put(key, known, 300 + 2 * (len(known) if isinstance(known, bytes) else size))
         return known
+
+    def tools_in(self, index: int) -> Tools:
+        """Those that a system item declares, as Codex's do."""
+        key = "tools", self.history.outline.fingerprints[index]
+        size = len(self.span(index, index + 1))
+        return self.remembered(key, lambda: _tools(objects(self.message(index).get("tools"))), size)
 
     def tools(self) -> Tools:
         return self.constant("tools", list[dict[str, Any]], _tools)
@@ -99,7 +108,9 @@ class Request:
     def span(self, start: int, stop: int) -> memoryview:
         """Messages with the commas between them."""
         parsed = self.parsed
-        return memoryview(parsed.body)[parsed.starts[start] : parsed.ends[stop - 1] if start < stop else 0]
+        return (
+            memoryview(parsed.body)[parsed.starts[start] : parsed.ends[stop - 1]] if start < stop else memoryview(b"")
+        )
 
     def message(self, index: int) -> Json:
         message: Json = decode(self.span(index, index + 1))

@@ -76,7 +76,7 @@ class ChatJoiner(Joiner):
         return frame(error)
 
     def echoes(self) -> list[list[Item]]:
-        return [[self.api.item(message)] for message in self.shown]
+        return [[self._item(message)] for message in self.shown]
 
     def _event(self, raw: bytes, event: Json) -> None:
         if event.get("error") or event.get("object") == "error":
@@ -197,7 +197,11 @@ class ChatJoiner(Joiner):
         entry, call = {name: value for name, value in entry.items() if name != "index"}, call_of(entry)
         if call.name in self.hidden:
             if not call.id:
-                entry["id"] = f"{digest(len(self.request.history), len(self._earlier), position):016x}"[-9:]
+                entry["id"] = (
+                    f"{digest(len(self.request.history), as_count(self._usage.get('prompt_tokens')), position):016x}"[
+                        -9:
+                    ]
+                )
             if parse_object(call.arguments) is None:
                 entry["function"] = {**payload_of(entry)[0], "arguments": "{}"}
         return entry

@@ -35,7 +35,11 @@ class Responses(Api):
                 raise ValueError("its role must be a string")
             role = _ROLES.get(message["role"], Role.USER)
             text, media = content.read(message.get("content"), "" if role == Role.ASSISTANT else "\n")
+            if role == Role.ASSISTANT and text.startswith("<think>") and text.rstrip().endswith("</think>"):
+                return Item(Role.ASIDE, text)
             return Item(role, text, media=media)
+        if kind == "additional_tools":
+            return Item(Role.SYSTEM, as_text(message.get("tools")))
         call_id = as_text(message.get("call_id"))
         if kind.endswith("_output"):
             text, media = content.read(
@@ -55,9 +59,10 @@ class Responses(Api):
 
     def demand(self, request: Request) -> Demand:
         tools = request.tools()
+        names = tools.names.union(*(request.tools_in(index).names for index in range(request.history.head)))
         shape = (request.value("text", dict[str, Any]) or {}).get("format")
         structured = isinstance(shape, dict) and shape.get("type", "text") != "text"
-        bare = not tools.number and (structured or request.value("top_logprobs", Any))
+        bare = not (tools.number or names) and (structured or request.value("top_logprobs", Any))
         choice = request.value("tool_choice", Any)
         return Demand(
             model=request.value("model", str) or "",
@@ -66,7 +71,7 @@ class Responses(Api):
             user=request.value("safety_identifier", str) or request.value("user", str) or "",
             system=request.constant("instructions", str, as_text),
             tools=tools.text + (as_text(shape) if structured else ""),
-            tool_names=tools.names,
+            tool_names=names,
             takes_tools=not (bare or tools.number > MAX_TOOLS - 4),
             steers_tools=choice == "none" or isinstance(choice, dict),
             structured=structured,
