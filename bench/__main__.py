@@ -65,19 +65,26 @@ def isolate():
 
 
 async def run(options, folder):
+    """Returns the parts that could not be measured. A missed target is a result, not a failure."""
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     peers = [] if options.no_peers else [name for name, program in PEERS.items() if program.exists()]
     print(f"# Benchmarks\n\n{os.cpu_count()} cores, Python {platform.python_version()}, a scripted upstream.")
     print(f"Peers: {', '.join(peers) or 'none'}. Load average at the start: {os.getloadavg()[0]:.1f}.")
     # Connections are given up sooner than any contender closes them.
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3)) as http:
-        stage = Stage(folder, http, peers, options.profile)
+        stage, failed = Stage(folder, http, peers, options.profile), []
         with stage.exits:
             await stage.upstream.start()
             for name in dict.fromkeys(options.parts or PARTS):
                 began = time.monotonic()
-                await asyncio.wait_for(PARTS[name](stage, options), _PART_SECONDS)
+                try:
+                    await asyncio.wait_for(PARTS[name](stage, options), _PART_SECONDS)
+                except* (Invalid, aiohttp.ClientError, TimeoutError) as errors:
+                    failed.append(name)
+                    error = errors.exceptions[0]
+                    print(f"\n**`{name}` failed.** {type(error).__name__}: {error}", flush=True)
                 print(f"[{name}: {time.monotonic() - began:.0f} s]", file=sys.stderr)
+    return failed
 
 
 def main():
@@ -86,10 +93,8 @@ def main():
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 16_384), most))
     with TemporaryDirectory(prefix="transom-bench-") as folder:
-        try:
-            uvloop.run(run(options, Path(folder)))
-        except Invalid as error:
-            sys.exit(f"bench: {error}")
+        if failed := uvloop.run(run(options, Path(folder))):
+            sys.exit(f"bench: {', '.join(failed)} failed.")
 
 
 if __name__ == "__main__":

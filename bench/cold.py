@@ -1,7 +1,8 @@
 """What Transom costs with nothing in its caches: on starting, after a restart, and for a history that is new to it."""
 
 import asyncio
-from collections import defaultdict, deque
+import time
+from collections import defaultdict
 from itertools import product
 from statistics import median
 
@@ -59,16 +60,16 @@ async def restart(stage, options):
 async def _small_requests(contender, talks, large):
     """Their ms. They leave by the clock, so a stall delays every one that falls into it."""
 
-    async def turn(talk):
-        seconds = await contender.ask(talk.next())
-        talks.append(talk)
-        return seconds * 1000
+    async def turn():
+        due = time.perf_counter()
+        talk = await talks.get()
+        await contender.ask(talk.next())
+        talks.put_nowait(talk)
+        return (time.perf_counter() - due) * 1000
 
     other, asked = large and asyncio.ensure_future(contender.ask(large)), []
     while len(asked) < _SMALL_REQUESTS.start or (other and not other.done() and len(asked) < _SMALL_REQUESTS.stop):
-        if not talks:
-            raise contender.invalid("left every small conversation waiting")
-        asked.append(asyncio.ensure_future(turn(talks.popleft())))
+        asked.append(asyncio.ensure_future(turn()))
         await asyncio.sleep(_SMALL_GAP_SECONDS)
     if other:
         await other
@@ -84,9 +85,10 @@ async def beside(stage, options):
     )
     alone, crowded, pools = defaultdict(list), defaultdict(list), {}
     for contender in contenders:
-        pools[contender] = deque(conversations("small", "1k", options.api[0], 300))
-        for talk in pools[contender]:
+        pools[contender] = asyncio.Queue()
+        for talk in conversations("small", "1k", options.api[0], 300):
             await contender.ask(talk.next())
+            pools[contender].put_nowait(talk)
     async with stage.measuring("beside", contenders):
         for number, api in enumerate(options.api * 2 * options.times):
             large = conversations(f"large-{number}", "1M", api, 1)[0].next()

@@ -56,7 +56,7 @@ def _cpu_clock(pid):
 
 
 class Contender:
-    health = "/healthz"
+    health, variables = "/healthz", {}
 
     def __init__(self, name, stage):
         self.name, self.stage, self.folder = name, stage, Path(mkdtemp(dir=stage.folder))
@@ -65,14 +65,15 @@ class Contender:
         self.url, self.process = f"http://127.0.0.1:{self.port}", None
 
     def command(self):
-        return [sys.executable, "-m", "bench.passthrough", self.port, self.stage.upstream.url]
+        raise NotImplementedError
 
     def headers(self, api):
         return _HEADERS[api]
 
     async def start(self):
         """Returns the seconds until it answered."""
-        environment = {"PATH": os.environ["PATH"], "HOME": str(self.folder), "PYTHONPATH": str(ROOT), **_QUIET}
+        environment = {"PATH": os.environ["PATH"], "HOME": str(self.folder), "PYTHONPATH": str(ROOT)}
+        environment |= _QUIET | self.variables
         command, began = [str(word) for word in self.command()], time.perf_counter()
         with (self.folder / "log").open("ab") as log:
             self.process = psutil.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log)
@@ -128,6 +129,17 @@ class Contender:
 class Upstream(Contender):
     def command(self):
         return [sys.executable, "-m", "bench.upstream", self.port]
+
+
+class Passthrough(Contender):
+    def command(self):
+        return [sys.executable, "-m", "bench.passthrough", self.port, self.stage.upstream.url]
+
+
+class TunedPassthrough(Passthrough):
+    """Left alone, glibc returns a large body's pages each time, and faulting them in again is most of the cost."""
+
+    variables = {"MALLOC_TRIM_THRESHOLD_": str(256 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 class Transom(Contender):
@@ -193,7 +205,8 @@ class Portkey(Contender):
         return _HEADERS["chat"] | _HEADERS[api] | {"x-portkey-provider": provider, "x-portkey-custom-host": host}
 
 
-_KINDS = {"passthrough": Contender, "LiteLLM": LiteLLM, "Portkey": Portkey} | dict.fromkeys(WINDOWS, Transom)
+_KINDS = {"passthrough": Passthrough, "tuned": TunedPassthrough, "LiteLLM": LiteLLM, "Portkey": Portkey}
+_KINDS |= dict.fromkeys(WINDOWS, Transom)
 
 
 class Stage:

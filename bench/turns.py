@@ -71,7 +71,8 @@ def _dearer(cpu):
 
 
 def _verdicts(cpu, size):
-    cells = {"Transom ÷ passthrough": at_most(_dearer(cpu) / cpu["passthrough"], OVER_PASSTHROUGH[size])}
+    floors = ("passthrough", "tuned")
+    cells = {f"Transom ÷ {name}": at_most(_dearer(cpu) / cpu[name], OVER_PASSTHROUGH[size]) for name in floors}
     peers = (name for name in UNDER_PEER if name in cpu)
     return cells | {f"{name} ÷ Transom": at_least(cpu[name] / _dearer(cpu), UNDER_PEER[name]) for name in peers}
 
@@ -81,8 +82,12 @@ def _mean(rows):
 
 
 async def requests(stage, options):
-    contenders = await warm(stage, options, "passthrough", *WINDOWS, *PEERS)
-    table = Table("A request", "CPU ms for each request. Ratios take the dearer of Transom's two windows.")
+    contenders = await warm(stage, options, "passthrough", "tuned", *WINDOWS, *PEERS)
+    table = Table(
+        "A request",
+        "CPU ms for each request. Ratios take the dearer of Transom's two windows. `tuned` is the passthrough with "
+        "glibc told to keep the memory that it frees.",
+    )
     costs, delays = defaultdict(list), defaultdict(lambda: defaultdict(list))
     for size, api, stream, order in product(options.sizes, options.api, options.stream, options.order):
         label, load = f"{size}-{api}-{stream}-{order}", LOADS[size]
