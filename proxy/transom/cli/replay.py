@@ -1,5 +1,6 @@
 """The commands that need no key and no model."""
 
+import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from transom.cli.options import ConfigFile, ContextWindow, WorkBudget, settings_from
+from transom.cli.terminal import open_console
 from transom.errors import SetupError
 
 if TYPE_CHECKING:
@@ -36,7 +38,6 @@ def replay(
     import asyncio
 
     from msgspec.json import format as indented
-    from rich.console import Console
 
     from transom.replay import report
     from transom.replay.recording import read_recording
@@ -47,14 +48,13 @@ def replay(
     turns = show or len(recording.replies)
     if turns > len(recording.replies):
         raise SetupError(f"--show: {file} ends with turn {len(recording.replies)}.")
-    with _progress(Console(stderr=True)) as progress:
+    with _progress(open_console(stderr=True)) as progress:
         task = progress.add_task("Replaying", total=turns)
         comparison, request = asyncio.run(run_replay(recording, settings, turns, lambda: progress.advance(task)))
     if show:
         sys.stdout.buffer.write(indented(request) + b"\n")
     else:
-        tables = report.windows_table(comparison), report.summary(comparison), report.costs_table(comparison)
-        Console(highlight=False).print(*tables)
+        open_console().print(report.windows(comparison), "", report.totals(comparison))
     _save(comparison, svg)
 
 
@@ -66,42 +66,39 @@ def demo(
     """Watch a long conversation cross several windows, through the real proxy and a scripted model."""
     import asyncio
 
-    from rich.console import Console
+    with suppress(KeyboardInterrupt):
+        asyncio.run(_demo(keep, port, svg))
+
+
+async def _demo(keep: bool, port: int, svg: Path | None) -> None:
+    import asyncio
 
     from transom.replay import report
     from transom.replay.demo import CONTEXT_WINDOW, Demo
-    from transom.replay.story import QUESTION
 
-    async def main() -> None:
-        console, show = Console(highlight=False), Demo()
-        async with show.serving(port):
-            console.print(f"Transom is on {show.url}, before a scripted model with a {CONTEXT_WINDOW:,}-token window.")
-            console.print(f"\n[bold]User:[/] {show.recording.messages[1]['content']}\n")
-            with _progress(console) as progress:
-                task, seen = progress.add_task("Talking", total=len(show.recording.replies)), 0
-                async for turn in show.talk():
-                    if "rollover" in turn.events:
-                        who = "Transom asks for a handoff" if turn.heard[0].handoff else "the model hands off"
-                        console.print(
-                            f"  Message {turn.at:>3}: at {seen:,} tokens {who}. "
-                            f"[blue]Window {turn.window}[/] opens at {turn.seen:,}."
-                        )
-                    seen = turn.seen
-                    progress.advance(task)
-                    await asyncio.sleep(_DEMO_PAUSE_SECONDS if console.is_terminal else 0)
-            console.print(f"\n[bold]User:[/] {QUESTION}")
-            console.print("[dim]  That left the window long ago, so the model searches with context_history.")
-            console.print(f"[bold]Model:[/] {show.answer}\n")
-            comparison = show.comparison()
-            console.print(report.summary(comparison), report.costs_table(comparison))
-            _save(comparison, svg)
-            if keep:
-                console.print(f"\nThe dashboard is at {show.url}/ui. Press Ctrl+C to stop.")
-                await asyncio.Event().wait()
-            console.print("\nTo see this in the dashboard, run: transom demo --keep")
-
-    with suppress(KeyboardInterrupt):
-        asyncio.run(main())
+    console, run = open_console(), Demo()
+    messages = run.recording.messages
+    async with run.serving(port):
+        console.print(f"Transom is on {run.url}. Its model is scripted, with a window of {CONTEXT_WINDOW:,} tokens.")
+        console.print(f"\nUser: {messages[1]['content']}\n", style="bold")
+        with _progress(console) as progress:
+            task = progress.add_task("Talking", total=len(run.recording.replies))
+            async for turn in run.talk():
+                if "rollover" in turn.events:
+                    console.print(f"  {report.rollover(turn)}", style="blue")
+                progress.advance(task)
+                await asyncio.sleep(_DEMO_PAUSE_SECONDS if console.is_terminal else 0)
+        console.print(f"\nUser: {messages[-1]['content']}", style="bold")
+        console.print("  That left the window long ago, so the model searches with context_history.", style="blue")
+        console.print(f"Model: {run.answer}\n", style="bold")
+        comparison = run.comparison()
+        console.print(report.totals(comparison))
+        _save(comparison, svg)
+        if keep:
+            signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+            console.print(f"\nThe dashboard is at {run.url}/ui. Press Ctrl+C to stop.")
+            await asyncio.Event().wait()
+    console.print("\nTo see this in the dashboard, run the demo with --keep (make demo ARGS=--keep).")
 
 
 def _progress(console: "Console") -> "Progress":

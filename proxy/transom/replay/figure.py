@@ -4,8 +4,8 @@ from math import ceil, floor, log10
 
 from transom.replay.costs import Comparison
 
-_WIDTH, _HEIGHT = 800, 320
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 610, 30, 272
+_WIDTH, _HEIGHT = 810, 320
+_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 614, 30, 272
 _GREY, _BLUE, _ORANGE = "#747c87", "#2f7ce8", "#c9620f"
 _LABEL_HEIGHT = 38
 

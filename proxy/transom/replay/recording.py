@@ -88,11 +88,15 @@ def read_recording(file: Path, model: str | None = None) -> Recording:
 
 
 def _values(text: str) -> list[Any]:
-    values, position, decoder = [], 0, json.JSONDecoder()
+    values, position, decoder = [], 0, json.JSONDecoder(parse_constant=_refuse)
     while start := _NOT_SPACE.search(text, position):
         value, position = decoder.raw_decode(text, start.start())
         values.append(value)
     return values
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not valid JSON. Write null, or a number.")
 
 
 def _as_body(values: list[Any]) -> Json:
@@ -126,7 +130,7 @@ def _recording(body: Json) -> Recording:
             raise ValueError(f"entry {index + 1} is not a message with a role. {_FORMS}")
         if message.get("role", "user") not in _ROLES:
             raise ValueError(
-                f"message {index + 1} has the role {json.dumps(message['role'])[:40]}. Use one of: {', '.join(_ROLES)}."
+                f"message {index + 1} has the role {message['role']!r:.40}. Use one of: {', '.join(_ROLES)}."
             )
         if not {"content", "tool_calls", "function_call", "refusal", "type"} & message.keys():
             raise ValueError(f'message {index + 1} has no "content".')

@@ -3,16 +3,16 @@
 from collections import Counter
 from itertools import groupby
 
-from rich import box
 from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
 from transom.conversation.steps import Usage
 from transom.replay.costs import CACHE_READ, CACHE_WRITE, Comparison, cost
+from transom.replay.player import Played
 
 
-def windows_table(comparison: Comparison) -> Table:
+def windows(comparison: Comparison) -> Table:
     table = _table("Window", "Turns", "Opened at", "Peak", Column("Events, by turn"))
     for window, group in groupby(enumerate(comparison.turns, 1), lambda pair: pair[1].window):
         numbers, turns = zip(*group, strict=True)
@@ -26,20 +26,20 @@ def windows_table(comparison: Comparison) -> Table:
     return table
 
 
-def costs_table(comparison: Comparison) -> Group:
+def totals(comparison: Comparison) -> Group:
     methods = {
         "Send everything": comparison.everything,
         "Sliding window": comparison.sliding,
         "Transom": comparison.transom,
     }
     window, whole = comparison.context_window, cost(sum(comparison.everything, Usage()))
-    table = _table(Column("Method", no_wrap=True), "Input", "Cached", "Cost", "Cheaper", "Largest", "Too large")
+    table = _table(Column("Method", no_wrap=True), "Input", "Cached", "Cost", "Gain", "Largest", "Too large")
     for name, requests in methods.items():
         total = sum(requests, Usage())
         table.add_row(
             name,
             f"{total.prompt:,}",
-            f"{total.cached / total.prompt:.0%}",
+            f"{total.cached / total.prompt:.1%}",
             f"{cost(total):,}",
             f"{whole / cost(total):.2f}x",
             f"{max(request.prompt for request in requests):,}",
@@ -51,10 +51,16 @@ def costs_table(comparison: Comparison) -> Group:
         total = sum(handoffs, Usage())
         notes.append(f"It includes {cost(total):,} for handoff rounds, which also wrote {total.completion:,} tokens.")
     notes.append("The model is scripted, so this leaves out whatever a live model would re-read.")
-    return Group(table, Text("\n".join(notes), "dim"))
+    return Group(_summary(comparison), "", table, "", Text("\n".join(notes), "dim"))
 
 
-def summary(comparison: Comparison) -> str:
+def rollover(turn: Played) -> str:
+    last = turn.heard[0]
+    who = "Transom asks for a handoff" if last.handoff else "the model hands off"
+    return f"At {last.usage.prompt:,} tokens {who}. Window {turn.window} opens at {turn.seen:,}."
+
+
+def _summary(comparison: Comparison) -> str:
     turns, window = comparison.turns, comparison.context_window
     events = Counter(event for turn in turns for event in turn.events)
     events["handoff round"] = len(comparison.handoffs)
@@ -68,4 +74,4 @@ def summary(comparison: Comparison) -> str:
 
 def _table(*columns: str | Column) -> Table:
     numeric = (Column(one, justify="right", no_wrap=True) if isinstance(one, str) else one for one in columns)
-    return Table(*numeric, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    return Table(*numeric, box=None, pad_edge=False, header_style="dim")

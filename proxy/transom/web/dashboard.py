@@ -44,8 +44,8 @@ def dashboard_routes(tables: Tables, guards: Guards) -> list[BaseRoute]:
             guards.check_admin(request.state.headers)
             try:
                 response = await page(request)
-            except StoreFailure:
-                raise Problem(503, "store_failing", "The store cannot be read. Transom's log has the cause.") from None
+            except StoreFailure as error:
+                raise Problem(503, "store_failing", f"The store cannot be read ({error}).") from None
             response.headers.update(_HEADERS)
             return response
 

@@ -7,6 +7,7 @@ const CAUSES = {
   asked: "asked for by the model",
   limit: "at the limit",
   overflow: "after an overflow",
+  "max-tokens": "to leave space for thinking",
   compacted: "as the client compacted",
 };
 const MARKS = {
@@ -45,9 +46,13 @@ function draw() {
   };
   // Marks shrink as they crowd.
   const windows = requests.filter(({ events }) => events.includes("rollover")).length + 1;
-  const frame = { top, bottom, size: Math.max(1.5, Math.min(4, (right - left) / windows / 4)) };
+  const frame = { top, bottom, size: Math.max(1.5, Math.min(4, (right - left) / windows / 7)) };
   const marks = Object.entries(MARKS).map(([event, mark]) => {
-    const each = requests.map((r, index) => (r.events.includes(event) ? mark(x(index), y(r.used), frame) : ""));
+    const each = requests.map(({ events }, index) => {
+      // What came before a request's rollover belongs to the end of the old window.
+      const at = index && events.indexOf(event) < events.indexOf("rollover") ? index - 1 : index;
+      return events.includes(event) ? mark(x(at), y(requests[at].used), frame) : "";
+    });
     return shape("path", { class: event, d: each.join("") });
   });
   const levels = ticks(highest, 5);
@@ -85,7 +90,7 @@ function point(index) {
     const [name, cause] = event.split(":");
     return cause ? `${name} ${CAUSES[cause] ?? `(${cause})`}` : name;
   });
-  const sizes = `${exact(used)} tokens in window ${window}, ${exact(received)} in the history`;
+  const sizes = `${exact(used)} tokens in window ${window}, about ${short(received)} in the history`;
   byId("readout").textContent = [`Request ${exact(at + 1)}`, clock(time), sizes, ...happened].join(" · ");
 }
 

@@ -11,9 +11,9 @@ export function showDetail({ conversation, requests, handoffs, notes }) {
   byId("figures").replaceChildren(
     figure("Window", exact(conversation.windows), `after ${count(conversation.requests, "request")}`),
     figure("In the window", short(used), limit ? `of a limit of ${short(limit)}` : "no known limit"),
-    figure("Cache share", percent(cached, forwarded), `of ${short(forwarded)} tokens forwarded`),
+    figure("Cache share", percent(cached, forwarded), `of ${short(forwarded)} forwarded`),
     saved >= 0
-      ? figure("Tokens saved", short(saved), `${percent(saved, received)} of ${short(received)} received`)
+      ? figure("Tokens saved", short(saved), `${percent(saved, received)} of about ${short(received)}`)
       : figure("Tokens saved", "0", `${short(-saved)} added so far`),
   );
   showChart(requests);

@@ -1,0 +1,51 @@
+"""Real Chromium, driven by Playwright."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+DESKTOP, PHONE = {"width": 1280, "height": 860}, {"width": 375, "height": 740}
+
+
+@pytest.fixture(scope="session")
+def browser():
+    program = shutil.which(os.environ.get("CHROMIUM", "chromium"))
+    if not program:
+        pytest.exit("Install Chromium (on Debian: apt install chromium), or set CHROMIUM to it.", 2)
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page, which must then raise no error, break no policy and ask no other origin for anything."""
+    contexts, faults = [], []
+
+    def visit(url, viewport=DESKTOP, **options):
+        origin = "/".join(url.split("/")[:3]) + "/"
+        contexts.append(browser.new_context(viewport=viewport, locale="en-GB", timezone_id="UTC", **options))
+        page = contexts[-1].new_page()
+        page.on("pageerror", faults.append)
+        page.on("dialog", faults.append)
+        page.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
+        page.on("console", lambda line: line.text.startswith("Failed to load resource") or faults.append(line.text))
+        page.goto(url)
+        return page
+
+    yield visit
+    for context in contexts:
+        context.close()
+    assert not faults
+
+
+@pytest.fixture
+def snap(request, tmp_path):
+    def snap(page, suffix=""):
+        name = request.node.name.removeprefix("test_").translate(str.maketrans("[", "-", "]"))
+        page.screenshot(path=Path(os.environ.get("SCREENSHOTS", tmp_path)) / f"{name}{suffix}.png")
+
+    return snap

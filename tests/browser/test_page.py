@@ -1,0 +1,163 @@
+"""The dashboard, as a person uses it."""
+
+import re
+import subprocess
+import sys
+from contextlib import closing
+from http.client import HTTPConnection
+from json import dumps, loads
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.conftest import DESKTOP, PHONE
+from tests.harness import Reply, calls, profile, words
+from tests.test_dashboard import KEYS, SECRETS, table_taken_away
+
+SMALL = profile(context_window=6000)
+MARKUP = '<img src=x onerror="alert(1)"><script>alert(2)</script><b>bold</b> &amp;'
+
+
+@pytest.fixture(scope="module")
+def demo():
+    """The dashboard's address, once the demo's conversation is over."""
+    command = [sys.executable, "-u", "-m", "transom", "demo", "--keep"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield next(found[0] for line in process.stdout if (found := re.search(r"http://\S+/ui", line)))
+        finally:
+            process.terminate()
+
+
+def marks(page, event):
+    return page.locator(f"#chart .{event}").get_attribute("d").count("M")
+
+
+def fits(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+@pytest.mark.parametrize(("scheme", "is_light"), [("light", True), ("dark", False)], ids=["light", "dark"])
+def test_a_conversation(visit, demo, snap, scheme, is_light):
+    page = visit(demo, color_scheme=scheme)
+    expect(page.locator("#notes")).to_contain_text("Store every timestamp in UTC.")
+    [row] = page.request.get(f"{demo}/api/conversations").json()["conversations"]
+    requests = page.request.get(f"{demo}/api/conversations/{row['id']}").json()["requests"]
+    for event in ("reminder", "fallback", "rollover"):
+        assert marks(page, event) == sum(event in request["events"] for request in requests) > 0
+    expect(page.locator("#handoffs details")).to_have_count(row["windows"] - 1)
+    expect(page.locator("#figures")).to_contain_text(f"Cache share{row['cached'] / row['forwarded']:.0%}")
+    expect(page.locator("#figures")).to_contain_text(f"{1 - row['forwarded'] / row['received']:.0%} of")
+    red = int(re.search(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0])
+    assert (red > 128) == is_light
+    snap(page)
+
+    page.get_by_label("Show the whole history").check()
+    assert marks(page, "received") == 1
+    page.locator("#chart").press("ArrowLeft")
+    expect(page.locator("#readout")).to_contain_text(f"Request {len(requests) - 1} ")
+    page.locator("#chart").hover(position={"x": 10, "y": 100})
+    expect(page.locator("#readout")).to_contain_text("Request 1 ")
+    snap(page, "-whole")
+
+
+def test_a_phone(visit, demo, snap):
+    page = visit(demo, PHONE, has_touch=True)
+    expect(page.locator("#list a")).to_have_count(1)
+    expect(page.locator("#detail")).to_be_hidden()
+    page.locator("#list a").tap()
+    expect(page.locator("#chart .used")).to_be_visible()
+    expect(page.locator("#list")).to_be_hidden()
+    assert fits(page)
+    snap(page)
+    page.get_by_text("All conversations").tap()
+    expect(page.locator("#list")).to_be_visible()
+
+
+def test_it_starts_empty_and_follows_what_happens(visit, launch, start, snap):
+    proxy = launch()
+    page = visit(f"{proxy.url}/ui/")
+    expect(page.locator("#empty")).to_contain_text(f"OPENAI_BASE_URL={proxy.url}/v1")
+    snap(page)
+
+    talk = start(SMALL, proxy=proxy)
+    name = talk.say("Hello.").headers["x-transom-conversation"]
+    expect(page.locator("#about")).to_contain_text(name)
+    expect(page.locator("#empty")).to_be_hidden()
+    snap(page, "-first")
+    talk.model.queue(calls("context_notes", action="write", name="plan", text="First the roof."), Reply("Noted."))
+    talk.say("Take a note.")
+    other = start(SMALL, proxy=proxy).say("Someone else.").headers["x-transom-conversation"]
+    expect(page.locator("#list a")).to_have_count(2)
+    expect(page.locator("#notes")).to_contain_text("First the roof.")
+    expect(page.locator("#readout")).to_contain_text("Request 2 ")
+
+    page.get_by_label("Find by conversation id").fill(other[:8])
+    expect(page.locator("#list a")).to_have_count(1)
+    page.locator("#list a").click()
+    expect(page.locator("#about")).to_contain_text(other)
+    expect(page.locator("#notes details")).to_have_count(0)
+    page.goto(f"{proxy.url}/ui#0123")
+    expect(page.locator("#gone")).to_contain_text("no such conversation")
+
+
+@pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_markup_stays_text(visit, launch, start, snap, viewport):
+    proxy = launch({"budget": {"context_window": 6000}})
+    talk = start(SMALL, proxy=proxy)
+    talk.name = f"{MARKUP}{'x' * 100}"
+    talk.say("Hello.")
+    note = calls("context_notes", action="write", name="&lt;i&gt;", text=f"{MARKUP}{'y' * 300}")
+    talk.model.queue(note, calls("new_context_window", handoff=MARKUP), Reply("Noted."))
+    name = talk.say("Take a note.").headers["x-transom-conversation"]
+    page = visit(f"{proxy.url}/ui#{name}", viewport)
+    for place in ("#title", "#list .model", "#notes pre", "#handoffs pre"):
+        expect(page.locator(place)).to_contain_text(MARKUP)
+    expect(page.locator("#notes summary")).to_have_text("&lt;i&gt;")
+    expect(page.locator("main :is(img, script, b, i)")).to_have_count(0)
+    assert fits(page)
+    snap(page)
+
+
+def test_a_failing_store_and_a_stopped_server(visit, launch, start, snap):
+    proxy = launch()
+    start(SMALL, proxy=proxy).say("Hello.")
+    page = visit(f"{proxy.url}/ui")
+    expect(page.locator("#detail")).to_be_visible()
+    with table_taken_away(proxy):
+        expect(page.get_by_role("alert")).to_contain_text("The store cannot be read (no such table")
+        expect(page.locator("#detail")).to_be_visible()
+        snap(page)
+    expect(page.get_by_role("status")).to_have_text("Live")
+    proxy.kill()
+    expect(page.get_by_role("alert")).to_contain_text("Transom does not answer.")
+    proxy.start()
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_logging_in(visit, launch):
+    proxy = launch(KEYS, env=SECRETS)
+    page = visit(f"{proxy.url}/ui", http_credentials={"username": "anyone", "password": SECRETS["ADMIN_KEY"]})
+    expect(page.get_by_text("No conversations yet")).to_be_visible()
+    page = visit(f"{proxy.url}/ui", http_credentials={"username": "anyone", "password": SECRETS["PLAIN_KEY"]})
+    expect(page.locator("body")).to_contain_text("admin_only")
+
+
+def test_thousands_of_requests(visit, launch, server, snap):
+    proxy, model, messages = launch(), server.model(), []
+    headers = {"authorization": f"Bearer {model.key}", "content-type": "application/json"}
+    with closing(HTTPConnection("127.0.0.1", proxy.port)) as connection:
+        for number in range(2500):
+            messages.append(dumps({"role": "user", "content": words(10 + number % 90, number)}))
+            body = f'{{"model": "{SMALL.name}", "messages": [{",".join(messages)}]}}'
+            connection.request("POST", "/v1/chat/completions", body, headers)
+            response = connection.getresponse()
+            messages.append(dumps(loads(response.read())["choices"][0]["message"]))
+    page = visit(f"{proxy.url}/ui")
+    expect(page.locator("#readout")).to_contain_text("Request 2,500 ")
+    assert marks(page, "rollover") == int(response.headers["x-transom-window"]) - 1 > 20
+    assert page.locator("#chart *").count() < 50
+    snap(page)
+    with page.expect_response(re.compile(r"after=[1-9]")) as later:
+        pass
+    assert later.value.json()["requests"] == []
