@@ -204,7 +204,9 @@ def test_a_room_under_1024_runs_to_the_cap(start, reach, system_for):
 
 def test_with_no_room_requests_go_untouched_and_the_log_says_why(start, proxy, api):
     seen = len(proxy.log)
-    turn = start(TIGHT, api, system=words(7000)).say("Hi")
+    talk = start(TIGHT, api, system=words(7000))
+    turn = talk.say("Hi")
+    talk.retry()  # A request is logged after its reply.
     assert turn.request.body == turn.sent.body
     assert "untouched" in turn.events
     assert api != "chat" or "room" in proxy.log[seen:]

@@ -31,6 +31,7 @@ from transom.store.tables import Entry
 from transom.upstream.backend import Headers
 from transom.upstream.pool import Target
 from transom.upstream.refusals import read_refusal
+from transom.upstream.windows import TABLE
 from transom.wire.joiner import Joiner
 from transom.wire.render import own_tools, render
 from transom.wire.request import Request
@@ -70,6 +71,7 @@ class Exchange:
         situation = Situation(
             history, demand, route.settings, self.target.meter, route.model, self.found.tokens if self.found else None,
             partial(own_tools, request.api), session, caller.agent, self.known.scale, self.known.quirks,
+            window_is_guessed=self.found is None or self.found.source == TABLE,
         )  # fmt: skip
         counted = match.echo.stop if match and match.exact else min(window.start, len(history)) if window else 0
         unseen = history.weight(counted, len(history))

@@ -69,7 +69,11 @@ class Meter:
 
     def additions(self, history: History, window: Window) -> int:
         """All that a window holds besides the client's messages and its base."""
-        return sum(map(self.turn, window.turns)) + (self.opening(history, window.opening) if window.opening else 0)
+        turns = sum(map(self.turn, window.turns))
+        if window.opening is None:
+            return turns
+        pinned = sum(self.message(history, index) for index in history.pinned_before(window.start))
+        return turns + pinned + self.opening(history, window.opening)
 
     def fitting(self, text: str, tokens: int) -> int:
         """How many characters of the text's two ends come to about `tokens` and no more."""

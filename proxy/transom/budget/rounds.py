@@ -1,5 +1,6 @@
 """One round of a plan: the request that goes upstream, and what its answer changes."""
 
+import msgspec
 from msgspec.structs import replace
 
 from transom.budget import fragments
@@ -43,7 +44,8 @@ def observe(plan: Plan, reply: Reply, search: Search) -> None:
         return
     kept = int(plan.reasoning / plan.gauge.scale)
     signed = any(item.signed for item in reply.items)
-    answered = Round(reply.messages, spoken + kept, reply.calls, results, (), bool(reply.text.strip()), signed)
+    messages = tuple(map(msgspec.json.encode, reply.messages))
+    answered = Round(messages, spoken + kept, reply.calls, results, (), bool(reply.text.strip()), signed)
     plan.size, plan.reasoning = plan.size + kept, 0
     if reply.goes_on:
         plan.rounds += 1
@@ -81,8 +83,11 @@ def _max_tokens(plan: Plan) -> int | None:
 
 def _anchor(plan: Plan, usage: Usage, spoken: int) -> None:
     estimate = plan.base + plan.size
+    if plan.situation.window_is_guessed and (window := _truncated_at(plan, usage.prompt)):
+        plan.ceiling, plan.seems_truncated = window, True
+        plan.refresh()
     # A report under this comes from a server that truncates, counts only uncached tokens, or does not count.
-    if usage.prompt * 2 >= estimate:
+    elif usage.prompt * 2 >= estimate:
         completion = max(0, usage.completion - plan.reasoning) if usage.completion else spoken
         scale = Gauge.of(usage.prompt, estimate).scale
         plan.gauge = Gauge(usage.prompt + completion, estimate + spoken, scale)
@@ -93,6 +98,18 @@ def _anchor(plan: Plan, usage: Usage, spoken: int) -> None:
     if plan.just_opened:
         plan.settled = replace(plan.settled, opened_at=max(usage.prompt, plan.gauge.read(estimate) - spoken))
         plan.add()
+
+
+def _truncated_at(plan: Plan, reported: int) -> int | None:
+    """The window of a server that truncates: its count stalls under a power of two, and ours goes on."""
+    before, expected = plan.gauge.used, plan.used
+    window = 1 << (max(reported, before * 9 // 10) - 1).bit_length()
+    stalled = plan.gauge.estimate and window // 2 < reported <= window < expected and reported < expected * 9 // 10
+    if not stalled or window < _TELLING_SIZE or reported - before > (expected - before) // 2 or not plan.last_reply:
+        return None
+    # Servers drop old reasoning by themselves, and bill media in their own ways.
+    newest = map(plan.history.__getitem__, range(plan.last_reply.start, len(plan.history)))
+    return None if plan.reasoning or any(item.reasoning or item.media for item in newest) else window
 
 
 def _run_tools(plan: Plan, reply: Reply, search: Search) -> tuple[str | None, ...]:

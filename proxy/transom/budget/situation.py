@@ -1,6 +1,6 @@
 """All that a plan is told of a request and of its replies, in no API's terms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -47,6 +47,8 @@ class Situation(Struct):
     agent: str = ""
     seed_scale: float = 1.0
     known_quirks: tuple[Quirk, ...] = ()
+    window_is_guessed: bool = False
+    """Neither the settings nor the server named it."""
     rollout_left: int | None = None
     """Set once the rollout is near its limit."""
 
@@ -65,7 +67,8 @@ class Situation(Struct):
 class Reply(Struct, frozen=True):
     """One answer of the upstream, without the hidden calls that are not to be run."""
 
-    messages: tuple[bytes, ...]
+    messages: Sequence[object]
+    """As JSON values, ready to be sent back."""
     items: tuple[Item, ...]
     calls: tuple[Call, ...]
     usage: Usage | None

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from transom.conversation.history import History
-from transom.conversation.items import Call, Role
+from transom.conversation.items import Call
 from transom.conversation.steps import Cut, Quirk, Round, Turn, Window
 
 
@@ -75,8 +75,7 @@ class Layout:
         self._cuts = {cut.index: cut for cut in window.cuts}
         self._next = window.start or history.head
         if window.opening:
-            if (pinned := history.roles.rfind(Role.PINNED, 0, window.start)) >= 0:
-                self.parts.append(Keep(pinned, pinned + 1))
+            self.parts += (Keep(index, index + 1) for index in history.pinned_before(window.start))
             marker = self._marker(history.head, window.start)
             self.parts.append(Say(window.opening.text, media=window.opening.media, marker=marker))
         for turn in window.turns:

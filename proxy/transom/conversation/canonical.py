@@ -1,6 +1,5 @@
 """The form in which messages are compared: blind to all that clients change in passing."""
 
-import json
 import re
 
 import msgspec
@@ -10,12 +9,13 @@ from transom.conversation.items import Item, Role
 
 MESSAGE_OVERHEAD = 4
 _THOUGHT = re.compile(rb"\A<think>.*?</think>", re.DOTALL)
+_packed = msgspec.msgpack.Encoder().encode
 _sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 def digest(*parts: object) -> int:
     """Fits a signed 64-bit column."""
-    return xxh3_64_intdigest(msgspec.msgpack.encode(parts)) >> 1
+    return xxh3_64_intdigest(_packed(parts)) >> 1
 
 
 def extend(chain: int, item_digest: int) -> int:
@@ -31,24 +31,25 @@ def measure(item: Item) -> tuple[int, int]:
     length = len(text)
     if item.role == Role.ASSISTANT:
         # Clients join the parts of a reply in their own ways, and move reasoning into its text or out of it.
-        text = _THOUGHT.sub(b"", text).translate(None, b" \t\r\n")
-    form = msgspec.msgpack.encode(
+        text = (_THOUGHT.sub(b"", text) if text.startswith(b"<") else text).translate(None, b" \t\r\n")
+    form = _packed(
         (
             item.role,
             text,
-            [(call.id, call.name, _arguments(call.arguments)) for call in item.calls],
-            [(result.call_id, result.text.strip()) for result in item.results],
-            [media_digest for media_digest, _ in item.media],
+            [(call.id, call.name, _arguments(call.arguments)) for call in item.calls] if item.calls else (),
+            [(result.call_id, result.text.strip()) for result in item.results] if item.results else (),
+            [media_digest for media_digest, _ in item.media] if item.media else (),
         )
     )
-    return xxh3_64_intdigest(form) or 1, (len(form) - len(text) + length) // 4 + MESSAGE_OVERHEAD + sum(
-        tokens for _, tokens in item.media
-    )
+    weight = (len(form) - len(text) + length) // 4 + MESSAGE_OVERHEAD
+    for _, tokens in item.media:
+        weight += tokens
+    return xxh3_64_intdigest(form) or 1, weight
 
 
 def _arguments(text: str) -> bytes:
     try:
-        return _sorted(json.loads(text or "{}", parse_float=_number))
+        return _sorted(_any_json.decode(text or "{}"))
     except (ValueError, OverflowError, RecursionError):
         return text.strip().encode()
 
@@ -57,3 +58,6 @@ def _number(literal: str) -> float:
     """JavaScript clients write 1.0 back as 1."""
     value = float(literal)
     return int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+
+_any_json = msgspec.json.Decoder(float_hook=_number)

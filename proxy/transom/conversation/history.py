@@ -97,6 +97,9 @@ class History:
             end += 1
         return range(start, end)
 
+    def pinned_before(self, stop: int) -> list[int]:
+        return sorted({self.roles.find(Role.PINNED, 0, stop), self.roles.rfind(Role.PINNED, 0, stop)} - {-1})
+
     def has_calls(self, reply: range) -> bool:
         return self.outline.calling.find(1, reply.start, reply.stop) >= 0
 

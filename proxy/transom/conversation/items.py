@@ -14,7 +14,7 @@ class Role(IntEnum):
     ASIDE = 4
     """Part of a reply that clients may drop or rewrite, such as a reasoning item. Comparisons skip it."""
     PINNED = 5
-    """Opaque provider state, of which the newest outlives a rollover."""
+    """Opaque provider state, of which the first and the newest outlive a rollover."""
 
 
 class Call(Struct, frozen=True, array_like=True):

@@ -15,6 +15,7 @@ from transom.upstream.http import KEY_HEADERS, Http
 from transom.upstream.table import listed_window
 from transom.wire.codec import decode
 
+TABLE = "LiteLLM's model table"
 LESSON_SECONDS = 3600
 _FOUND_SECONDS = 300
 _NOT_FOUND_SECONDS = 30
@@ -92,13 +93,10 @@ class Windows:
         found = await discover(fetch, server.base_url, route.model) if server else None
         lasts = _NOT_FOUND_SECONDS if found is None else 0 if found.provisional else _FOUND_SECONDS
         # A server that fails to answer once has not changed its window.
-        if found is None and known.found and known.found.source != _TABLE:
+        if found is None and known.found and known.found.source != TABLE:
             found = known.found
         if found is None:
             name = route.settings.litellm if isinstance(route.settings.litellm, str) else route.model
             listed = await asyncio.to_thread(listed_window, name)
-            found = Found(listed, _TABLE) if listed else None
+            found = Found(listed, TABLE) if listed else None
         known.found, known.found_until = found, self._clock() + lasts
-
-
-_TABLE = "LiteLLM's model table"

@@ -29,6 +29,7 @@ _NOT_FORWARDED = HOP_BY_HOP | {"host", "expect", "accept-encoding", "cookie", "o
 _SESSION_HEADERS = (
     "x-transom-session",
     "x-session-id",
+    "thread-id",
     "session_id",
     "session-id",
     "x-claude-code-session-id",

@@ -6,6 +6,7 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
@@ -47,6 +48,7 @@ class Observer:
             return Counter(f"transom_{name}", description, labels, registry=self._registry)
 
         self._requests = counter("requests", "Requests under /v1.", "api", "status")
+        self._requests_of = cache(self._requests.labels)
         self._received = counter("tokens_received", "Estimated tokens of the histories that clients sent.")
         self._forwarded = counter("tokens_forwarded", "Prompt tokens of all upstream calls.")
         self._cached = counter("tokens_cached", "Forwarded tokens that the upstream read from its cache.")
@@ -71,7 +73,7 @@ class Observer:
 
     def request(self, api: str, tenant: str, status: int, error: str, began: float, exchange: Exchange | None) -> None:
         seconds = time.perf_counter() - began
-        self._requests.labels(api, status).inc()
+        self._requests_of(api, status).inc()
         line: dict[str, Any] = {"time": round(time.time(), 3), "level": "info", "message": "request", "api": api}
         line |= {"tenant": tenant, "status": status, "ms": round(seconds * 1000, 1)}
         if error:

@@ -50,14 +50,16 @@ class Outgoing:
         if data:
             if not self.started:
                 await self.start(200, streamed=True)
-            await self._write(data, more=True)
+            self._sending, self._last_sent = True, self._loop.time()
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            self._sending = False
 
     async def end(self, status: int, data: bytes, streamed: bool) -> None:
         self.heartbeat = None
         if not self.started:
             await self.start(status, streamed, None if streamed or status in _NO_BODY else len(data))
-        self._ended = True
-        await self._write(data, more=False)
+        self._ended, self._sending, self._last_sent = True, True, self._loop.time()
+        await self._send({"type": "http.response.body", "body": data})
 
     async def start(self, status: int, streamed: bool, length: int | None = None) -> None:
         self.started, self.status = True, status
@@ -70,11 +72,6 @@ class Outgoing:
             headers.append(("content-length", str(length)))
         raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
-
-    async def _write(self, data: bytes, more: bool) -> None:
-        self._sending, self._last_sent = True, self._loop.time()
-        await self._send({"type": "http.response.body", "body": data, "more_body": more})
-        self._sending = False
 
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

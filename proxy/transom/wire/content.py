@@ -89,8 +89,8 @@ def extended_prompt(content: Any, preamble: str, text_type: str = "text") -> Any
 
 
 def marker_in(content: Any) -> Any:
-    for part in reversed(objects(content)):
-        if marker := part.get("cache_control") or marker_in(part.get("content")):
+    for part in reversed(content) if isinstance(content, list) else ():
+        if isinstance(part, dict) and (marker := part.get("cache_control") or marker_in(part.get("content"))):
             return marker
     return None
 

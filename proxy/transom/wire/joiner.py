@@ -40,6 +40,8 @@ class Joiner(ABC):
         self.error: bytes | None = None
         """An error that came inside a 200."""
         self.body = b""
+        self.altered = False
+        """The client gets something other than this round as it came."""
         self._error_events: list[bytes] = []
         self._events = Events()
 
@@ -64,7 +66,8 @@ class Joiner(ABC):
 
     def close(self, last: bool) -> tuple[Reply, bytes]:
         """With `last`, hidden calls are dropped rather than run."""
-        return self._close(last), self._flush()
+        self._last = self._close(last)
+        return self._last, self._flush()
 
     def finish(self, bill: Json | None) -> bytes:
         """`bill` goes into the usage if there was more than one upstream call."""
@@ -90,9 +93,15 @@ class Joiner(ABC):
             error = self.api.error(Problem(502, "upstream_error", text[:2000]))
         return self._failure(error)
 
-    def echoes(self) -> list[list[Item]]:
+    def echoes(self) -> list[Sequence[Item]]:
         """The reply as the client will send it back; several if it may choose."""
-        return [[self._item(message) for message in self.shown]]
+        echoes = self._echoes()
+        if len(echoes) == 1 and not self.altered and self._last.text != NO_TEXT:
+            return [self._last.items]
+        return [list(map(self._item, messages)) for messages in echoes]
+
+    def _echoes(self) -> list[list[Json]]:
+        return [self.shown]
 
     @abstractmethod
     def _failure(self, error: Json) -> bytes: ...
@@ -138,7 +147,7 @@ class Joiner(ABC):
         items = tuple(map(self._item, messages))
         calls = tuple(call for item in items for call in item.calls)
         goes_on = bool(calls) and all(call.name in self.hidden for call in calls)
-        return Reply(tuple(map(encode, messages)), items, calls, usage, goes_on)
+        return Reply(messages, items, calls, usage, goes_on)
 
     def _item(self, message: Json) -> Item:
         try:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Hashable
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -69,10 +69,16 @@ class Request:
         self.continues: str | None = None
         """The `previous_response_id` that Transom has resolved."""
         self.history = history_of(api, parsed, loaded)
+        self._demand: Demand | None = None
 
-    @cached_property
+    @property
     def demand(self) -> Demand:
-        return self.api.demand(self)
+        if self._demand is None:
+            fields, history = self.fields, self.history
+            head = history.outline.fingerprints[: history.head]
+            key = self.api, *fields, *map(xxh3_64_intdigest, fields.values()), *head
+            self._demand = self.remembered(key, lambda: self.api.demand(self), sum(map(len, fields.values())))
+        return self._demand
 
     def value(self, name: str, kind: Any) -> Any:
         return field_value(self.fields, name, kind)

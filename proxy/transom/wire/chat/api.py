@@ -44,6 +44,7 @@ _SHAPES_THE_ANSWER = (
     *_GRAMMARS,
 )
 _REASONING = ("reasoning_content", "reasoning")
+_ANY_REASONING = frozenset({*_REASONING, "thinking_blocks", "reasoning_details", "provider_specific_fields"})
 # Gemini's documented stand-in, for calls whose signature is lost.
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
@@ -64,8 +65,11 @@ class Chat(Api):
             return Item(role, text, media=media)
         if not isinstance(message.get("tool_calls") or [], list):
             raise ValueError("its tool_calls must be an array")
+        calls = tuple(map(call_of, _calls(message)))
+        if _ANY_REASONING.isdisjoint(message):
+            return Item(role, text, calls, (), media)
         reasoning = as_text(message.get("reasoning_content") or message.get("reasoning"))
-        return Item(role, text, tuple(map(call_of, _calls(message))), (), media, reasoning, _is_signed(message))
+        return Item(role, text, calls, (), media, reasoning, _is_signed(message))
 
     def demand(self, request: Request) -> Demand:
         fields, tools = request.fields, request.tools()

@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from transom.budget.situation import Reply
 from transom.conversation.canonical import digest
-from transom.conversation.items import Item
 from transom.conversation.steps import Usage
 from transom.wire import content
 from transom.wire.chat.calls import Assembly, call_of, payload_of
@@ -69,18 +68,26 @@ class ChatJoiner(Joiner):
         self._ending: list[Json] = []
         """The finish and all after it, which the client gets only from the last round."""
         self._decided = 0
-        self._altered = False
+        self._flowing: list[str] | None = None
+        """The text so far, while chunks of plain text can be passed on as they are. Most chunks are such."""
         self._joined = self.spoken
 
     def _failure(self, error: Json) -> bytes:
         return frame(error)
 
-    def echoes(self) -> list[list[Item]]:
-        return [[self._item(message)] for message in self.shown]
+    def _echoes(self) -> list[list[Json]]:
+        return [[message] for message in self.shown]
 
     def _event(self, raw: bytes, event: Json) -> None:
         if event.get("error") or event.get("object") == "error":
             return self._refuse(raw, event)
+        if self._flowing is not None and not event.get("usage"):
+            match event.get("choices"):
+                case [{"index": 0, "delta": {"content": str(text)} as delta} as choice] if len(
+                    delta
+                ) == 1 and not choice.get("finish_reason"):
+                    self._flowing.append(text)
+                    return self._out.append(raw)
         changed = output = False
         if usage := event.get("usage"):
             self._usage = as_object(usage)
@@ -123,6 +130,8 @@ class ChatJoiner(Joiner):
             return None
         if output or not (self.spoken and (changed or finishes)):
             self._emit(frame(event) if changed else raw, output)
+        unchanged = self.spoke_this_round and not (self._joined or self._ending) and 0 in self._choices
+        self._flowing = self._choices[0].texts.get("content") if unchanged else None
         return None
 
     def _add_calls(self, message: _Choice, deltas: list[Json]) -> list[Json]:
@@ -164,44 +173,40 @@ class ChatJoiner(Joiner):
             messages = [{**choice["message"], "role": "assistant"} for choice in ends]
         message, entries = messages[0], objects(messages[0].get("tool_calls"))
         calls = list(map(call_of, entries))
-        unrun = self._unrun(calls, any(end.get("finish_reason") == "length" for end in ends), last)
-        run = [self._replayable(entry, n) for n, entry in enumerate(entries) if n not in unrun]
-        reply = self._reply([_sent_back(message, run)], _usage(self._usage))
-        as_made = [call.arguments for n, call in enumerate(calls) if n not in unrun]
-        reply = replace(reply, calls=tuple(replace(c, arguments=a) for c, a in zip(reply.calls, as_made, strict=False)))
-
         theirs = [entry for entry, call in zip(entries, calls, strict=True) if call.name not in self.hidden]
+        self.altered = len(theirs) < len(entries) or bool(self._earlier)
+        self.shown = [self._join(message, theirs, ends), *messages[1:]] if self.altered else messages
+        self._earlier.append(message)
+        self.spoken |= not self.streaming and bool(self.shown[0].get("content"))
+        if not self.altered:
+            return self._reply([_sent_back(message, entries)], _usage(self._usage))
+        unrun = self._unrun(calls, any(end.get("finish_reason") == "length" for end in ends), last)
+        run = [n for n in range(len(calls)) if n not in unrun]
+        reply = self._reply([_sent_back(message, [self._replayable(entries[n], n) for n in run])], _usage(self._usage))
+        as_made = (replace(call, arguments=calls[n].arguments) for call, n in zip(reply.calls, run, strict=False))
+        return replace(reply, calls=tuple(as_made))
+
+    def _join(self, message: Json, theirs: list[Json], ends: list[Json]) -> Json:
         shown = {name: value for name, value in message.items() if name != "tool_calls"}
-        if theirs:
-            shown["tool_calls"] = [
-                entry | {"index": n} if "index" in entry else entry for n, entry in enumerate(theirs)
-            ]
         for name in _TEXTS:
             if earlier := "".join(text for one in self._earlier if isinstance(text := one.get(name), str)):
-                own = shown.get(name)
-                shown[name] = (
-                    [{"type": "text", "text": earlier}, *own] if isinstance(own, list) else earlier + as_text(own)
-                )
-        self._altered = len(theirs) < len(entries) or bool(self._earlier)
-        if self._altered and not theirs:
-            shown["content"] = shown.get("content") or ""
-            for end in ends:
-                end["finish_reason"] = "stop" if end.get("finish_reason") == "tool_calls" else end.get("finish_reason")
-        self._earlier.append(message)
-        self.shown = [shown, *messages[1:]]
-        self.spoken |= not self.streaming and bool(shown.get("content"))
-        return reply
+                own, as_part = shown.get(name), {"type": "text", "text": earlier}
+                shown[name] = [as_part, *own] if isinstance(own, list) else earlier + as_text(own)
+        if theirs:
+            numbered = [entry | {"index": n} if "index" in entry else entry for n, entry in enumerate(theirs)]
+            return {**shown, "tool_calls": numbered}
+        for end in ends:
+            if end.get("finish_reason") == "tool_calls":
+                end["finish_reason"] = "stop"
+        return {**shown, "content": shown.get("content") or ""}
 
     def _replayable(self, entry: Json, position: int) -> Json:
         """Servers refuse their own call when it comes back with no id, or with arguments that are not an object."""
-        entry, call = {name: value for name, value in entry.items() if name != "index"}, call_of(entry)
+        entry, call = dict(entry), call_of(entry)
         if call.name in self.hidden:
             if not call.id:
-                entry["id"] = (
-                    f"{digest(len(self.request.history), as_count(self._usage.get('prompt_tokens')), position):016x}"[
-                        -9:
-                    ]
-                )
+                number = digest(len(self.request.history), as_count(self._usage.get("prompt_tokens")), position)
+                entry["id"] = f"{number:016x}"[-9:]
             if parse_object(call.arguments) is None:
                 entry["function"] = {**payload_of(entry)[0], "arguments": "{}"}
         return entry
@@ -212,7 +217,7 @@ class ChatJoiner(Joiner):
             billed[-1]["usage"]["transom"] = bill
         if self.streaming:
             return b"".join(map(frame, self._ending)) + b"data: [DONE]\n\n"
-        if not (self._altered or bill):
+        if not (self.altered or bill):
             return self.body
         objects(self._answer["choices"])[0]["message"] = self.shown[0]
         return encode(self._answer)
@@ -250,6 +255,7 @@ def _add_block(blocks: list[Json], block: Json) -> None:
 def _sent_back(message: Json, calls: list[Json]) -> Json:
     kept = {name: value for name, value in message.items() if value is not None and name not in _NOT_SENT_BACK}
     if calls:
+        calls = [{k: v for k, v in call.items() if k != "index"} if "index" in call else call for call in calls]
         return {**kept, "content": message.get("content") or "", "tool_calls": calls}
     return {**kept, "content": message.get("content") or NO_TEXT}
 

@@ -47,7 +47,6 @@ class MessagesJoiner(Joiner):
         self._ending: Json = {}
         """The `message_delta` event, or the whole answer."""
         self._stop: Json = {"type": "message_stop"}
-        self._altered = False
 
     def _failure(self, error: Json) -> bytes:
         return frame({"type": "error", **error}, "error")
@@ -108,12 +107,8 @@ class MessagesJoiner(Joiner):
         reply = self._reply([{"role": "assistant", "content": sent_back}], self._read_usage())
 
         theirs = [block for block in blocks if not self._is_hidden(block)]
-        self._altered = len(theirs) < len(drafts) or bool(self._earlier)
-        if (
-            self._altered
-            and ending.get("stop_reason") == "tool_use"
-            and all(call.name in self.hidden for call in calls)
-        ):
+        self.altered = len(theirs) < len(drafts) or bool(self._earlier)
+        if self.altered and ending.get("stop_reason") == "tool_use" and all(call.name in self.hidden for call in calls):
             ending["stop_reason"] = "end_turn"
         if reply.goes_on and not self.streaming:
             theirs = [block for block in theirs if block.get("type") not in THINKING]
@@ -128,7 +123,7 @@ class MessagesJoiner(Joiner):
         if self.streaming:
             delta = frame(self._ending | usage, "message_delta") if self._ending else b""
             return delta + frame(self._stop, "message_stop")
-        return encode(self._ending | usage | {"content": self._earlier}) if self._altered or bill else self.body
+        return encode(self._ending | usage | {"content": self._earlier}) if self.altered or bill else self.body
 
     def _heartbeat(self) -> None:
         self._emit(frame({"type": "ping"}, "ping"), output=False)

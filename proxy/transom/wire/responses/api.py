@@ -49,6 +49,11 @@ class Responses(Api):
         if call_id or kind == "function_call":
             arguments = next((as_text(message[name]) for name in _ARGUMENTS if message.get(name) is not None), "")
             return Item(Role.ASSISTANT, calls=(Call(call_id, as_text(message.get("name")) or kind, arguments),))
+        if kind == "agent_message":
+            # From another of Codex's agents. An encrypted one cannot be quoted, only kept.
+            text, media = content.read(message.get("content"))
+            whole = as_text(message.get("content"))
+            return Item(Role.PINNED, media=((digest(whole), len(whole) // 4),)) if media else Item(Role.USER, text)
         if kind == "compaction":
             return Item(Role.PINNED, media=((digest(as_text(message.get("encrypted_content"))), 1000),))
         if kind.endswith("_response"):
@@ -133,7 +138,7 @@ class Responses(Api):
             )
         elif old.reasoning != new.reasoning:
             message["content"] = [{"type": "reasoning_text", "text": new.reasoning}]
-        elif "role" in message:
+        elif "role" in message or new.role == Role.USER:
             text_type = "output_text" if new.role == Role.ASSISTANT else self.text_type
             message["content"] = content.replaced(message.get("content"), new.text, bool(new.media), text_type)
 

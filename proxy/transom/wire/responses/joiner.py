@@ -128,6 +128,7 @@ class ResponsesJoiner(Joiner):
             self.spoken |= bool(theirs) and not self.streaming
         else:
             self._break_silence()
+        self.altered = len(theirs) < len(items) or bool(self.shown)
         self.shown += theirs
         if not reply.goes_on:
             self.id = self.id or as_text(response.get("id"))
