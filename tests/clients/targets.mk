@@ -1,0 +1,34 @@
+CLIENTS := $(CURDIR)/.cache/clients
+NODE ?= $(shell node -e 'if (parseInt(process.versions.node) >= 22) console.log(process.execPath)' 2>/dev/null)
+CLIENTS_NODE = $(or $(NODE),$(CLIENTS)/node/bin/node)
+CLIENTS_PATH = PATH="$(dir $(CLIENTS_NODE)):$$PATH"
+NPM_FLAGS := --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error
+
+.PHONY: test-clients lock-clients clients-node
+
+# Several clients call their makers' hosts, so all of it runs in a network namespace that has only loopback.
+test-clients: $(READY) $(CLIENTS)/python/.ready $(CLIENTS)/npm/.ready
+	$(CLIENTS_PATH) unshare $(if $(filter 0,$(shell id -u)),-n,-rn) \
+		sh -c 'PATH="$$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$$@"' - $(BIN)/pytest -q tests/clients $(ARGS)
+
+clients-node:
+	@$(if $(NODE),:,test -x $(CLIENTS_NODE) || micromamba create -qy -p $(CLIENTS)/node -c conda-forge nodejs=22)
+
+$(CLIENTS)/python/.ready: tests/clients/requirements.lock | $(READY)
+	$(BIN)/uv venv -q --clear -p $(BIN)/python $(@D)
+	$(BIN)/uv pip install -q --compile-bytecode -p $(@D) -r $<
+	touch $@
+
+$(CLIENTS)/npm/.ready: tests/clients/package.json tests/clients/package-lock.json | clients-node
+	mkdir -p $(@D) && cp $^ $(@D)
+	cd $(@D) && $(CLIENTS_PATH) npm ci $(NPM_FLAGS)
+	touch $@
+
+# The locks hold versions and digests but no addresses, so they work with any mirror.
+lock-clients: $(READY) clients-node
+	$(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
+		tests/clients/requirements.in -o tests/clients/requirements.lock
+	cd tests/clients && export $(CLIENTS_PATH) && \
+		npm install $(NPM_FLAGS) --package-lock-only --omit-lockfile-registry-resolved && \
+		node -e 'const keep = (key, value) => ["funding", "deprecated"].includes(key) ? undefined : value;'\
+'fs.writeFileSync("package-lock.json", JSON.stringify(require("./package-lock.json"), keep, 2) + "\n")'
