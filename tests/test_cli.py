@@ -54,7 +54,7 @@ def test_show_tells_each_step_and_all_that_was_added(start, proxy):
         assert max(0, int(limit.replace(",", "")) - int(used.replace(",", ""))) == turn.left
         assert set(re.findall(r"(?<!:)\b[a-z-]+", events)) == turn.events
     assert re.findall(r"^Window (\d)", shown, re.M) == ["1", "2", "3"]
-    assert "cut in message #2" in shown
+    assert "\nStep 2: cut in message #2\n" in shown
     assert f"Keep {HARMLESS} in mind." in shown
     assert not re.search("[\x1b\x07\x9b\u202e]", shown)
     assert "No reminder: the window closed before the threshold (rollover: asked)" in shown

@@ -73,7 +73,7 @@ sys.exit(7)
     assert windows > 1
     assert f"12 requests, 1 conversation, {windows} windows" in summary[0]
     assert f"{sum(map(model.size, model.requests)):,} forwarded" in summary[1]
-    conversation = re.search(r"transom show (\w+)", done.stderr)[1]
+    conversation = re.search(r"transom show (\w+) --store \S+store.db", done.stderr)[1]
     assert (tmp_path / "log").read_text().count(conversation) == 12
 
 

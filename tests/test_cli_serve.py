@@ -55,7 +55,9 @@ def test_sigterm_lets_a_stream_finish(launch, server, http, workers):
     model.queue(slowly)
     body, headers = {"model": "m", "messages": HELLO, "stream": True}, {"authorization": f"Bearer {model.key}"}
     with http.stream("POST", f"{proxy.url}/v1/chat/completions", json=body, headers=headers) as response:
-        proxy.process.send_signal(signal.SIGTERM)
+        # To every process, as a signal to the group or a service manager's would go.
+        for process in (*children, proxy.process):
+            process.send_signal(signal.SIGTERM)
         text = response.read().decode()
     assert "".join(re.findall(r'"content": ?"(.*?)"', text)) == "One two three four five six."
     assert text.endswith("data: [DONE]\n\n")

@@ -10,7 +10,7 @@ from transom.cli.terminal import open_console, plain
 
 
 def run(
-    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The command and its arguments.")],
+    command: Annotated[list[str], Argument(metavar="COMMAND", help="The command and its arguments, after `--`.")],
     upstream: Upstream = None,
     config: ConfigFile = None,
     store: Store = None,
@@ -37,10 +37,14 @@ def run(
     from transom.cli.child import open_log, run_beside_proxy
     from transom.cli.summary import summarise
 
+    store_flags = ["--config", str(config)] if config else []
+    if store:
+        # A database's URL may hold a password.
+        store_flags = ["--store", "URL" if "://" in store else store]
     with open_log(log) as file:
         start = file.tell()
         status = run_beside_proxy(settings, command, dict(os.environ), file)
         file.seek(start)
-        for line in summarise(file):
+        for line in summarise(file, store_flags):
             open_console(stderr=True).print(f"transom: {plain(line)}", style="dim", soft_wrap=True)
     raise Exit(status)

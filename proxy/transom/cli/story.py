@@ -58,7 +58,7 @@ def tell(console: Console, conversation: Conversation, steps: list[Step]) -> Non
             fresh = [addition for addition in _in_window(step.window) if addition not in standing]
             standing.update(fresh)
             for label, text in (*fresh, *_in_turn(step.turn)):
-                console.print(plain(f"\nStep {numbers[step.id]}: {label}"), style="cyan")
+                console.print(f"\nStep {numbers[step.id]}: {plain(label)}", style="cyan")
                 for line in plain(text, lines=True).splitlines():
                     console.print(Text.assemble(("  | ", "dim"), line), soft_wrap=True)
 

@@ -1,6 +1,7 @@
 """What `transom run` says at the end, read from the proxy's log."""
 
 import json
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from transom.cli.terminal import counted
 _MOST_LISTED = 3
 
 
-def summarise(log: Iterable[str]) -> Iterator[str]:
+def summarise(log: Iterable[str], store_flags: list[str]) -> Iterator[str]:
     # Libraries may write to the log too.
     records: list[dict[str, Any]] = [json.loads(line) for line in log if line.startswith('{"time":')]
     requests = [record for record in records if record["message"] == "request"]
@@ -28,7 +29,7 @@ def summarise(log: Iterable[str]) -> Iterator[str]:
         forwarded = sum(record["forwarded"] or record["used"] for record in answered)
         yield f"Tokens: {received:,} received, {forwarded:,} forwarded, {cached:,} of those cached."
         longest = Counter(record["conversation"] for record in answered).most_common(1)[0][0]
-        yield f"For the details: transom show {longest}"
+        yield f"For the details: {shlex.join(['transom', 'show', longest, *store_flags])}"
     if unknown := next((record["model"] for record in answered if record["limit"] is None), None):
         yield f"No limit was known for {unknown}, so nothing could roll over. `transom doctor` says why."
     faults = Counter(
