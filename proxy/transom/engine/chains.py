@@ -1,6 +1,7 @@
 """Chains of responses by `previous_response_id`, whose items the client does not send again."""
 
 from transom.conversation.canonical import digest
+from transom.conversation.items import Role
 from transom.conversation.proofs import Match
 from transom.lru import Lru
 from transom.store.keeper import Keeper
@@ -30,7 +31,9 @@ class Chains:
                 return None
             self._items.put(name, known := (step, tuple(pieces)), sum(map(len, pieces)))
         step, earlier = known
-        items = b",".join(filter(None, [*earlier, request.span(0, len(request.history))]))
+        if not await self._keeper.hold(step):
+            return None
+        items = _joined(*earlier, request.span(0, len(request.history)))
         others = {key: raw for key, raw in request.fields.items() if key not in ("input", "previous_response_id")}
         return step, join_fields({"input": b"[%b]" % items, **others})
 
@@ -41,14 +44,15 @@ class Chains:
         history, parent, start = request.history, 0, 0
         if match and match.exact and await self._continues(request, match):
             parent, start = match.step.id, match.echo.stop
-        items = b",".join(filter(None, [request.span(start, len(history)), encode(output)[1:-1]]))
+        added = encode(output)[1:-1]
+        items = _joined(request.span(start, len(history)), added)
         name = _name(tenant, response)
         self._linked.put(step, True)
         earlier = self._items.pop(_name(tenant, request.continues)) if request.continues else None
         if earlier and earlier[0] == parent:
             self._items.put(name, (step, (*earlier[1], items)), sum(map(len, earlier[1])) + len(items))
-        elif self._keeper.failure:
-            whole = b",".join(filter(None, [request.span(0, len(history)), encode(output)[1:-1]]))
+        elif not parent or self._keeper.failure:
+            whole = _joined(request.span(0, len(history)), added) if parent else items
             self._items.put(name, (step, (whole,)), len(whole))
         return Link(name, parent, items)
 
@@ -56,9 +60,16 @@ class Chains:
         step, history = match.step, request.history
         if history.digest_of(range(history.head)) != step.lineage.head:
             return False
+        # An aside after the reply may be the client's, and then the stored response lacks it.
+        if history.roles[match.echo.stop - 1] == Role.ASIDE:
+            return False
         return bool(
             self._linked.get(step.id) or await self._keeper.attempt(lambda: self._keeper.tables.has_response(step.id))
         )
+
+
+def _joined(*pieces: bytes | memoryview) -> bytes:
+    return b",".join(filter(None, pieces))
 
 
 def _name(tenant: str, response: str) -> str:

@@ -1,5 +1,6 @@
 """The spending limit that an agent shares with its sub-agents."""
 
+import asyncio
 import time
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from transom.engine.caller import Caller
 from transom.errors import Problem
 from transom.lru import Lru
 from transom.store.keeper import Keeper
+
+_REMEMBERED = 10_000
 
 
 @dataclass(slots=True)
@@ -37,28 +40,46 @@ class Rollouts:
     def __init__(self, settings: schema.Rollout, keeper: Keeper) -> None:
         self._settings = settings
         self._keeper = keeper
-        self._last_known: Lru[tuple[str, str], tuple[str, int]] = Lru(10_000)
+        self._roots: Lru[tuple[str, str], str] = Lru(_REMEMBERED)
+        self._spent: Lru[tuple[str, str], int] = Lru(_REMEMBERED)
+        """By root. With `_roots`, it stands in for a store that fails."""
+        self._owed: Lru[tuple[str, str], int] = Lru(_REMEMBERED)
+        """What the store missed. It goes in with the rollout's next spending."""
 
     async def account(self, caller: Caller, conversation: str) -> Account | None:
-        limit = self._settings.limit_tokens
+        limit, tenant = self._settings.limit_tokens, caller.tenant
         if limit is None:
             return None
         member = _name(caller.session or conversation)
         through = self._settings.id or caller.rollout or caller.parent_session
-        key = caller.tenant, _name(through) if through else member
-        remembered = self._last_known.get(key) or (key[1], 0)
-        root, spent = await self._keeper.attempt(lambda: self._keeper.tables.rollout(*key)) or remembered
-        spent = (
-            max(spent, (self._last_known.get((caller.tenant, root)) or (root, 0))[1]) if self._keeper.failure else spent
-        )
-        return Account(caller.tenant, root, member, limit, spent)
+        name = _name(through) if through else member
+        if stored := await self._keeper.attempt(lambda: self._keeper.tables.rollout(tenant, name)):
+            root, spent = stored
+            spent += self._owed.get((tenant, root)) or 0
+            self._roots.put((tenant, name), root)
+            self._spent.put((tenant, root), spent)
+        else:
+            root = self._roots.get((tenant, name)) or name
+            spent = self._spent.get((tenant, root)) or 0
+        return Account(tenant, root, member, limit, spent)
 
     async def spend(self, account: Account, tokens: int) -> None:
-        account.spent += tokens
-        tenant, root, member = account.tenant, account.root, account.member
-        for name in (root, member):
-            self._last_known.put((tenant, name), (root, account.spent))
-        await self._keeper.attempt(lambda: self._keeper.tables.spend(tenant, root, member, tokens, int(time.time())))
+        key = account.tenant, account.root
+        account.spent = max(account.spent, self._spent.get(key) or 0) + tokens
+        self._spent.put(key, account.spent)
+        self._roots.put((account.tenant, account.member), account.root)
+        # The tokens are spent even if the client leaves now.
+        await asyncio.shield(self._write(account, tokens + (self._owed.pop(key) or 0)))
+
+    async def _write(self, account: Account, tokens: int) -> None:
+        key = account.tenant, account.root
+
+        async def write() -> bool:
+            await self._keeper.tables.spend(*key, account.member, tokens, int(time.time()))
+            return True
+
+        if not await self._keeper.attempt(write):
+            self._owed.put(key, tokens + (self._owed.get(key) or 0))
 
 
 def _name(text: str) -> str:

@@ -30,6 +30,9 @@ class Database(Protocol):
     async def write(self, statements: Sequence[Statement]) -> None:
         """In one transaction."""
 
+    async def scrub(self) -> None:
+        """Overwrites the copies of deleted rows, where the database leaves that to its user."""
+
     async def close(self) -> None: ...
 
 

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import random
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from transom.conversation.steps import Step, Window, fold
 from transom.lru import Lru
 from transom.store.database import StoreFailure
-from transom.store.tables import Entry, Tables
+from transom.store.tables import STEPS_PER_KEY, Entry, Tables
 
 T = TypeVar("T")
 log = logging.getLogger("transom")
@@ -18,9 +19,8 @@ log = logging.getLogger("transom")
 _WRITE_DELAY = 0.05
 _CHECK_SECONDS = 1
 _EXPIRY_SECONDS = 600
-_MOST_UNWRITTEN = 20_000
 _STEP_BYTES = 1200
-_STEPS_PER_KEY = 16
+_ID_NOISE_BITS = 11
 
 
 class Keeper:
@@ -36,7 +36,9 @@ class Keeper:
         self._retention = retention_days * 86400
         self._by_key: Lru[int, tuple[Step, ...]] = Lru(cache_bytes // 2)
         self._windows: Lru[int, Window] = Lru(cache_bytes // 2)
-        self._unwritten: list[Entry] = []
+        self._unwritten: deque[tuple[Entry, int]] = deque()
+        """With their sizes. They stay here until they are committed."""
+        self._unwritten_bytes, self._most_unwritten = 0, cache_bytes
         self._waiting: list[asyncio.Future[None]] = []
         self._wake = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -54,8 +56,9 @@ class Keeper:
         await self.tables.database.close()
 
     def new_id(self) -> int:
-        """Microseconds, and 11 random bits to tell replicas apart."""
-        self._last_id = max(self._last_id + 1, time.time_ns() // 1000 << 11 | random.getrandbits(11))
+        """Microseconds, and random bits to tell replicas apart."""
+        now = time.time_ns() // 1000 << _ID_NOISE_BITS | random.getrandbits(_ID_NOISE_BITS)
+        self._last_id = max(self._last_id + 1, now)
         return self._last_id
 
     def remembered(self, keys: Sequence[int]) -> dict[int, list[Step]]:
@@ -69,7 +72,17 @@ class Keeper:
                 found[key].append(step)
         return found
 
+    async def hold(self, step: int) -> bool:
+        """Keeps an old step's conversation from expiring under the request that continues it. False if it has."""
+        now = time.time()
+        if now - (step >> _ID_NOISE_BITS) / 1e6 < self._retention / 2:
+            return True
+        await self._written()
+        return await self.attempt(lambda: self.tables.renew(step, int(now))) is not False
+
     async def window_after(self, step: Step) -> Window | None:
+        if not await self.hold(step.id):
+            return None
         holder = step.id if step.holds_something else step.link
         window = self._windows.get(holder)
         if window is None:
@@ -88,15 +101,18 @@ class Keeper:
         step = entry.step
         size = _STEP_BYTES + (_size(window) if step.holds_something else 0)
         for key in entry.keys:
-            self._by_key.put(key, (step, *(self._by_key.get(key) or ())[: _STEPS_PER_KEY - 1]), size)
+            steps = (step, *(self._by_key.get(key) or ())[: STEPS_PER_KEY - 1])
+            self._by_key.put(key, steps, size * len(steps))
         if step.holds_something:
             self._windows.put(step.id, window, size)
-        self._unwritten.append(entry)
-        if self.failure:
-            del self._unwritten[:-_MOST_UNWRITTEN]
-        elif self.shared or step.holds_something or step.rollover_asked or entry.link:
+        size += len(entry.link.items) if entry.link else 0
+        if self.failure and self._unwritten_bytes + size > self._most_unwritten:
+            return
+        self._unwritten.append((entry, size))
+        self._unwritten_bytes += size
+        if self.shared or step.holds_something or step.rollover_asked or entry.link:
             await self._written()
-        elif self._timer is None:
+        elif self._timer is None and not self.failure:
             self._timer = asyncio.get_running_loop().call_later(_WRITE_DELAY, self._wake.set)
 
     async def attempt(self, work: Callable[[], Awaitable[T]]) -> T | None:
@@ -120,15 +136,24 @@ class Keeper:
             self._wake.clear()
             if self._timer:
                 self._timer.cancel()
-            batch, waiting, self._unwritten, self._waiting, self._timer = self._unwritten, self._waiting, [], [], None
+            batch, waiting, self._waiting, self._timer = (
+                [entry for entry, _ in self._unwritten],
+                self._waiting,
+                [],
+                None,
+            )
             try:
                 if batch:
                     await self.tables.add(batch)
                     self._recovered()
             except StoreFailure as error:
-                self._unwritten[:0] = batch
-                waiting, self._waiting = waiting + self._waiting, []
+                batch, waiting, self._waiting = [], waiting + self._waiting, []
                 self._failed(error)
+            except Exception as error:
+                # Requests wait for this task, so it must outlive a step that cannot be written.
+                log.exception("Steps could not be written, and are kept in memory only.")
+                self._failed(StoreFailure(type(error).__name__))
+            self._unwritten_bytes -= sum(self._unwritten.popleft()[1] for _ in batch)
             for waiter in waiting:
                 if not waiter.done():
                     waiter.set_result(None)
@@ -137,11 +162,9 @@ class Keeper:
         deletion, next_expiry = None, 0.0
         while True:
             try:
-                if time.monotonic() >= next_expiry and not self.failure:
-                    next_expiry = time.monotonic() + min(_EXPIRY_SECONDS, self._retention)
-                    await self.tables.expire(int(time.time() - self._retention))
                 before, deletion = deletion, await self.tables.last_deletion()
                 if before not in (None, deletion):
+                    await self._written()
                     self._by_key.clear()
                     self._windows.clear()
                     self.on_deletion()
@@ -151,6 +174,9 @@ class Keeper:
                     # A store that can be read may still be full or locked.
                     await self.tables.database.write([("UPDATE meta SET value = value WHERE name = $1", [("salt",)])])
                     self._recovered()
+                if time.monotonic() >= next_expiry and not self.failure:
+                    next_expiry = time.monotonic() + min(_EXPIRY_SECONDS, self._retention / 4)
+                    await self.tables.expire(int(time.time() - self._retention))
             except StoreFailure as error:
                 self._failed(error)
             await asyncio.sleep(_CHECK_SECONDS)

@@ -1,9 +1,10 @@
 """PostgreSQL as the store's database, for replicas."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import asyncpg
 
@@ -11,8 +12,10 @@ from transom.store.database import META, VERSION, Row, Statement, StoreFailure, 
 
 T = TypeVar("T")
 
-_DIALECT = {"ROW_ID": "BIGINT", "BYTES": "BYTEA", "KEY_ONLY": ""}
+DIALECT = {"ROW_ID": "BIGINT", "BYTES": "BYTEA", "KEY_ONLY": ""}
 _MIGRATION_LOCK = 0x7472616E736F6D
+# It does not match where a password with unescaped characters could be taken for the address.
+_ADDRESS = re.compile(r"\w+://(?:[^/?#]*@)?([^?#@]*)(?:\?[^@]*)?")
 _PASSING = (
     OSError,
     asyncpg.PostgresConnectionError,
@@ -27,20 +30,17 @@ class Postgres:
     shared = True
 
     def __init__(self, url: str, timeout: float) -> None:
-        parts = urlsplit(url)
-        self.name = f"postgresql://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        address = _ADDRESS.fullmatch(url)
+        self.name = f"postgresql://{address[1] if address else '…'}"
         self._url = url
         self._timeout = timeout
         self._pool: asyncpg.Pool[asyncpg.Record] | None = None
 
     async def open(self) -> None:
         async def migrate(connection: Any) -> None:
-            async with connection.transaction():
-                await connection.execute("SELECT pg_advisory_xact_lock($1)", _MIGRATION_LOCK)
-                await connection.execute(META)
-                version = int(await connection.fetchval(VERSION) or 0)
-                for statement in pending_migrations(self.name, version, _DIALECT.__getitem__):
-                    await connection.execute(statement)
+            await connection.execute(f"BEGIN; SELECT pg_advisory_xact_lock({_MIGRATION_LOCK}); {META}")
+            version = int(await connection.fetchval(VERSION) or 0)
+            await connection.execute(";".join([*pending_migrations(self.name, version, DIALECT.__getitem__), "COMMIT"]))
 
         self._pool = await asyncpg.create_pool(self._url, min_size=0, max_size=8, reset=_nothing_to_reset)
         await self._run(migrate)
@@ -51,12 +51,16 @@ class Postgres:
 
     async def write(self, statements: Sequence[Statement]) -> None:
         async def transact(connection: Any) -> None:
-            async with connection.transaction():
-                for sql, rows in statements:
-                    if rows:
-                        await connection.executemany(sql, rows)
+            await connection.execute("BEGIN")
+            for sql, rows in statements:
+                if rows:
+                    await connection.executemany(sql, rows)
+            await connection.execute("COMMIT")
 
         await self._run(transact)
+
+    async def scrub(self) -> None:
+        """That is for the server's own vacuum."""
 
     async def close(self) -> None:
         if self._pool:
@@ -71,7 +75,7 @@ class Postgres:
                 while True:
                     try:
                         async with self._pool.acquire() as connection:
-                            return await work(connection)
+                            return await _or_hang_up(connection, work)
                     except ValueError:
                         raise StoreFailure("its URL, or a value for it, is not valid") from None
                     except _PASSING as error:
@@ -81,6 +85,17 @@ class Postgres:
             raise StoreFailure(failure) from None
         except asyncpg.PostgresError as error:
             raise StoreFailure(str(error).partition("\n")[0]) from None
+
+
+async def _or_hang_up(connection: Any, work: Callable[[Any], Awaitable[T]]) -> T:
+    """Hanging up rolls back. Asking to would wait, past any timeout, for a server that has stopped answering."""
+    try:
+        return await work(connection)
+    except BaseException:
+        # The pool has taken back a connection that the server closed.
+        with suppress(asyncpg.InterfaceError):
+            connection.terminate()
+        raise
 
 
 async def _nothing_to_reset(_connection: Any) -> None:

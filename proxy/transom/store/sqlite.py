@@ -2,7 +2,8 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import aiosqlite
 
 from transom.store.database import META, VERSION, Row, Statement, StoreFailure, pending_migrations
 
-_DIALECT = {"ROW_ID": "INTEGER", "BYTES": "BLOB", "KEY_ONLY": "WITHOUT ROWID"}
+DIALECT = {"ROW_ID": "INTEGER", "BYTES": "BLOB", "KEY_ONLY": "WITHOUT ROWID"}
 # In WAL mode a NORMAL commit outlives the process. A power cut may lose the newest ones, but never corrupts the file.
 _PRAGMAS = ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON")
 
@@ -46,24 +47,39 @@ class Sqlite:
             raise StoreFailure(str(error)) from None
 
     async def write(self, statements: Sequence[Statement]) -> None:
-        connection = self._connections[0]
-        async with self._writing:
+        async with self._writer() as connection:
             try:
-                try:
-                    await connection.execute("BEGIN IMMEDIATE")
-                    for sql, rows in statements:
-                        if rows:
-                            await connection.executemany(sql.replace("$", "?"), rows)
-                    await connection.commit()
-                except BaseException:
-                    await connection.rollback()
-                    raise
-            except sqlite3.Error as error:
-                raise StoreFailure(str(error)) from None
+                await connection.execute("BEGIN IMMEDIATE")
+                for sql, rows in statements:
+                    if rows:
+                        await connection.executemany(sql.replace("$", "?"), rows)
+                await connection.commit()
+            except BaseException:
+                await connection.rollback()
+                raise
+
+    async def scrub(self) -> None:
+        async with self._writer() as connection:
+            await connection.execute_fetchall("PRAGMA wal_checkpoint(TRUNCATE)")
 
     async def close(self) -> None:
         while self._connections:
             await self._connections.pop().close()
+
+    @asynccontextmanager
+    async def _writer(self) -> AsyncIterator[aiosqlite.Connection]:
+        """Those who queue behind a locked file give up together, rather than a timeout after one another."""
+        try:
+            async with asyncio.timeout(self._timeout):
+                await self._writing.acquire()
+        except TimeoutError:
+            raise StoreFailure("database is locked") from None
+        try:
+            yield self._connections[0]
+        except sqlite3.Error as error:
+            raise StoreFailure(str(error)) from None
+        finally:
+            self._writing.release()
 
     async def _migrate(self, connection: aiosqlite.Connection) -> None:
         for pragma in _PRAGMAS:
@@ -71,6 +87,6 @@ class Sqlite:
         await connection.execute("BEGIN IMMEDIATE")
         await connection.execute(META)
         version = next((int(row[0]) for row in await connection.execute_fetchall(VERSION)), 0)
-        for statement in pending_migrations(self.name, version, _DIALECT.__getitem__):
+        for statement in pending_migrations(self.name, version, DIALECT.__getitem__):
             await connection.execute(statement)
         await connection.commit()

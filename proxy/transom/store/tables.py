@@ -1,5 +1,6 @@
 """Every query of the store, once for both databases."""
 
+import logging
 import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +13,10 @@ from transom.errors import SetupError
 from transom.store.database import Database, Statement, StoreFailure
 from transom.store.sqlite import Sqlite
 
+log = logging.getLogger("transom")
+
 _steps = msgspec.msgpack.Decoder(Step)
+STEPS_PER_KEY = 16
 _MOST_CANDIDATES = 2000
 _EXPIRED_AT_ONCE = 100
 
@@ -57,6 +61,12 @@ ON CONFLICT (id) DO UPDATE SET model = excluded.model, seen = excluded.seen, win
     used = excluded.used, token_limit = excluded.token_limit, requests = conversations.requests + excluded.requests,
     received = conversations.received + excluded.received, forwarded = conversations.forwarded + excluded.forwarded,
     cached = conversations.cached + excluded.cached"""
+# The newest steps of each key, so that one that many share ("hi" and "Hello!") does not crowd out the others.
+_FIND = f"""
+WITH wanted (k) AS (VALUES {{}})
+SELECT k, data FROM wanted CROSS JOIN proofs CROSS JOIN steps WHERE digest = k AND id = step AND step > coalesce(
+    (SELECT step FROM proofs WHERE digest = k ORDER BY step DESC LIMIT 1 OFFSET {STEPS_PER_KEY}), 0
+) ORDER BY step DESC LIMIT {_MOST_CANDIDATES}"""
 _ANCESTORS = """
 WITH RECURSIVE line (id, up, data) AS (
     SELECT {id}, {up}, {data} FROM {table} WHERE {id} = $1
@@ -64,7 +74,9 @@ WITH RECURSIVE line (id, up, data) AS (
 ) SELECT id, up, data FROM line"""
 _SPEND = """
 INSERT INTO rollouts VALUES ($1, $2, $3, $4, $5)
-ON CONFLICT (tenant, id) DO UPDATE SET tokens = rollouts.tokens + excluded.tokens, seen = excluded.seen"""
+ON CONFLICT (tenant, id) DO UPDATE
+SET root = excluded.root, tokens = rollouts.tokens + excluded.tokens, seen = excluded.seen"""
+_RENEW = "UPDATE conversations SET seen = $2 WHERE id = (SELECT conversation FROM steps WHERE id = $1)"
 _ANNOUNCE_DELETION = "UPDATE meta SET value = $1 WHERE name = 'deletion'"
 
 
@@ -122,14 +134,20 @@ class Tables:
         )
 
     async def find(self, keys: Sequence[int]) -> list[tuple[int, Step]]:
-        marks = ", ".join(f"${n + 1}" for n in range(len(keys)))
-        sql = f"SELECT digest, data FROM proofs JOIN steps ON id = step WHERE digest IN ({marks}) ORDER BY step DESC"
-        rows = await self.database.fetch(f"{sql} LIMIT {min(_MOST_CANDIDATES, 32 * len(keys))}", *keys)
-        return [(key, _step(data)) for key, data in rows]
+        marks = ", ".join(f"(CAST(${n + 1} AS BIGINT))" for n in range(len(keys)))
+        rows = await self.database.fetch(_FIND.format(marks), *keys)
+        return [(key, step) for key, data in rows if (step := _step(data))]
 
     async def line(self, step: int) -> list[Step]:
-        """A step and its links, oldest first."""
-        return list(map(_step, await self._ancestors(step, table="steps", id="id", up="link", data="data")))
+        """A step and its links, oldest first; empty if one of them is gone or damaged."""
+        stored = await self._ancestors(step, table="steps", id="id", up="link", data="data")
+        line = list(filter(None, map(_step, stored)))
+        return line if len(line) == len(stored) else []
+
+    async def renew(self, step: int, time: int) -> bool:
+        """Puts off the expiry of a step's conversation. False if it is gone."""
+        await self.database.write([(_RENEW, [(step, time)])])
+        return bool(await self.database.fetch("SELECT 1 FROM steps WHERE id = $1", step))
 
     async def response(self, name: str) -> int | None:
         return (await self.database.fetch("SELECT max(step) FROM responses WHERE name = $1", name))[0][0]  # type: ignore[no-any-return]
@@ -157,13 +175,13 @@ class Tables:
 
     async def steps(self, conversation: str, after: int = 0) -> list[Step]:
         sql = "SELECT data FROM steps WHERE conversation = $1 AND id > $2 ORDER BY id"
-        return [_step(row[0]) for row in await self.database.fetch(sql, conversation, after)]
+        return [step for row in await self.database.fetch(sql, conversation, after) if (step := _step(row[0]))]
 
     async def forget_conversation(self, conversation: str) -> int:
-        return await self._delete("id = $1", conversation, [])
+        return await self._forget("id = $1", conversation, [])
 
     async def forget_tenant(self, tenant: str) -> int:
-        return await self._delete("tenant = $1", tenant, [("DELETE FROM rollouts WHERE tenant = $1", [(tenant,)])])
+        return await self._forget("tenant = $1", tenant, [("DELETE FROM rollouts WHERE tenant = $1", [(tenant,)])])
 
     async def expire(self, before: int) -> int:
         """A few at a time, so that requests can write in between. A conversation goes whole or not at all."""
@@ -171,18 +189,24 @@ class Tables:
         total = 0
         while deleted := await self._delete(idle, before, []):
             total += deleted
+        if total:
+            await self.database.scrub()
         await self.database.write([("DELETE FROM rollouts WHERE seen < $1", [(before,)])])
         return total
 
     async def last_deletion(self) -> str:
-        """Changes whenever conversations are deleted, so that running servers drop them from memory too."""
+        """Changes whenever conversations are forgotten, so that running servers drop them from memory too."""
         return str((await self.database.fetch("SELECT value FROM meta WHERE name = 'deletion'"))[0][0])
+
+    async def _forget(self, where: str, value: str, also: list[Statement]) -> int:
+        number = await self._delete(where, value, [*also, (_ANNOUNCE_DELETION, [(secrets.token_hex(8),)])])
+        await self.database.scrub()
+        return number
 
     async def _delete(self, where: str, value: object, also: list[Statement]) -> int:
         number: int = (await self.database.fetch(f"SELECT count(*) FROM conversations WHERE {where}", value))[0][0]
         if number or also:
-            announce = _ANNOUNCE_DELETION, [(secrets.token_hex(8),)]
-            await self.database.write([(f"DELETE FROM conversations WHERE {where}", [(value,)]), *also, announce])
+            await self.database.write([(f"DELETE FROM conversations WHERE {where}", [(value,)]), *also])
         return number
 
     async def _ancestors(self, start: int, **names: str) -> list[bytes]:
@@ -197,8 +221,10 @@ class Tables:
         return line[::-1]
 
 
-def _step(data: bytes) -> Step:
+def _step(data: bytes) -> Step | None:
+    """One damaged step costs its own conversation, and no other."""
     try:
         return _steps.decode(data)
-    except ValueError as error:
-        raise StoreFailure(f"a step is damaged ({error})") from None
+    except (ValueError, TypeError):
+        log.error("A step in the store is damaged, and is left out.")
+        return None
