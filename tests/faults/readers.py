@@ -1,0 +1,192 @@
+"""What is fuzzed: each reader, inside a whole exchange. Anything but a result or a Problem raises.
+
+An input is two bytes of choices and then text, in which NUL separates parts and `@` stands for 4 kB of prose.
+"""
+
+import asyncio
+import json
+from functools import cache
+
+from tests.harness import Model, Reply, read, sse, words
+from transom.config.schema import Config
+from transom.config.sources import Settings
+from transom.engine.caller import Caller
+from transom.engine.services import Services
+from transom.errors import Problem
+from transom.exchange import Exchange
+from transom.store.tables import Tables
+from transom.upstream.pool import Pool
+from transom.wire.apis import CHAT, MESSAGES, RESPONSES
+from transom.wire.codec import encode
+from transom.wire.reader import Reader
+
+APIS = (CHAT, RESPONSES, MESSAGES)
+STATUSES = (400, 400, 404, 413, 422, 429, 500, 200)
+PROSE = words(900).encode()
+
+
+def request(data):
+    """A body, then what follows its history in the next body, which is read with and without the prefix cache."""
+    api, choice, (body, *endings) = _unpack(data)
+    reader = Reader(2**24)
+    first = _read(reader, api, body)
+    if first and len(first.history) and endings:
+        body = first.parsed.body[: first.parsed.ends[-1]] + endings[0]
+    again = _read(reader, api, body)
+    assert _facts(again) == _facts(_read(Reader(2**24), api, body)), "the prefix cache changed what was read"
+    refusals = [(400, b"The reasoning_content in the thinking mode must be passed back to the API.")] * (
+        choice >> 2 & 1
+    )
+    refusals += [(400, b"context_length_exceeded")] * (choice >> 3 & 1)
+    _serve([one for one in (first, again) if one and len(one.history)], choice, refusals)
+
+
+def stream(data):
+    """The upstream's answers to the rounds of one request. A stream reads the same wherever it is cut."""
+    api, choice, answers = _unpack(data)
+    ends = [
+        _serve([_chat(api, not choice & 8)], choice, [(200, answer) for answer in answers], step)
+        for step in (2**30, 5 + choice // 16 * 7)
+    ]
+    assert ends[0] == ends[1], "the cuts mattered"
+
+
+def error(data):
+    api, choice, bodies = _unpack(data)
+    _serve([_chat(api, bool(choice & 8))], choice, [(STATUSES[choice >> 5], body) for body in bodies])
+
+
+READERS = {"request": request, "stream": stream, "error": error}
+
+
+def _unpack(data):
+    api, choice = data[:2].ljust(2, b"\0")
+    return APIS[api % 3], choice, data[2:].replace(b"@", PROSE, 6).split(b"\0")[:4]
+
+
+def _read(reader, api, body):
+    try:
+        return reader.read(api, body, reader.known_start(api, body))
+    except Problem:
+        return None
+
+
+def _facts(request):
+    if request is None:
+        return None
+    outline = request.history.outline
+    messages = [request.message(index) for index in range(len(request.history))]
+    # Half of a surrogate pair may or may not have been mended, which keeps its length.
+    fields = [(name, len(raw) if b"\\u" in raw else raw) for name, raw in request.fields.items()]
+    return fields, messages, outline.roles, outline.chain, outline.weights
+
+
+@cache
+def _chat(api, streamed):
+    history = [{"role": role, "content": words(300)} for role in ("user", "assistant", "user")]
+    body = {"model": "m", "stream": streamed, "max_tokens": 200, api.history_field: history}
+    return Reader(2**20).read(api, json.dumps(body).encode())
+
+
+@cache
+def _setting(choice):
+    budget = {"carrier": "developer" if choice & 1 else "inline", "context_window": 3000 if choice & 2 else 100_000}
+    config = Config.model_validate({"budget": budget})
+    return config, Pool(Settings(config, None, {}), {}).target("m")
+
+
+@cache
+def _loop():
+    return asyncio.new_event_loop()
+
+
+def _serve(requests, choice, answers, step=2**30):
+    """How the last request ended for the client."""
+    config, target = _setting(choice & 3)
+
+    async def serve(request, services):
+        client, upstream = _Client(), _Upstream(request, list(answers), step)
+        exchange = Exchange(services, target._replace(backend=upstream, server=None), request, Caller("t", []))
+        try:
+            await exchange.prepare()
+            if choice & 4 and request.demand.stream:
+                await client.send(exchange.joiner.heartbeat())
+            await exchange.run(client)
+        except Problem as problem:
+            if client.started:
+                exchange.joiner.failure(encode(request.api.error(problem)))
+            return problem.code
+        return client.size
+
+    async def serve_all():
+        services = Services(config, Tables(_Database(), "salt"))
+        services.keeper.start()
+        try:
+            return [await serve(request, services) for request in requests]
+        finally:
+            await services.keeper.close()
+            assert not services.keeper.failure, services.keeper.failure
+
+    return _loop().run_until_complete(serve_all())
+
+
+class _Client:
+    """Counts bytes, as ids that the upstream left out are made up at random."""
+
+    started, size = False, 0
+
+    async def send(self, data):
+        self.started, self.size = self.started or bool(data), self.size + len(data)
+
+    async def end(self, status, data, streamed):
+        await self.send(data)
+
+
+class _Upstream:
+    """It is its own response. After its answers it gives a plain reply."""
+
+    headers = []
+
+    def __init__(self, request, answers, step):
+        self.request, self.answers, self.step = request, answers, step
+
+    async def send(self, method, path, headers, body):
+        api, streamed = self.request.api, self.request.demand.stream
+        sent = json.loads(b"".join(body).decode(errors="replace"), parse_int=len)
+        assert all(isinstance(message, dict) for message in sent[api.history_field])
+        self.status, self.body = self.answers.pop(0) if self.answers else (200, _plain_reply(api.name, streamed))
+        self.streamed = streamed and self.status == 200
+        return self
+
+    async def chunks(self):
+        step = max(self.step, len(self.body) // 40)
+        for at in range(0, len(self.body), step):
+            yield self.body[at : at + step]
+
+    def close(self):
+        pass
+
+
+@cache
+def _plain_reply(api, streamed):
+    model, asked = Model(key="k"), read(api, {"model": "m", "messages": [], "input": []})
+    if streamed:
+        return "".join(map(sse, model.events(asked, Reply("A")))).encode()
+    return json.dumps(model.whole(asked, model.complete(asked, Reply("A")))).encode()
+
+
+class _Database:
+    """Keeps nothing, and refuses the values that a real one would."""
+
+    shared = False
+
+    async def fetch(self, sql, *values):
+        return [(0,)] if "count(*)" in sql or "meta" in sql or "max(" in sql else []
+
+    async def write(self, statements):
+        for value in (value for _, rows in statements for row in rows for value in row):
+            assert not isinstance(value, int) or abs(value) < 2**63, "a number is too large for the store"
+            assert not isinstance(value, str) or b"\0" not in value.encode(), "PostgreSQL takes no NUL in text"
+
+    async def close(self):
+        pass

@@ -1,0 +1,5 @@
+.PHONY: test-postgres
+
+# Needs PostgreSQL's server binaries: in PG_BIN, on the PATH, or under /usr/lib/postgresql.
+test-postgres: $(READY)
+	$(BIN)/pytest -q tests/postgres

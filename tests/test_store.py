@@ -1,0 +1,232 @@
+"""The store, on SQLite. `make test-postgres` runs `TestAnyDatabase` again on PostgreSQL."""
+
+import asyncio
+import json
+import stat
+import time
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from tests.harness import Conversation, check_fits, profile
+from tests.harness.moves import proceed, use
+from tests.plain import asking, call, eventually
+from tests.stores import FORMATS, RECORDED_CONFIG, ask, opened, restore
+from transom.conversation.steps import Gauge, Lineage, Note, Reading, Step, Turn, Usage, Window
+from transom.errors import SetupError
+from transom.store import database
+from transom.store.keeper import Keeper
+from transom.store.tables import Entry, Link
+
+MODEL = profile(context_window=8000)
+DAY = 86400
+TABLES = ("conversations", "steps", "proofs", "responses")
+
+
+@pytest.fixture
+def url(tmp_path):
+    return str(tmp_path / "state" / "store.db")
+
+
+def entry(number, conversation="c", link=0, *, tenant="ann", time=1000, keys=None):
+    """A step that writes the note `number`. Small numbers are ids from long ago."""
+    step = Step(
+        number,
+        conversation,
+        "m",
+        Lineage(1, 1, 2**64 - 1, 2**64 - 1, 0, 0, 0, 0, (), 1, 0),
+        Gauge(),
+        10,
+        Reading(1, 100, None, 150, Usage(90, 40, 10), 1, "new", ()),
+        link=link,
+        window=None if link else Window("thread"),
+        turn=Turn(1, notes=(Note(str(number), f"Written in {conversation}."),)),
+    )
+    return Entry(step, keys or [number], tenant, "chat", time, Link(f"r{number}", link, b"%d" % number))
+
+
+async def counts(tables):
+    return [(await tables.database.fetch(f"SELECT count(*) FROM {table}"))[0][0] for table in TABLES]
+
+
+@asynccontextmanager
+async def keeping(tables):
+    keeper = Keeper(tables, False, 30, 2**20)
+    keeper.start()
+    try:
+        yield keeper
+    finally:
+        await keeper.close()
+
+
+class TestAnyDatabase:
+    async def test_what_is_added_is_read_back_after_reopening(self, url):
+        entries = [entry(1), entry(2, link=1), entry(3, link=1), entry(4, link=3, time=2000, keys=[4, 2**63 - 1])]
+        async with opened(url) as tables:
+            salt = tables.salt
+            await tables.add(entries[:2])
+            await tables.add([*entries[2:], entry(5, "other", time=1500)])
+        async with opened(url) as tables:
+            assert tables.salt == salt
+            assert await tables.find([2**63 - 1, 99]) == [(2**63 - 1, entries[3].step)]
+            assert [step.id for step in await tables.line(4)] == [1, 3, 4]
+            assert [step.id for step in await tables.steps("c", after=2)] == [3, 4]
+            assert (await tables.response("r4"), await tables.response("r9")) == (4, None)
+            assert await tables.chain(4) == [b"1", b"3", b"4"]
+            newest, other = await tables.conversations(10)
+            assert (newest.id, newest.started, newest.seen, newest.requests) == ("c", 1000, 2000, 4)
+            assert (newest.received, newest.forwarded, newest.cached) == (600, 360, 160)
+            assert [await tables.conversations(10, prefix) for prefix in ("ot", "%", "' OR ''='")] == [[other], [], []]
+
+    async def test_a_key_that_many_share_does_not_crowd_out_another(self, url):
+        async with opened(url) as tables:
+            await tables.add([entry(1, keys=[7, 8]), *(entry(n, f"c{n}", keys=[7]) for n in range(2, 300))])
+            found = [(key, step.id) for key, step in await tables.find([7, 8, *range(1000, 5000)])]
+            assert (8, 1) in found and (7, 299) in found and len(found) < 50
+
+    async def test_a_damaged_step_costs_only_its_own_line(self, url):
+        async with opened(url) as tables:
+            await tables.add([entry(1), entry(2, link=1), entry(3, "other")])
+            await tables.database.write([("UPDATE steps SET data = $1 WHERE id = 1", [(b"\xc1junk",)])])
+            assert [key for key, _ in await tables.find([1, 3])] == [3]
+            assert await tables.line(2) == []
+
+    async def test_several_can_open_a_new_store_at_once(self, url):
+        async def salt():
+            async with opened(url) as tables:
+                return tables.salt
+
+        assert len(set(await asyncio.gather(*(salt() for _ in range(6))))) == 1
+
+    async def test_a_later_migration_runs_once_and_whole_and_an_older_release_refuses(self, url, tmp_path, monkeypatch):
+        async with opened(url) as tables:
+            await tables.add([entry(1)])
+        (tmp_path / "migrations").mkdir()
+        for script in (database.files("transom.store") / "migrations").iterdir():
+            (tmp_path / "migrations" / script.name).write_bytes(script.read_bytes())
+        later, good = tmp_path / "migrations/999_later.sql", "ALTER TABLE steps ADD COLUMN extra {BYTES};"
+        with monkeypatch.context() as patch:
+            patch.setattr(database, "files", lambda _: tmp_path)
+            later.write_text(good + "DROP TABLE missing;")
+            with pytest.raises(SetupError, match="cannot be opened"):
+                await opened(url).__aenter__()
+            later.write_text(good)
+            for _ in range(2):
+                async with opened(url) as tables:
+                    assert await tables.database.fetch("SELECT id, extra FROM steps") == [(1, None)]
+        with pytest.raises(SetupError, match="from a newer Transom"):
+            await opened(url).__aenter__()
+
+    async def test_expiry_takes_idle_conversations_whole_and_no_step_of_a_live_one(self, url):
+        async with opened(url) as tables:
+            await tables.add([entry(n, f"idle{n}") for n in range(10, 260)])
+            await tables.add([entry(1), entry(2, link=1), entry(3, link=2, time=5000)])
+            await tables.spend("ann", "old", "old", 5, 1000)
+            await tables.spend("ann", "new", "new", 5, 5000)
+            assert await tables.expire(before=3000) == 250
+            assert await counts(tables) == [1, 3, 3, 3]
+            assert [(await tables.rollout("ann", name))[1] for name in ("old", "new")] == [0, 5]
+
+    async def test_a_conversation_does_not_expire_under_a_request(self, url):
+        now, old = int(time.time()), entry(1, time=int(time.time()) - 29 * DAY)
+        async with opened(url) as tables, keeping(tables) as keeper:
+            await tables.add([old, entry(2, "other", time=old.time)])
+            window = await keeper.window_after(old.step)
+            assert await tables.expire(before=now - 28 * DAY) == 1
+            await keeper.add(entry(3, link=1, time=now), window)
+            assert [step.id for step in await tables.line(3)] == [1, 3]
+
+    async def test_a_running_server_expires_and_does_not_go_on_from_memory(self, url):
+        async with opened(url) as tables:
+            await tables.add([entry(1)])
+            async with keeping(tables) as keeper, asyncio.timeout(30):
+                while await counts(tables) != [0] * 4:
+                    await asyncio.sleep(0.02)
+                assert await keeper.window_after(entry(1).step) is None
+
+    async def test_steps_that_hold_nothing_are_written_by_the_close(self, url):
+        plain = Entry(replace(entry(2, link=1).step, turn=None), [2], "ann", "chat", int(time.time()))
+        async with opened(url) as tables, keeping(tables) as keeper:
+            await keeper.add(plain, Window("thread"))
+        async with opened(url) as tables:
+            assert await tables.find([2]) == [(2, plain.step)]
+
+    async def test_forgetting_a_conversation_or_a_tenant(self, url):
+        async with opened(url) as tables:
+            await tables.add([entry(1, "a"), entry(2, "b"), entry(3, "c"), entry(4, "d", tenant="bob")])
+            for tenant in ("ann", "bob"):
+                await tables.spend(tenant, "root", "child", 5, 1000)
+            assert [await tables.forget_conversation(name) for name in ("a", "a", "%")] == [1, 0, 0]
+            assert await tables.forget_tenant("ann") == 2
+            assert await counts(tables) == [1] * 4
+            assert [await tables.rollout(tenant, "child") for tenant in ("ann", "bob")] == [("child", 0), ("root", 5)]
+
+    def test_forgetting_reaches_a_running_server(self, url, launch, start):
+        proxy = launch(args=["--store", url])
+        gone, kept = talks = [start(MODEL, "responses", proxy=proxy) for _ in range(2)]
+        for talk in talks:
+            use(talk, "context_notes", action="write", name="plan", text="Use red.")
+        last = gone.turns[-1]
+        assert ask(url, lambda tables: tables.forget_conversation(last.headers["x-transom-conversation"])) == 1
+
+        def forgotten():
+            body = asking("responses", MODEL.name, previous_response_id=last.body["id"], store=False)
+            return "x-transom-window" not in call(proxy, "responses", body, gone.model.key).headers
+
+        eventually(forgotten)
+        assert b"Use red." not in proceed(gone).request.raw
+        assert "Use red." in use(kept, "context_notes", action="read", name="plan")
+
+    @pytest.mark.parametrize("name", sorted(path.name for path in FORMATS.iterdir()))
+    def test_conversations_go_on_from_a_store_of_each_released_format(self, url, launch, server, name):
+        recording = json.loads((FORMATS / name).read_text())
+        if "://" not in url:
+            Path(url).parent.mkdir()
+        asyncio.run(restore(url, recording))
+        proxy = launch(RECORDED_CONFIG, ["--store", url])
+        for then in recording["talks"]:
+            api = then["api"]
+            talk = Conversation(proxy.url, server.model(key=f"sk-{api}"), "recorded", api, tools=["read"])
+            talk.history = then["history"]
+            turns = [talk.fork().send()]
+            if api == "responses":
+                turns.append(talk.fork().send(input=talk.history[-1:], previous_response_id=then["id"]))
+            for turn in turns:
+                texts = [message.text for message in turn.request.messages[1:]]
+                assert turn.window == 2 and texts[: len(then["messages"])] == then["messages"]
+                assert "tokens left" in turn.request.results[0].text
+                check_fits(turn.requests)
+            talk.send()
+            assert "Use red." in use(talk, "context_notes", action="read", name="plan")
+
+
+def test_the_current_format_is_recorded():
+    assert (FORMATS / f"{len(list((database.files('transom.store') / 'migrations').iterdir()))}.json").exists()
+
+
+async def test_only_its_owner_can_read_the_store(url):
+    for _ in range(2):
+        async with opened(url) as tables:
+            await tables.add([entry(1)])
+            modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in Path(url).parent.iterdir()}
+        assert modes == dict.fromkeys(("store.db", "store.db-wal", "store.db-shm"), 0o600)
+        Path(url).chmod(0o644)
+    assert stat.S_IMODE(Path(url).parent.stat().st_mode) == 0o700
+
+
+async def test_forgotten_text_is_gone_from_the_files(url):
+    async with opened(url) as server, opened(url) as command:
+        await server.add([entry(1, "secret"), entry(2, "other")])
+        await command.forget_conversation("secret")
+        files = b"".join(path.read_bytes() for path in Path(url).parent.iterdir())
+        assert b"Written in other." in files and b"Written in secret." not in files
+
+
+async def test_a_path_that_is_no_store_is_explained(tmp_path):
+    (tmp_path / "text").write_text("Not a database. " * 100)
+    for path in (tmp_path / "text", tmp_path, tmp_path / "text" / "store.db"):
+        with pytest.raises(SetupError, match=f"{path} cannot be opened.*--store"):
+            await opened(str(path)).__aenter__()
+    assert (tmp_path / "text").read_text() == "Not a database. " * 100
