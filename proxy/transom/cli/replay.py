@@ -95,10 +95,12 @@ async def _demo(keep: bool, port: int, svg: Path | None) -> None:
         console.print(report.totals(comparison))
         _save(comparison, svg)
         if keep:
-            signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+            stopped, loop = asyncio.Event(), asyncio.get_running_loop()
+            signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(stopped.set))
             console.print(f"\nThe dashboard is at {run.url}/ui. Press Ctrl+C to stop.")
-            await asyncio.Event().wait()
-    console.print("\nTo see this in the dashboard, run the demo with --keep (make demo ARGS=--keep).")
+            await stopped.wait()
+        else:
+            console.print("\nTo see this in the dashboard, add --keep (make demo ARGS=--keep).")
 
 
 def _progress(console: "Console") -> "Progress":
