@@ -292,5 +292,6 @@ def test_every_collected_sample():
         lines = body.splitlines() if isinstance(body, str) else [f"data: {json.dumps(body)}"]
         errors = [line[6:] for line in lines if line.startswith("data: ") and "response.created" not in line]
         with_output = sample["kind"] == "overflow_with_output"
-        expected = Refusal(expected_cause(sample), sample["limit"], sample["prompt_tokens"], with_output)
+        signature = (sample["provider"], sample["kind"]) == ("gemini", "reasoning_state")
+        expected = Refusal(expected_cause(sample), sample["limit"], sample["prompt_tokens"], with_output, signature)
         assert {read_refusal(sample["status"], error.encode()) for error in errors} == {expected}, body

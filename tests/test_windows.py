@@ -26,7 +26,7 @@ def test_the_servers_word_beats_the_table(start, server):
 
 
 def test_the_table_serves_when_the_server_does_not_say(start):
-    assert start(Profile("gpt-4o-mini", {})).say("Hi").left == pytest.approx((128_000 - 4096) * 0.9, abs=500)
+    assert start(Profile("gpt-4-turbo", {})).say("Hi").left == pytest.approx((128_000 - 4096) * 0.9, abs=500)
 
 
 def test_a_server_that_truncates_gives_its_window_away(start, api):

@@ -13,7 +13,9 @@ Count = Callable[[str], int]
 
 _O200K_FILE = "fb374d419588a4632f3f557e76b4b70aebbca790"
 # tiktoken's pattern overflows its stack on a long enough run of one character.
-_SLICE = 8192
+_SLICE = 4096
+# A longer text is judged by this many slices, evenly spaced. The upstream's usage corrects the figure.
+_MOST_SLICES = 128
 
 
 @cache
@@ -24,7 +26,9 @@ def load_tokenizer(path: str | None = None) -> Count:
     def count_in_slices(text: str) -> int:
         if len(text) <= _SLICE:
             return count(text) if text else 0
-        return sum(count(text[start : start + _SLICE]) for start in range(0, len(text), _SLICE))
+        stride = max(_SLICE, len(text) // _MOST_SLICES)
+        slices = [text[start : start + _SLICE] for start in range(0, len(text), stride)]
+        return sum(map(count, slices)) * len(text) // sum(map(len, slices))
 
     return count_in_slices
 

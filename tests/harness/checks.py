@@ -40,13 +40,18 @@ def check_invisible(turn):
 
 
 def check_prefix(requests):
-    """P3: within a window each request extends the one before. An ask for a handoff is a dead end."""
+    """P3: within a window each request extends the one before.
+
+    An ask for a handoff is a dead end, and extends an earlier request if the last one has no space for it.
+    """
     before, closed = None, set()
     for at, request in enumerate(r for r in requests if not r.refused):
         if before and request.window == before.window:
             for key in ("tools", "system", "instructions"):
                 assert _same(request.body.get(key), before.body.get(key)), f"request {at} changed {key}"
-            kept = before.items[:-1] if request.asks_for_handoff else before.items
+            kept = before.items
+            if request.asks_for_handoff:
+                kept = kept[: min(len(kept), len(request.items)) - 1]
             assert len(request.items) >= len(kept), f"request {at} is shorter than the one before"
             for index, (now, then) in enumerate(zip(request.items, kept, strict=False)):
                 assert _same(now, then), f"request {at} changed item {index}:\n{then!s:.600}\n{now!s:.600}"

@@ -25,8 +25,9 @@ def shorten(text: str, keep: int | None, index: int, reader: str, offset: int = 
 
 def cut_item(item: Item, cut: Cut) -> Item:
     results, offset = [], 0
-    for result in item.results:
-        results.append(Result(result.call_id, shorten(result.text, cut.results, cut.index, cut.reader, offset)))
+    for position, result in enumerate(item.results):
+        keep = None if position in cut.spared else cut.results
+        results.append(Result(result.call_id, shorten(result.text, keep, cut.index, cut.reader, offset)))
         offset += len(result.text) + 1 if result.text else 0
     text = shorten(item.text, cut.text, cut.index, cut.reader, offset)
     if item.media and not cut.media:

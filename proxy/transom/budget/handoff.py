@@ -1,6 +1,10 @@
 """The round in which Transom asks for a handoff. It extends the last request, which the provider still has cached."""
 
 import json
+import re
+from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from transom.budget import fragments
 from transom.budget.meter import CALL_OVERHEAD
@@ -8,8 +12,11 @@ from transom.budget.plan import Plan
 from transom.budget.situation import Reply
 from transom.budget.turnover import is_adrift
 from transom.budget.view import Answer, Layout, Say, View
+from transom.conversation.items import Call, open_calls
 
+_CUT_OFF_TEXT = re.compile(r'"(?:handoff|text)"\s*:\s*"(.*)', re.DOTALL)
 _MIN_SPACE = 96
+_MOST_STEPS_BACK = 4
 # A percentage of the window. Nearly all of this request was counted by the upstream, so a small margin will do.
 _FULLEST = 98
 
@@ -20,52 +27,66 @@ def wants_handoff(plan: Plan, cause: str) -> bool:
 
 
 def handoff_view(plan: Plan) -> View | None:
-    """None if not even the last request has space for it."""
-    history, demand, meter = plan.history, plan.situation.demand, plan.meter
+    """None if no request of this window has space for it."""
+    demand, meter = plan.situation.demand, plan.meter
     room = plan.limits.room if plan.limits else plan.room
     ask, pointer = fragments.handoff_request(room // 8), fragments.handoff_pointer()
     wanted = min(max(room // 4, 256), max(demand.max_tokens or 4096, 1024)) + demand.thinking
     wanted = min(wanted, demand.max_tokens or wanted) if demand.thinking else wanted
 
-    def space(size: int, others: int) -> int:
-        if plan.context_window is None:
-            return wanted
+    for layout, size, calls in _places(plan):
+        others = max(0, len(calls or ()) - 1)
         asking = meter.fragments((ask, *(pointer,) * others)) + others * CALL_OVERHEAD
-        return min(wanted, plan.context_window * _FULLEST // 100 - plan.gauge.read(plan.base + size + asking))
+        space = wanted
+        if window := plan.context_window:
+            space = min(wanted, window * _FULLEST // 100 - plan.gauge.read(plan.base + size + asking))
+        if space < min(wanted, _MIN_SPACE * (1 if calls is None else 2)) or not all(
+            call.takes_text for call in calls or ()
+        ):
+            continue
+        if calls is None:
+            layout.append(ask)
+        else:
+            layout.parts.append(Answer(calls, (*(pointer,) * others, ask)) if calls else Say(ask))
+        # A provider that needs markers reads its cache only from one, and the client's are on its newest messages.
+        layout.mark_end()
+        return plan.view(layout, space, handoff=True)
+    return None
+
+
+def _places(plan: Plan) -> Iterator[tuple[Layout, int, tuple[Call, ...] | None]]:
+    """Where the ask can go, best first: after the last reply, else at the end of the last request or an earlier one.
+
+    Each comes with its size, and with the calls of the reply that it ends in, or None if it ends in a request.
+    """
+    history, meter, window, reply = plan.history, plan.meter, plan.window, plan.last_reply
+    start = window.start or history.head
+
+    def size_at(stop: int) -> int:
+        earlier = replace(window, turns=tuple(turn for turn in window.turns if turn.at <= stop))
+        return meter.additions(history, earlier) + meter.messages(history, range(start, stop), window.cuts)
 
     if plan.turn.rounds:
-        last = plan.turn.rounds[-1]
-        calls, reply_size = last.calls, last.tokens
+        last, layout = plan.turn.rounds[-1], plan.layout(len(history))
         size = plan.size - meter.fragments(last.results + last.fragments)
-        layout = plan.layout(len(history))
-    else:
-        reply = plan.last_reply
-        if reply is None or reply.start < plan.window.start:
-            return None
-        calls = tuple(call for index in reply for call in history[index].calls)
-        reply_size = meter.messages(history, reply, plan.window.cuts)
-        unanswered = meter.messages(history, range(reply.stop, len(history)), plan.window.cuts)
-        size = plan.size - unanswered - meter.fragments(plan.turn.fragments)
-        if plan.match and plan.match.exact and plan.match.echo.stop == reply.stop:
-            size = plan.match.step.size + plan.match.step.reasoning
-        layout = plan.layout(reply.stop)
-
-    _drop_after_reply(layout)
-    restored = layout.parts[-1] if isinstance(layout.parts[-1], Answer) else None
-    calls = restored.calls if restored else calls
-    if (tokens := space(size, max(0, len(calls) - 1))) >= min(wanted, 2 * _MIN_SPACE):
-        if restored:
+        # Its results, and the fragments after them, were never sent.
+        while not isinstance(layout.parts.pop(), Answer):
+            pass
+        yield layout, size, last.calls
+        layout.parts.pop()
+        yield layout, size - last.tokens, None
+    elif reply and reply.start >= start:
+        layout, calls = plan.layout(reply.stop), open_calls([history[index] for index in reply])
+        if isinstance(restored := layout.parts[-1], Answer):
+            calls = restored.calls
             layout.parts.pop()
-        layout.parts.append(Answer(calls, (*(pointer,) * (len(calls) - 1), ask)) if calls else Say(ask))
-    elif (tokens := space(size - reply_size, 0)) >= _MIN_SPACE:
-        if plan.turn.rounds or plan.last_reply is None:
-            del layout.parts[-2:]
-        else:
-            layout = plan.layout(plan.last_reply.start)
-        layout.append(ask)
-    else:
-        return None
-    return plan.view(layout, tokens, handoff=True)
+        counted = plan.match.step if plan.match and plan.match.exact and plan.match.echo.stop == reply.stop else None
+        yield layout, counted.size + counted.reasoning if counted else size_at(reply.stop), calls
+    for _ in range(_MOST_STEPS_BACK):
+        if reply is None or reply.start < start:
+            return
+        yield plan.layout(reply.start), size_at(reply.start), None
+        reply = history.reply_before(reply.start)
 
 
 def read_handoff(plan: Plan, reply: Reply) -> str:
@@ -78,10 +99,7 @@ def read_handoff(plan: Plan, reply: Reply) -> str:
             continue
         if isinstance(given, dict) and isinstance(text := given.get("handoff") or given.get("text"), str):
             texts.append(text.encode(errors="replace").decode().strip())
+    for call in reply.dropped:
+        if begun := _CUT_OFF_TEXT.search(call.arguments):
+            texts.append(begun[1].replace("\\n", "\n").replace('\\"', '"').strip())
     return "\n".join(filter(None, texts))
-
-
-def _drop_after_reply(layout: Layout) -> None:
-    """Fragments that were meant to follow the last round were never sent."""
-    while isinstance(layout.parts[-1], Say):
-        layout.parts.pop()

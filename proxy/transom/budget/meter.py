@@ -96,9 +96,11 @@ class Meter:
         return text
 
     def abridged(self, text: str, tokens: int) -> str:
-        """The same, with a mark where it is cut."""
-        front = self.front(text, tokens)
-        return text if front == text else f"{front} […]"
+        """A text that has no history id, with its middle taken out if it does not fit."""
+        if len(text) <= max(0, tokens) * 8 and self.count(text) <= tokens:
+            return text
+        keep = self.fitting(text, tokens - 4)
+        return f"{text[: keep * 3 // 5]} […] {text[len(text) - keep * 2 // 5 :]}"
 
 
 def level(sizes: list[int], allowance: int) -> int:

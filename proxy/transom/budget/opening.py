@@ -19,12 +19,15 @@ class Allowances(NamedTuple):
     request: int
     trail: int
     ledger: int
+    leeway: int
     exchange: int = 0
     """For the last exchange, where it cannot stand in the tail as messages."""
 
 
 def write_opening(scene: Scene, start: int, horizon: int, allowances: Allowances, record: str, seed: str) -> Opening:
-    entries, media = Trail(scene, start, horizon).quote(allowances.first, allowances.request, allowances.trail)
+    entries, media = Trail(scene, start, horizon, allowances.leeway).quote(
+        allowances.first, allowances.request, allowances.trail
+    )
     data = [record, ledger(scene, start, allowances.ledger), quote_exchange(scene, start, allowances.exchange)]
     sections = [prompts().opening, *entries, *([prompts().data_label, *data] if any(data) else []), seed]
     text = tagged("context_opening", "\n".join(filter(None, sections)))
@@ -61,6 +64,10 @@ def quote_notes(meter: Meter, notes: dict[str, str], allowance: int) -> str:
     return tagged("notes", "\n".join(lines))
 
 
+def quote_said(meter: Meter, text: str, allowance: int) -> str:
+    return tagged("already_told_the_user", escape(meter.abridged(text, max(allowance - FENCE_OVERHEAD, 30))))
+
+
 def quote_round(meter: Meter, hidden: Round, allowance: int) -> str:
     lines = [
         f"{_one_line(call)} returned:\n{result}" for call, result in zip(hidden.calls, hidden.results, strict=True)
@@ -71,9 +78,10 @@ def quote_round(meter: Meter, hidden: Round, allowance: int) -> str:
 def ledger(scene: Scene, stop: int, allowance: int) -> str:
     history, lines = scene.history, list[str]()
     allowance -= FENCE_OVERHEAD
-    index = stop
+    index, reply_start, results = stop, stop, dict[str, int]()
     while allowance > 0 and (index := history.outline.calling.rfind(1, 0, index)) >= 0:
-        results = _result_ids(history, index)
+        if index < reply_start and (reply := history.reply_before(index + 1)):
+            reply_start, results = reply.start, _result_ids(history, reply.stop)
         for call in reversed(history[index].calls):
             line = f"#{index} {_one_line(call)}" + (f" → #{results[call.id]}" if call.id in results else "")
             if (allowance := allowance - scene.meter.count(line) - 1) < 0:
@@ -107,7 +115,8 @@ def quote_exchange(scene: Scene, stop: int, allowance: int) -> str:
     ]
     whole = "\n".join(lines)
     if meter.count(whole) > allowance:
-        whole = f"{meter.front(whole, allowance - 16)}\n[… cut, up to message #{stop - 1} …]"
+        marker = prompts().some_cut.format(first=min(texts), last=max(texts))
+        whole = f"{meter.abridged(whole, allowance - meter.count(marker))}\n{marker}"
     return tagged("last_exchange", escape(whole))
 
 
@@ -119,8 +128,6 @@ def _one_line(call: Call) -> str:
 
 
 def _result_ids(history: History, index: int) -> dict[str, int]:
-    while history.is_reply(index):
-        index += 1
     ids: dict[str, int] = {}
     while index < len(history) and (results := history[index].results):
         ids.update((result.call_id, index) for result in results)

@@ -41,9 +41,11 @@ class Plan:
         """The cause of a rollover that is due whatever the count."""
         self.events: list[str] = []
         self.rollovers: list[str] = []
+        self.said: list[str] = []
+        """The text of each hidden round of this window, which the client already has."""
         self.untouched_because = ""
         self.rounds = self.reasoning = self.sent = 0
-        self.forbid_calls = self.just_opened = self.seems_truncated = False
+        self.forbid_calls = self.just_opened = self.seems_truncated = self.compacted = False
         self.max_tokens_bound: int | None = None
         self.seed_scale: float | None = None
         """What this request has shown of the model's tokenizer."""
@@ -53,7 +55,9 @@ class Plan:
         if match and window:
             self.settled, compacted = windows.inherit(situation, match, window)
             self.rewritten = self.settled is not window and self.settled != window
-            self.pending = "compacted" if compacted else self.pending
+            self.compacted = compacted
+            if compacted and (window.opening or window.notes):
+                self.pending = "compacted"
             self.refresh()
         else:
             self.open(windows.first(situation, self.can_take_tools))
@@ -155,7 +159,7 @@ class Plan:
         """Works out the tools, base and limits of this request, which may be unable to take the window's tools."""
         situation = self.situation
         self.window = window = self.settled.after(self.turn) if self.has_turn else self.settled
-        for tools in (window.tools, ()) if window.tools and situation.demand.takes_tools else ((),):
+        for tools in (window.tools, ()) if window.tools and self.can_take_tools else ((),):
             self.tools = tools
             self.base = self.client_base + (situation.own_base(window) if tools else 0)
             for scale in (window.scale, 1.0):

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 _TAGS = "context_(?:opening|window|guidance|reminder|fallback|rollout)|(?:user|system)_message|handoff(?:_request)?"
-_OWN_TAG = re.compile(rf"<(?=[\s/]{{0,16}}(?:{_TAGS}|notes?|ledger|last_exchange)\b)", re.IGNORECASE)
+_OWN_TAG = re.compile(rf"<(?=[\s/]{{0,16}}(?:{_TAGS}|notes?|ledger|last_exchange|already_told\w*)\b)", re.IGNORECASE)
 
 
 class Results(Struct, frozen=True):
@@ -40,6 +40,8 @@ class Prompts(Struct, frozen=True):
     cut: str
     cut_readable: str
     media_cut: str
+    left_out: str
+    some_cut: str
     results: Results
     tools: dict[str, Schema]
 

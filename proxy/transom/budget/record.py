@@ -7,15 +7,14 @@ from msgspec.structs import replace
 from transom.budget.plan import Plan
 from transom.conversation.items import Item
 from transom.conversation.proofs import Claimant, trace
-from transom.conversation.steps import Reading, Step, Usage, Window
+from transom.conversation.steps import Lineage, Reading, Step, Usage, Window
 
 
 def reading(plan: Plan, billed: Usage, calls: int) -> Reading:
     history, used = plan.history, plan.used
-    if plan.window.opening or plan.window.cuts:
+    received = plan.sent - int((plan.base - plan.client_base) * plan.gauge.scale)
+    if received <= 0 or plan.window.opening or plan.window.cuts:
         received = int((plan.client_base + history.weight(history.head, len(history))) * plan.gauge.scale)
-    else:
-        received = max(0, plan.sent - int((plan.base - plan.client_base) * plan.gauge.scale))
     return Reading(
         window=plan.window.number,
         used=used,
@@ -25,15 +24,22 @@ def reading(plan: Plan, billed: Usage, calls: int) -> Reading:
         calls=calls,
         proof=plan.match.proof if plan.match else "unknown" if plan.last_reply else "new",
         events=(*plan.events, *(f"rollover:{cause}" for cause in plan.rollovers)),
+        untouched_because=plan.untouched_because,
     )
 
 
 def make_step(
-    plan: Plan, who: Claimant, echo: Sequence[Item], step_id: int, conversation: str, how: Reading
+    plan: Plan,
+    who: Claimant,
+    forerunner: Lineage | None,
+    echo: Sequence[Item],
+    step_id: int,
+    conversation: str,
+    how: Reading,
 ) -> tuple[Step, list[int], Window]:
     """The step for a reply that the client got as `echo`, its keys, and its window."""
     parent = plan.parent
-    lineage, keys = trace(who, plan.history, echo, parent.lineage if parent else None)
+    lineage, keys = trace(who, plan.history, echo, parent.lineage if parent else forerunner)
     turn = replace(plan.turn, span=lineage.span, echo=lineage.echo) if plan.has_turn else None
     step = Step(
         id=step_id,

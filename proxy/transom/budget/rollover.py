@@ -46,13 +46,16 @@ class Rollover:
     tail_max: int
     seed: str
 
-    def fresh(self, forced: bool, hidden: Round | None, quoted: bool) -> Fresh:
-        """`hidden` is this request's last hidden round. With `quoted`, the last exchange cannot stand as messages."""
+    def fresh(self, forced: bool, hidden: Round | None, said: list[str], quoted: bool) -> Fresh:
+        """`hidden` is this request's last hidden round, and `said` the text of each of them.
+
+        With `quoted`, the last exchange cannot stand as messages.
+        """
         history = self.scene.history
         reply = history.reply_before(len(history))
-        if reply and not quoted and (fresh := self._share(reply.start, forced, hidden)):
+        if reply and not quoted and (fresh := self._share(reply.start, forced, hidden, said)):
             return fresh
-        fresh = self._share(len(history), False, hidden)
+        fresh = self._share(len(history), False, hidden, said)
         assert fresh, "an empty tail always fits"
         return fresh
 
@@ -63,9 +66,9 @@ class Rollover:
         """
         scene, history, room = self.scene, self.scene.history, self.room
         for start in self._grid():
-            horizon = history.echo_from(start, len(history)).stop
-            allowances = Allowances(room // 4, room // 4, self.trail_max, room // 20)
-            trail = Trail(scene, start, horizon)
+            horizon = history.reply_from(start).stop
+            allowances = Allowances(room // 4, room // 4, self.trail_max, room // 20, room // 6)
+            trail = Trail(scene, start, horizon, allowances.leeway)
             if trail.size(trail.first) > allowances.first or trail.size(trail.open) > allowances.request:
                 allowances = allowances._replace(first=room // 2, request=room // 2)
             record = self._record(room // 8, room // 10)
@@ -93,10 +96,10 @@ class Rollover:
                 tried.add(start)
                 yield start
 
-    def _share(self, start: int, extend: bool, hidden: Round | None) -> Fresh | None:
+    def _share(self, start: int, extend: bool, hidden: Round | None, said: list[str]) -> Fresh | None:
         scene, history, meter, room = self.scene, self.scene.history, self.scene.meter, self.room
         end = len(history)
-        trail = Trail(scene, start, end)
+        trail = Trail(scene, start, end, leeway := room // 6)
         asking = [index for index in range(start, end) if history.roles[index] == Role.USER]
         asked = trail.size(asking)
         request_wanted = trail.size(trail.open) + asked
@@ -144,6 +147,10 @@ class Rollover:
             elif carried < meter.round(hidden):
                 most = (carried - hidden.tokens) // len(hidden.results) - parts.FENCE_OVERHEAD
                 hidden = replace(hidden, results=tuple(meter.abridged(text or "", most) for text in hidden.results))
+        told = "\n".join(filter(None, said[:-1] if hidden else said))
+        quoted_text = (
+            parts.quote_said(meter, told, purse.take(min(meter.count(told) + 30, purse.left // 2))) if told else ""
+        )
         handoff += purse.take(handoff_wanted - handoff)
         ledger += purse.take(ledger_wanted - ledger)
         notes += purse.take(notes_wanted - notes)
@@ -159,8 +166,11 @@ class Rollover:
             if (spare := spare - self._size(reply.start, start, more_cuts, more_turns)) >= 0:
                 start, cuts, turns = reply.start, more_cuts + cuts, more_turns + turns
 
-        allowances = Allowances(first, open_in_trail, earlier, ledger, tail if start == end else 0)
-        record = "\n".join(filter(None, [self._record(handoff, notes), quoted_round]))
+        # What is whole now stays whole if the client edits it to be somewhat longer.
+        first += leeway * (first >= trail.size(trail.first))
+        open_in_trail += leeway * (open_in_trail >= trail.size(trail.open))
+        allowances = Allowances(first, open_in_trail, earlier, ledger, leeway, tail if start == end else 0)
+        record = "\n".join(filter(None, [self._record(handoff, notes), quoted_text, quoted_round]))
         return Fresh(start, write_opening(scene, start, end, allowances, record, self.seed), cuts, turns, hidden)
 
     def _pieces(self, start: int) -> int:

@@ -10,7 +10,6 @@ from transom.budget.prompts import prompts
 from transom.budget.situation import Reply
 from transom.budget.tools import Search, Toolbox
 from transom.budget.view import View
-from transom.conversation.items import Role
 from transom.conversation.steps import MAX_SCALE, Gauge, Round, Usage
 
 # Below this many tokens, a report says more of the server's template than of its tokenizer.
@@ -28,9 +27,17 @@ def next_view(plan: Plan) -> View:
     return plan.view(plan.layout(len(plan.history)), _max_tokens(plan), forbid_calls=plan.last_round)
 
 
+def answer_was_crowded_out(plan: Plan, reply: Reply) -> bool:
+    """Its max tokens went on a hidden call, and the client would get nothing. The next round allows no calls."""
+    if not reply.dropped or reply.calls or reply.text.strip() or plan.last_round or plan.situation.demand.tool_names:
+        return False
+    plan.forbid_calls = True
+    return True
+
+
 def observe(plan: Plan, reply: Reply, search: Search) -> None:
     """Takes in the upstream's answer, and runs the hidden calls in it."""
-    meter, usage = plan.meter, reply.usage or Usage()
+    meter, usage = plan.meter, reply.measured or Usage()
     spoken = sum(map(meter.item, reply.items))
     plan.reasoning = usage.reasoning or sum(meter.count(item.reasoning) for item in reply.items)
     plan.sent = usage.prompt or plan.used
@@ -49,6 +56,7 @@ def observe(plan: Plan, reply: Reply, search: Search) -> None:
     plan.size, plan.reasoning = plan.size + kept, 0
     if reply.goes_on:
         plan.rounds += 1
+        plan.said.append(reply.text.strip())
         plan.just_opened, plan.max_tokens_bound = False, None
         plan.add(rounds=(*plan.turn.rounds, answered))
     else:
@@ -102,6 +110,8 @@ def _anchor(plan: Plan, usage: Usage, spoken: int) -> None:
 
 def _truncated_at(plan: Plan, reported: int) -> int | None:
     """The window of a server that truncates: its count stalls under a power of two, and ours goes on."""
+    if not (plan.match and plan.match.exact and plan.match.step.model == plan.situation.model):
+        return None
     before, expected = plan.gauge.used, plan.used
     window = 1 << (max(reported, before * 9 // 10) - 1).bit_length()
     stalled = plan.gauge.estimate and window // 2 < reported <= window < expected and reported < expected * 9 // 10
@@ -130,7 +140,7 @@ def _rollover_refusal(plan: Plan) -> str | None:
     room = plan.limits.room if plan.limits else ROOM_WHEN_UNKNOWN
     if "asked" in plan.rollovers:
         return results.rolled_already
-    if Role.USER not in history.roles or (window.number > 1 and plan.used - window.opened_at < room // 10):
+    if window.number > 1 and plan.used - window.opened_at < room // 10:
         return results.too_soon
     # The new window would hold the same first request, or have to cut it.
     if plan.last_reply is None and plan.meter.messages(history, range(history.head, len(history)), ()) > room * 7 // 10:

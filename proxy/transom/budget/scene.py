@@ -25,10 +25,16 @@ class Scene:
         # No text has more tokens than bytes, and a weight is a quarter of those.
         if most is None or history.weight(index, index + 1) * 4 <= most:
             return None
-        keep = self.keep_within([result.text for result in history[index].results], most)
-        return None if keep is None else Cut(index, history.digests[index], results=keep, reader=self.reader)
+        texts = [result.text for result in history[index].results]
+        if (keep := self.keep_within(texts, most)) is None:
+            return None
+        spared = tuple(position for position, text in enumerate(texts) if not self._is_over(text, most))
+        return Cut(index, history.digests[index], results=keep, reader=self.reader, spared=spared)
 
     def keep_within(self, texts: list[str], most: int) -> int | None:
         """The characters to keep of each text so that none is above `most`. None if none is."""
-        over = [text for text in texts if len(text) > most * 16 or self.meter.constant(text) > most]
+        over = [text for text in texts if self._is_over(text, most)]
         return min((self.meter.fitting(text, most - _MARKER_TOKENS) for text in over), default=None)
+
+    def _is_over(self, text: str, most: int) -> bool:
+        return len(text) > most * 16 or self.meter.constant(text) > most

@@ -11,6 +11,9 @@ from transom.conversation.history import History
 from transom.conversation.items import Call, Item
 from transom.conversation.steps import Quirk, Usage, Window
 
+NO_TEXT = "(no text)"
+"""Stands in a reply that is sent back empty, which some servers refuse."""
+
 
 class Demand(Struct, frozen=True):
     """What a request asks for, besides its history."""
@@ -74,7 +77,10 @@ class Reply(Struct, frozen=True):
     usage: Usage | None
     goes_on: bool
     """All its calls are Transom's."""
+    measured: Usage | None
+    """Of the window alone. The usage of a provider's own tool loop is the sum of its passes."""
+    dropped: tuple[Call, ...] = ()
 
     @property
     def text(self) -> str:
-        return "".join(item.text for item in self.items)
+        return "".join(item.text for item in self.items).removesuffix(NO_TEXT)

@@ -38,6 +38,10 @@ def reader_name(tools: tuple[str, ...]) -> str:
     return tools[3] if len(tools) > 3 else ""
 
 
+def remaining_text(remaining: int | None) -> str:
+    return prompts().results.remaining.format(n_remaining="unknown" if remaining is None else remaining)
+
+
 def schemas(tools: tuple[str, ...]) -> list[tuple[str, Schema]]:
     return list(zip(tools, prompts().tools.values(), strict=False))
 
@@ -78,7 +82,7 @@ class Toolbox:
         return tuple(results)
 
     def _remaining(self, _arguments: str, _most: int) -> str:
-        return prompts().results.remaining.format(n_remaining="unknown" if self.remaining is None else self.remaining)
+        return remaining_text(self.remaining)
 
     def _roll(self, arguments: str, _most: int) -> str:
         handoff = _parse(arguments).get("handoff") or ""
@@ -122,8 +126,8 @@ class Toolbox:
         query, index = _string(given, "query").strip(), _integer(given, "id")
         if most < _MIN_RESULT:
             return prompts().results.no_room
-        # Some models fill in every argument, with 0 for a number that they have no use for.
-        if index is not None and not (query and index == 0):
+        # Some models fill in every argument, also those that they have no use for.
+        if index is not None and not query:
             return self._read(index, _integer(given, "offset") or 0, most)
         return self._find(query, most) if query else self._windows(most)
 

@@ -20,6 +20,7 @@ class Edit(Struct, frozen=True):
     cut: Cut | None = None
     unsigned: bool = False
     suffix: str = ""
+    marker: int | None = None
 
 
 class Say(Struct, frozen=True):
@@ -45,6 +46,7 @@ class Answer(Struct, frozen=True):
     results: tuple[str | None, ...]
     theirs: tuple[Edit, ...] = ()
     suffix: str = ""
+    marker: int | None = None
 
 
 Part = Keep | Edit | Say | Replay | Answer
@@ -90,6 +92,11 @@ class Layout:
                 self.parts.append(Say(text, developer=True))
             else:
                 self.append(text)
+
+    def mark_end(self) -> None:
+        """Gives the last part a cache marker of the newest messages, if those are left out."""
+        if isinstance(last := self.parts[-1], Edit | Say | Answer) and last.marker is None:
+            self.parts[-1] = replace(last, marker=self._marker(self._next, len(self._history)))
 
     def append(self, text: str) -> None:
         """Puts text at the end of the newest user message or tool result."""
@@ -138,9 +145,8 @@ class Layout:
     def _copy(self, stop: int) -> None:
         start, signed = self._next, self._history.outline.signed
         changed = {index for index in self._cuts if start <= index < stop}
-        unsigned_stop, index = min(stop, self._window.signed_from), start - 1
-        while (index := signed.find(1, index + 1, unsigned_stop)) >= 0:
-            changed.add(index)
+        if signed[start : (unsigned_stop := min(stop, self._window.signed_from))].strip(b"\0"):
+            changed.update(index for index in range(start, unsigned_stop) if signed[index])
         changed.update(filter(self._history.is_reply, range(start, min(stop, self._window.reasoning_from))))
         for index in sorted(changed):
             if start < index:

@@ -7,6 +7,7 @@ from transom.budget.opening import Allowances, write_opening
 from transom.budget.scene import Scene
 from transom.budget.situation import Situation
 from transom.budget.tools import reader_name, tool_names
+from transom.conversation.history import SIGNED
 from transom.conversation.proofs import Match
 from transom.conversation.realign import realign
 from transom.conversation.steps import Quirk, Window
@@ -35,7 +36,7 @@ def first(situation: Situation, can_take_tools: bool) -> Window:
     if not situation.session:
         for index in range(min(len(history), history.head + 1)):
             start += history[index].text[: _THREAD_CHARACTERS - len(start)]
-    reply, signed = history.reply_before(len(history)), 1 in history.outline.signed
+    reply, signed = history.reply_before(len(history)), SIGNED in history.outline.signed
     # A prefill must stay last, and the signed reasoning that an open exchange needs would not survive a new prefix.
     must_stay = history.is_reply(len(history) - 1) or bool(signed and reply and history.has_calls(reply))
     engaged = can_take_tools and situation.budget.engage == "always" and not demand.steers_tools and not must_stay

@@ -83,17 +83,19 @@ def _remarks(steps: list[Step], following: list[Step]) -> Iterator[str]:
     engaged = any(step.window and step.window.tools for step in steps)
     opener = following[0].reading.events if following else ()
     cause = next((event.removeprefix("rollover:") for event in opener if event.startswith("rollover:")), None)
-    if last.reading.limit is None:
+    if last.reading.untouched_because and Quirk.NO_TOOLS not in last.quirks:
+        yield f"No reminder: this window went untouched, as {last.reading.untouched_because}."
+    elif last.reading.limit is None:
         yield (
-            "No reminder: the limit is unknown. Either no window is known for the model, or the system prompt and "
-            f"tools leave no room in it. {doctor} says which; --context-window sets a window."
+            "No reminder: the limit is unknown, as no window is known for the model. "
+            f"{doctor} says where it looked; --context-window sets one."
         )
     elif Quirk.NO_TOOLS in last.quirks:
         yield "No reminder: the upstream refused Transom's tools, and a window without tools has no fragments."
     elif not engaged or "untouched" in last.reading.events:
         yield (
             "No reminder: this window went untouched. That follows from tools = false, from engage = when_needed, "
-            f"from too little room, or from a request that cannot take tools. {doctor} checks the settings."
+            f"or from a request that cannot take tools. {doctor} checks the settings."
         )
     elif "reminder" in opener:
         yield "Its reminder came in the request that also opened the next window."

@@ -129,8 +129,8 @@ def _reply(exchange: Exchange, answer: _Answer) -> Iterator[Finding]:
         said = as_text(as_object(error).get("message") or error) or text
         yield Finding("fail", "reply", f"The upstream answered {answer.status}: {said[:400]}")
         return
-    if exchange.billed.prompt:
-        yield Finding("ok", "reply", f"The model answers, and the upstream reports usage ({exchange.billed.prompt:,}).")
+    if prompt := exchange.calls.billed.prompt:
+        yield Finding("ok", "reply", f"The model answers, and the upstream reports usage ({prompt:,}).")
     else:
         fix = "If the model's tokenizer is far from tiktoken's, set `tokenizer`."
         yield Finding("warn", "reply", "The model answers, but with no usage, so all counts are estimates.", fix)
@@ -138,7 +138,7 @@ def _reply(exchange: Exchange, answer: _Answer) -> Iterator[Finding]:
         text = "The upstream refuses tools. Conversations still roll over, but with no reminder, notes or search."
         fix = "Turn them on (llama.cpp: --jinja; vLLM: --enable-auto-tool-choice), or set tools = false."
         yield Finding("warn", "tools", text, fix)
-    elif exchange.calls > 1:
+    elif exchange.calls.answered > 1:
         yield Finding("ok", "tools", "The model called Transom's tool when it was asked to.")
     elif plan.tools:
         text = "The upstream takes tools, but the model did not call one when asked. Rollovers do not depend on that."

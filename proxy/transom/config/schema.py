@@ -83,7 +83,7 @@ class Server(Table):
     """Server processes. Each has caches of its own."""
     max_body_bytes: Positive = 128 * 1024**2
     """A larger request, before or after decompression, gets a 413."""
-    cache_bytes: Positive = 384 * 1024**2
+    cache_bytes: Positive = 512 * 1024**2
     """The bound on one process's caches together."""
     allowed_origins: list[str] = []
     """Web pages that may call Transom, such as `http://localhost:3000`."""

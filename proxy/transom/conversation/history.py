@@ -2,12 +2,14 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 from transom.conversation.canonical import extend
 from transom.conversation.items import Item, Role
 
+SIGNED, LEANING = 1, 2
+_MOST_STANDING = 16
 _REPLYING = bytes([Role.ASSISTANT, Role.ASIDE])
 
 
@@ -18,7 +20,8 @@ class Facts(NamedTuple):
     fingerprint: int
     """Of its exact bytes."""
     calling: bool
-    signed: bool
+    signed: int
+    """SIGNED, else LEANING, else 0."""
     marked: bool
     """It holds a cache marker."""
 
@@ -50,7 +53,7 @@ class Outline:
         new.marked = self.marked + bytes(marked)
         new.digests = self.digests + array("Q", digests)
         new.fingerprints = self.fingerprints + array("Q", fingerprints)
-        new.head = len(new.roles) - len(new.roles.lstrip(bytes([Role.SYSTEM])))
+        new.head = len(new.roles) - len(new.roles.lstrip(bytes([Role.SYSTEM, Role.STANDING])))
         in_head = max(0, new.head - len(self.roles))
         chained = (0,) * in_head + digests[in_head:]
         new.chain = self.chain + array("Q", accumulate(chained, extend, initial=self.chain[-1]))[1:]
@@ -88,25 +91,31 @@ class History:
 
     def reply_before(self, stop: int) -> range | None:
         """The newest reply that has an assistant message before `stop`."""
-        start = end = self.roles.rfind(Role.ASSISTANT, 0, stop)
+        start = self.roles.rfind(Role.ASSISTANT, 0, stop)
         if start < 0:
             return None
-        while self.is_reply(start - 1):
+        while self._joins_next(start - 1):
             start -= 1
-        while self.is_reply(end):
-            end += 1
-        return range(start, end)
+        return self.reply_from(start)
+
+    def reply_from(self, start: int) -> range:
+        last = start
+        while self._joins_next(last):
+            last += 1
+        return range(start, last + 1)
 
     def pinned_before(self, stop: int) -> list[int]:
-        return sorted({self.roles.find(Role.PINNED, 0, stop), self.roles.rfind(Role.PINNED, 0, stop)} - {-1})
+        standing = {*islice(self.backwards(Role.STANDING, stop, self.head), _MOST_STANDING)}
+        standing |= {self.roles.find(Role.STANDING, self.head, stop), self.roles.rfind(Role.PINNED, 0, stop)}
+        return sorted(standing - {-1})
 
     def has_calls(self, reply: range) -> bool:
         return self.outline.calling.find(1, reply.start, reply.stop) >= 0
 
     def echo_from(self, start: int, span: int) -> range:
-        """Where a reply of `span` assistant messages stands, asides included."""
+        """Where a reply of `span` assistant messages stands. An aside after the last of them may be the client's."""
         stop = start
-        while self.is_reply(stop) and (span or self.roles[stop] == Role.ASIDE):
+        while span and self.is_reply(stop):
             span -= self.roles[stop] == Role.ASSISTANT
             stop += 1
         return range(start, stop)
@@ -127,3 +136,12 @@ class History:
 
     def weight(self, start: int, stop: int) -> int:
         return self.outline.weights[stop] - self.outline.weights[start]
+
+    def _joins_next(self, index: int) -> bool:
+        """Two plain messages in a row are two replies, unless they may share a reasoning item."""
+        if not (self.is_reply(index) and self.is_reply(index + 1)):
+            return False
+        return (
+            any(self.outline.calling[index : index + 2])
+            or self.roles.find(Role.ASIDE, max(0, index - 8), index + 2) >= 0
+        )

@@ -13,6 +13,7 @@ from transom.conversation.steps import Lineage, Step
 MAX_REPLIES_SEARCHED = 256
 _UNGUESSABLE_ID = re.compile("[A-Za-z0-9]{16}")
 _RECENT = 4
+_MOST_IDS = 64
 
 
 class Claimant(NamedTuple):
@@ -45,7 +46,9 @@ class Match(NamedTuple):
 
 
 def keys_at(who: Claimant, history: History, index: int) -> Keys:
-    return _keys(who, history.chain[index + 1], history.digests[index], [history[index]])
+    item = history[index]
+    names = [item.id] if item.is_reference else [call.id for call in item.calls]
+    return _keys(who, history.chain[index + 1], history.digests[index], names)
 
 
 def trace(who: Claimant, history: History, reply: Sequence[Item], parent: Lineage | None) -> tuple[Lineage, list[int]]:
@@ -69,7 +72,8 @@ def trace(who: Claimant, history: History, reply: Sequence[Item], parent: Lineag
         depth=parent.depth + 1 if parent else 1,
         delivered=delivered + (parent.delivered if parent else 0),
     )
-    return lineage, _keys(who, chain, last, reply).all() if span else []
+    names = [name for item in reply if item.role == Role.ASSISTANT for name in (item.id, *(c.id for c in item.calls))]
+    return lineage, _keys(who, chain, last, names).all() if span else []
 
 
 def first_digest(history: History) -> int:
@@ -105,12 +109,17 @@ def choose(who: Claimant, history: History, index: int, keys: Keys, found: Mappi
     return newest if all(_interchangeable(newest, match) for match in best) else None
 
 
-def _keys(who: Claimant, chain: int, last: int, reply: Sequence[Item]) -> Keys:
-    calls = {call.id for item in reply for call in item.calls if _UNGUESSABLE_ID.search(call.id)}
+def forerunner(keys: Keys, found: Mapping[int, list[Step]]) -> Lineage | None:
+    """A step with this very history that proves nothing yet. Its replies count toward the length that will."""
+    return max((step.lineage for step in found.get(keys.history, ())), key=lambda one: one.depth, default=None)
+
+
+def _keys(who: Claimant, chain: int, last: int, names: list[str]) -> Keys:
+    calls = set(filter(_UNGUESSABLE_ID.search, names))
     return Keys(
         digest(who.tenant, chain),
         digest(who.tenant, who.session, last) if who.session else None,
-        tuple(digest(who.tenant, call_id) for call_id in sorted(calls)[:16]),
+        tuple(digest(who.tenant, call_id) for call_id in sorted(calls)[:_MOST_IDS]),
     )
 
 

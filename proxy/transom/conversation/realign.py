@@ -32,7 +32,7 @@ def realign(window: Window, history: History, match: Match) -> tuple[Window, boo
         return history.is_reply(at) and not history.is_reply(at - 1)
 
     def find_start() -> int | None:
-        at = locate(window.start, lambda at: begins(at) and history.digests[at - 1] == window.anchor)
+        at = locate(window.start, lambda at: history.is_reply(at) and history.digests[at - 1] == window.anchor)
         if at is not None:
             return at
         # Only the message before it was edited, if as much still follows it.

@@ -42,6 +42,8 @@ class Cut(Record, frozen=True):
     media: bool = True
     reader: str = ""
     """The tool that the marker points to."""
+    spared: tuple[int, ...] = ()
+    """The positions of results that stay whole."""
 
 
 class Round(Record, frozen=True):
@@ -233,6 +235,7 @@ class Reading(Struct, frozen=True, array_like=True, gc=False):
     calls: int
     proof: str
     events: tuple[str, ...]
+    untouched_because: str = ""
 
 
 class Step(Record, frozen=True):

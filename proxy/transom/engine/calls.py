@@ -1,59 +1,100 @@
-"""One call to the upstream, from a view to a joiner that has heard the answer."""
+"""The upstream calls of one request, and what they cost."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+import time
 
+from transom.budget.plan import Plan
+from transom.budget.situation import Reply
+from transom.budget.view import View
+from transom.conversation.steps import Usage
+from transom.engine.caller import Caller, Outlet
+from transom.engine.hearing import Failure, hear
+from transom.engine.rollouts import Account, Rollouts
 from transom.errors import Problem
-from transom.upstream.backend import MAX_ANSWER_BYTES, Response, read_body, too_large
+from transom.upstream.backend import Headers
+from transom.upstream.pool import Target
+from transom.wire.codec import Json
 from transom.wire.joiner import Joiner
-
-# After its last event a server ends the body, and only then can the connection be used again.
-_GRACE_SECONDS = 0.25
-
-
-class Failure(NamedTuple):
-    """An error of the upstream's own. Its status is 200 if it came inside an answer."""
-
-    status: int
-    body: bytes
+from transom.wire.render import render
+from transom.wire.request import Request
 
 
-async def hear(
-    response: Response, joiner: Joiner, forward: Callable[[bytes], Awaitable[None]] | None, tape: list[bytes] | None
-) -> Failure | None:
-    """What the joiner lets through goes to `forward`. What the upstream sent goes on the `tape`."""
-    try:
-        if not 200 <= response.status < 300:
-            return Failure(response.status, await read_body(response))
-        if response.streamed:
-            await _hear_stream(response, joiner, forward, tape)
+class Calls:
+    def __init__(self, request: Request, target: Target, caller: Caller, plan: Plan, rollouts: Rollouts) -> None:
+        self._request, self._target, self._caller, self._plan, self._rollouts = request, target, caller, plan, rollouts
+        self.made = self.answered = 0
+        self.billed = Usage()
+        self.seconds = 0.0
+        self.headers: Headers = []
+        """Those of the newest response."""
+        self.account: Account | None = None
+
+    def bill(self) -> Json | None:
+        """For `usage.transom`."""
+        if self.answered <= 1:
+            return None
+        prompt, cached, completion = self.billed.prompt, self.billed.cached, self.billed.completion
+        return dict(rounds=self.answered, prompt_tokens=prompt, cached_tokens=cached, completion_tokens=completion)  # noqa: C408
+
+    async def round(self, view: View, joiner: Joiner, outlet: Outlet) -> Reply | Failure:
+        last = self._plan.last_round
+        joiner.begin(view.tools)
+        if view.tools and self._request.demand.structured:
+            # Only the last round's text may reach the client, and a round is known to be the last once it has ended.
+            listener, tape = self._listener(view), list[bytes]()
+            failure = await self._call(view, listener, None, tape)
+            if not failure and (reply := listener.close(last)[0]).goes_on:
+                return await self._paid(reply)
+            if not failure or failure.status == 200:
+                await outlet.send(joiner.feed(b"".join(tape))) if tape else joiner.take(listener.body)
         else:
-            joiner.take(await read_body(response))
-    finally:
-        response.close()
-    if joiner.error:
-        return Failure(200, joiner.error)
-    if not joiner.complete:
-        raise Problem(502, "upstream_unavailable", "The upstream's stream ended before its reply was finished.")
-    return None
+            failure = await self._call(view, joiner, outlet, None)
+        if failure:
+            return failure
+        reply, output = joiner.close(last)
+        await self._paid(reply)
+        await outlet.send(output)
+        return reply
 
+    async def unheard(self, view: View) -> Reply | None:
+        """A round of which nothing reaches the client, not even its failure."""
+        listener = self._listener(view)
+        try:
+            failure = await self._call(view, listener, None, None)
+            return None if failure else await self._paid(listener.close(last=False)[0])
+        except Problem:
+            return None
 
-async def _hear_stream(
-    response: Response, joiner: Joiner, forward: Callable[[bytes], Awaitable[None]] | None, tape: list[bytes] | None
-) -> None:
-    size = 0
-    try:
-        async with asyncio.timeout(None) as deadline:
-            async for chunk in response.chunks():
-                if (size := size + len(chunk)) > MAX_ANSWER_BYTES:
-                    raise too_large()
-                if tape is not None:
-                    tape.append(chunk)
-                if (output := joiner.feed(chunk)) and forward:
-                    await forward(output)
-                if joiner.done and deadline.when() is None:
-                    deadline.reschedule(asyncio.get_running_loop().time() + _GRACE_SECONDS)
-    except (Problem, TimeoutError):
-        if not (joiner.done or joiner.error):
-            raise
+    async def _call(
+        self, view: View, joiner: Joiner, outlet: Outlet | None, tape: list[bytes] | None
+    ) -> Failure | None:
+        request, headers = self._request, self._caller.headers
+        body = render(request, view, self._target.route.model)
+        if self.made:
+            # The same key would get the first call's answer again.
+            headers = [
+                (name, f"{value}-{self.made}" if name == "idempotency-key" else value) for name, value in headers
+            ]
+        self.made += 1
+        began, status = time.perf_counter(), 0
+        try:
+            response = await self._target.backend.send("POST", request.api.path + self._caller.query, headers, body)
+            self.headers, status = response.headers, response.status
+            return await hear(response, joiner, outlet.send if outlet else None, tape)
+        finally:
+            self.seconds += time.perf_counter() - began
+            if self.account and status == 200 and not (joiner.complete or joiner.error):
+                # The provider bills a call that broke off or was left.
+                await self._rollouts.spend(self.account, self._plan.used)
+
+    def _listener(self, view: View) -> Joiner:
+        listener = self._request.api.joiner(self._request)
+        listener.begin(view.tools)
+        return listener
+
+    async def _paid(self, reply: Reply) -> Reply:
+        usage = reply.usage or Usage()
+        self.answered += 1
+        self.billed += usage
+        if self.account:
+            await self._rollouts.spend(self.account, usage.prompt + usage.completion or self._plan.used)
+        return reply

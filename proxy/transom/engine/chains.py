@@ -60,8 +60,8 @@ class Chains:
         step, history = match.step, request.history
         if history.digest_of(range(history.head)) != step.lineage.head:
             return False
-        # An aside after the reply may be the client's, and then the stored response lacks it.
-        if history.roles[match.echo.stop - 1] == Role.ASIDE:
+        # An aside after the reply may be the client's, or one that the stored response has already.
+        if history.roles[match.echo.stop : match.echo.stop + 1] == bytes([Role.ASIDE]):
             return False
         return bool(
             self._linked.get(step.id) or await self._keeper.attempt(lambda: self._keeper.tables.has_response(step.id))

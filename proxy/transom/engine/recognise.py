@@ -1,15 +1,23 @@
 """Finding the step that a request continues."""
 
 from itertools import islice
+from typing import NamedTuple
 
 from transom.conversation.history import History
 from transom.conversation.items import Role
-from transom.conversation.proofs import MAX_REPLIES_SEARCHED, Claimant, Match, choose, keys_at
-from transom.conversation.steps import Window
+from transom.conversation.proofs import MAX_REPLIES_SEARCHED, Claimant, Match, choose, forerunner, keys_at
+from transom.conversation.steps import Lineage, Window
 from transom.store.keeper import Keeper
 
 
-async def recognise(keeper: Keeper, who: Claimant, history: History) -> tuple[Match, Window] | tuple[None, None]:
+class Recognised(NamedTuple):
+    match: Match | None = None
+    window: Window | None = None
+    forerunner: Lineage | None = None
+
+
+async def recognise(keeper: Keeper, who: Claimant, history: History) -> Recognised:
+    before = None
     replies = history.backwards(Role.ASSISTANT, len(history))
     for number in (1, 7, MAX_REPLIES_SEARCHED - 8):
         batch = {index: keys_at(who, history, index) for index in islice(replies, number)}
@@ -22,11 +30,13 @@ async def recognise(keeper: Keeper, who: Claimant, history: History) -> tuple[Ma
             window = await keeper.window_after(match.step) if match and match.exact else None
             # The store may know a rival for a weak proof, which matters only if there is something to inherit.
             if match and window and (match.distinct or not (window.turns or window.opening or window.notes)):
-                return match, window
+                return Recognised(match, window)
         found = await keeper.find(wanted)
+        if number == 1:
+            before = forerunner(batch[max(batch)], found)
         for index, keys in batch.items() if found else ():
             if (match := choose(who, history, index, keys, found)) and (
                 window := await keeper.window_after(match.step)
             ):
-                return match, window
-    return None, None
+                return Recognised(match, window)
+    return Recognised(forerunner=before)

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from transom.config.schema import Config
 from transom.engine.chains import Chains
+from transom.engine.handoffs import Handoffs
 from transom.engine.indexes import Indexes
 from transom.engine.rollouts import Rollouts
-from transom.lru import Lru
 from transom.store.keeper import Keeper
 from transom.store.tables import Tables
 from transom.upstream.windows import Windows
@@ -35,8 +35,7 @@ class Services:
         self.keeper = Keeper(tables, config.server.workers > 1, config.store.retention_days, share * 10)
         self.indexes = Indexes(share * 8)
         self.chains = Chains(self.keeper, share * 6)
-        self.handoffs: Lru[int, str] = Lru(share)
-        """So that a retry, or a fork from the same reply, opens the same window and pays for one handoff."""
+        self.handoffs = Handoffs(self.keeper, share)
         self.windows = Windows(time.monotonic)
         self.rollouts = Rollouts(config.rollout, self.keeper)
         self.keeper.on_deletion = self._forget

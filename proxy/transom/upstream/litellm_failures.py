@@ -30,7 +30,7 @@ class StreamError(Exception):
     def __init__(self, event: Mapping[str, Any]) -> None:
         error = event.get("error") or event
         statuses = {kind: status for status, kind in ANTHROPIC_ERROR_TYPES.items()}
-        super().__init__(statuses.get(error.get("type"), 502), str(error.get("message")))
+        super().__init__(statuses.get(str(error.get("type")), 502), str(error.get("message")))
 
 
 def read_failure(error: BaseException, arguments: Mapping[str, Any]) -> Problem:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect
@@ -100,11 +99,9 @@ class Gateway:
             step, visit.body = chain
             request = await services.read(api, visit.body)
             request.continues = previous
-        if api is RESPONSES and (
-            (previous and not step) or request.value("conversation", Any) or request.value("background", bool)
-        ):
-            # These reach what the upstream holds, for whomever it holds it.
-            self._guards.check_route("responses")
+        if api.reaches_stored(request):
+            # The upstream's key would open what it holds for everyone.
+            self._guards.check_route(api.path[1:])
             managed = False
         if not managed or not len(request.history):
             return await self._unmanaged(request, visit)
@@ -178,7 +175,8 @@ async def _count_tokens(exchange: Exchange, outgoing: Outgoing) -> None:
 
 def _reply_headers(exchange: Exchange) -> Headers:
     plan = exchange.plan
-    headers = relayed(exchange.upstream_headers)
+    headers = relayed(exchange.calls.headers)
+    headers += [header for header in exchange.request.api.reply_headers if header not in headers]
     headers += (
         ("x-transom-conversation", exchange.conversation),
         ("x-transom-window", str(plan.window.number)),

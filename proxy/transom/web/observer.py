@@ -79,7 +79,7 @@ class Observer:
         if error:
             line["error"] = error
         if exchange:
-            line |= self._exchange(exchange, seconds - exchange.upstream_seconds)
+            line |= self._exchange(exchange, seconds - exchange.calls.seconds)
         if self._logs:
             # The logging module would cost as much as a tenth of a small request.
             with suppress(OSError):
@@ -87,7 +87,7 @@ class Observer:
 
     def _exchange(self, exchange: Exchange, added: float) -> dict[str, Any]:
         plan = exchange.plan
-        how = exchange.reading or reading(plan, exchange.billed, exchange.calls)
+        how = exchange.reading or reading(plan, exchange.calls.billed, exchange.calls.answered)
         self._latency.observe(added)
         if how.calls:
             self._received.inc(how.received)
@@ -119,6 +119,6 @@ class Observer:
         notes = {
             "repairs": exchange.repairs,
             "untouched_because": plan.untouched_because,
-            "note": "the client compacted its history" if "compacted" in plan.rollovers else "",
+            "note": "the client compacted its history" if plan.compacted else "",
         }
         return line | {name: value for name, value in notes.items() if value}

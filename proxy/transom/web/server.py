@@ -17,17 +17,19 @@ from types import FrameType
 
 import uvicorn
 
+from transom.config import schema
 from transom.config.sources import Settings
 from transom.errors import SetupError
 from transom.store.tables import open_tables
 from transom.web.app import App
+from transom.web.connection import connection_class
 from transom.web.guards import check_exposure
 from transom.web.observer import set_up_logging
 
 log = logging.getLogger("transom")
 
 # A worker thread that reads a long history must hand the interpreter back at once when a small request needs it.
-_SWITCH_SECONDS = 0.0003
+_SWITCH_SECONDS = 0.0001
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -50,10 +52,10 @@ def address_of(listener: socket.socket) -> str:
 class Server(uvicorn.Server):
     """Leaves signals to its caller."""
 
-    def __init__(self, app: App, drain_seconds: float) -> None:
+    def __init__(self, app: App, settings: schema.Server) -> None:
         options = uvicorn.Config(
             app,
-            http="httptools",
+            http=connection_class(settings.client_timeout),
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -63,7 +65,7 @@ class Server(uvicorn.Server):
             server_header=False,
             # Longer than clients and load balancers keep an idle connection, so that they close it first.
             timeout_keep_alive=120,
-            timeout_graceful_shutdown=max(1, round(drain_seconds)),
+            timeout_graceful_shutdown=max(1, round(settings.drain_seconds)),
         )
         super().__init__(options)
         self.app = app
@@ -88,7 +90,7 @@ async def open_server(settings: Settings) -> AsyncIterator[Server]:
         raise
     app.services.keeper.start()
     try:
-        yield Server(app, settings.config.server.drain_seconds)
+        yield Server(app, settings.config.server)
     finally:
         await app.close()
 

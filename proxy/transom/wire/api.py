@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 
 MAX_TOOLS = 128
 
+_NO_ROUTE = re.compile(
+    rb'^\s*$|<html|(?:^|")\s*(?:404:? )?(?:page |file )?not found\W*(?:$|")|/v1/|\b(?:route|endpoint|url)\b',
+    re.IGNORECASE,
+)
+
 DROP: Any = object()
 """As the new value of a field, removes it."""
 
@@ -29,6 +34,7 @@ class Api(ABC):
     takes_plain_text = False
     """The history may be one string."""
     text_type = "text"
+    reply_headers: tuple[tuple[str, str], ...] = ()
 
     @abstractmethod
     def item(self, message: Json) -> Item:
@@ -67,8 +73,12 @@ class Api(ABC):
         """Gives an assistant message the reasoning text, or the signature, that some servers demand."""
 
     def is_self_managed(self, request: "Request") -> bool:
-        """Whether the provider holds the history, or has been asked to manage it."""
+        """Whether the provider has been asked to manage the history."""
         return bool(request.value("context_management", Any))
+
+    def reaches_stored(self, request: "Request") -> bool:
+        """Whether it leaves its history to the provider."""
+        return False
 
     def preamble_field(self, request: "Request") -> str | None:
         """The field that inline guidance extends. None: the leading system message."""
@@ -82,9 +92,7 @@ class Api(ABC):
 
     def explain(self, status: int, body: bytes) -> bytes:
         """The upstream's error as it was, unless it only says that the upstream has no such route."""
-        missing = (
-            status in (404, 405, 501) and len(body) < 400 and not re.search(rb"(?i)model|item|response.id|tool", body)
-        )
+        missing = status in (405, 501) or (status == 404 and _NO_ROUTE.search(body[:2000]))
         if not missing or self.path == "/chat/completions":
             return body
         message = (

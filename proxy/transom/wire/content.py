@@ -9,6 +9,7 @@ from transom.wire.media import media_tokens
 Media = tuple[tuple[int, int], ...]
 
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_OF_THE_TEXT = ("annotations", "citations", "logprobs")
 _STRUCTURE = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 _MEDIA_KINDS: dict[str, Literal["image", "audio", "file"]] = {
     "image_url": "image",
@@ -62,7 +63,7 @@ def replaced(content: Any, text: str, keep_media: bool, text_type: str = "text")
     for part in parts_of(content):
         kind = kind_of(part)
         if kind in _TEXT_FIELDS and not placed:
-            parts.append({"type": kind, _TEXT_FIELDS[kind]: text})
+            parts.append({**part, _TEXT_FIELDS[kind]: text, **{name: [] for name in _OF_THE_TEXT if part.get(name)}})
             placed = True
         elif kind in _STRUCTURE or (keep_media and kind not in _TEXT_FIELDS):
             parts.append(part)

@@ -3,15 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from transom.budget.situation import Reply
-from transom.conversation.items import Call, Item
+from transom.budget.situation import NO_TEXT, Reply
+from transom.conversation.items import Call, Item, open_calls
 from transom.conversation.steps import Usage
 from transom.errors import Problem
 from transom.wire.codec import Events, Json, data_of, decode, encode, parse_object
 from transom.wire.request import Request
-
-NO_TEXT = "(no text)"
-"""Stands in a reply that is sent back empty, which some servers refuse."""
 
 
 class Joiner(ABC):
@@ -43,6 +40,7 @@ class Joiner(ABC):
         self.altered = False
         """The client gets something other than this round as it came."""
         self._error_events: list[bytes] = []
+        self._dropped: tuple[Call, ...] = ()
         self._events = Events()
 
     def feed(self, chunk: bytes) -> bytes:
@@ -50,7 +48,7 @@ class Joiner(ABC):
         for event in self._events.feed(chunk):
             if not self.done and (data := data_of(event)):
                 if data == b"[DONE]":
-                    self.done = self.complete = True
+                    self.done, self.complete = True, self.complete or self._needs_no_finish()
                 else:
                     self._event(event + b"\n\n", _object(data))
         return self._flush()
@@ -96,9 +94,12 @@ class Joiner(ABC):
     def echoes(self) -> list[Sequence[Item]]:
         """The reply as the client will send it back; several if it may choose."""
         echoes = self._echoes()
-        if len(echoes) == 1 and not self.altered and self._last.text != NO_TEXT:
+        if len(echoes) == 1 and not self.altered and all(item.text != NO_TEXT for item in self._last.items):
             return [self._last.items]
         return [list(map(self._item, messages)) for messages in echoes]
+
+    def _needs_no_finish(self) -> bool:
+        return False
 
     def _echoes(self) -> list[list[Json]]:
         return [self.shown]
@@ -137,17 +138,16 @@ class Joiner(ABC):
     def _unrun(self, calls: Sequence[Call], cut_off: bool, last: bool) -> set[int]:
         """The positions of the hidden calls that are not to be run."""
         hidden = {position for position, call in enumerate(calls) if call.name in self.hidden}
-        if last or not hidden:
-            return hidden
-        if cut_off and parse_object(calls[-1].arguments) is None:
-            return hidden & {len(calls) - 1}
-        return set()
+        if not last and hidden:
+            hidden &= {len(calls) - 1} if cut_off and parse_object(calls[-1].arguments) is None else set()
+        self._dropped = tuple(calls[position] for position in hidden)
+        return hidden
 
     def _reply(self, messages: list[Json], usage: Usage | None) -> Reply:
         items = tuple(map(self._item, messages))
-        calls = tuple(call for item in items for call in item.calls)
+        calls = open_calls(items)
         goes_on = bool(calls) and all(call.name in self.hidden for call in calls)
-        return Reply(messages, items, calls, usage, goes_on)
+        return Reply(messages, items, calls, usage, goes_on, usage, self._dropped)
 
     def _item(self, message: Json) -> Item:
         try:

@@ -4,6 +4,7 @@ A request usually repeats an earlier one byte for byte up to the end of its hist
 Otherwise the body is split without being decoded, and only the messages that have not been seen are read.
 """
 
+import secrets
 from array import array
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
 from transom.conversation.canonical import measure
-from transom.conversation.history import Facts, Outline
+from transom.conversation.history import LEANING, SIGNED, Facts, Outline
 from transom.conversation.items import Item
 from transom.errors import Problem, invalid
 from transom.lru import Lru, Memo
@@ -23,6 +24,7 @@ from transom.wire.request import Fields, Parsed, Request, join_fields
 
 MAX_MESSAGES = 250_000
 MAX_FIELDS = 1000
+MAX_VALUES = 5_000_000
 _SMALLEST_CACHED = 4096
 _PROBE = 128
 _BUCKET = 8
@@ -32,10 +34,14 @@ _BYTES_PER_FACT = 400
 _object = msgspec.json.Decoder(dict[str, Raw])
 _array = msgspec.json.Decoder(list[Raw])
 
+_STAND_IN = secrets.token_hex(8)
 _Key = tuple[str, int, int]
 
 
 def split_fields(body: bytes) -> dict[str, Raw]:
+    # Each value becomes an object many times its size. Commas in strings count too, which costs no parsing.
+    if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise Problem(413, "too_many_values", f"A request may have at most {MAX_VALUES:,} JSON values and commas.")
     try:
         fields: dict[str, Raw] = decode(body, _object)
     except msgspec.ValidationError:
@@ -72,12 +78,12 @@ class Reader:
         name = api.history_field
         if known:
             position = known.ends[-1]
-            # Under the empty name, so that a second history field shows.
+            # Under another name, so that a second history field shows.
             try:
-                after = split_fields(b'{"":[0' + body[position:])
+                after = split_fields(b'{"%b":[0' % _STAND_IN.encode() + body[position:])
             except Problem:
                 return self.read(api, body)
-            history = after.pop("")
+            history = after.pop(_STAND_IN)
             if (
                 name in after
                 or body[position : position + 1] not in b", ]\n\r\t"
@@ -102,7 +108,7 @@ class Reader:
             except ValueError:
                 raise invalid(f"Invalid '{name}': it must be an array.", name) from None
             position = body.find(memoryview(history)[:256], sum(len(key) + len(raw) for key, raw in before.items()))
-            if position < 0 or not _stands_at(body, history, position, 0):
+            if position < 0 or not _stands_at(body, history, position, 0) or not _precede(before, body[:position]):
                 # A field came twice, or the history begins with a mended surrogate.
                 return self.read(api, join_fields({**before, name: bytes(history), **_copied(after)}))
             base = Parsed(body, before, array("Q"), array("Q"), Outline())
@@ -125,7 +131,8 @@ class Reader:
             fact = known.get(fingerprint)
             if fact is None:
                 item, marked = _read_message(api, raw, index)
-                fact = Facts(item.role, *measure(item), fingerprint, bool(item.calls), item.signed, marked)
+                signed = SIGNED if item.signed else LEANING if item.leans else 0
+                fact = Facts(item.role, *measure(item), fingerprint, bool(item.calls), signed, marked)
                 known.keep(fingerprint, fact)
                 if index >= newest:
                     loaded[index] = item
@@ -167,6 +174,14 @@ def _stands_at(body: bytes, raw: Raw, position: int, skip: int) -> bool:
     text = memoryview(raw)[skip:]
     position += skip
     return body.startswith(text, position) or mend(body[position : position + len(text)]) == text
+
+
+def _precede(fields: Fields, start: bytes) -> bool:
+    """Only what is really in the bytes before the history may be cached with them: another tenant may send the same."""
+    try:
+        return list(_copied(split_fields(start + b"[]}")).items())[:-1] == list(fields.items())
+    except Problem:
+        return False
 
 
 def _copied(fields: dict[str, Raw]) -> Fields:

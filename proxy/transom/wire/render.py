@@ -89,6 +89,8 @@ def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
                 yield from _pieces(request, Edit(index), view) if is_reply else [request.span(index, index + 1)]
         case Keep(start, stop):
             yield request.span(start, stop)
+        case Edit(marker=int()):
+            yield encode(_edited(request, part, fill))[1:-1]
         case Edit(index):
             key = history.outline.fingerprints[index], part, fill
             yield request.remembered(key, lambda: encode(_edited(request, part, fill))[1:-1])
@@ -104,10 +106,11 @@ def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
         case Replay(messages, unsigned, marker):
             for raw in messages:
                 yield encode(_marked(request, _with_reasoning(api, decode(raw), unsigned, fill), marker))
-        case Answer(calls, results, theirs, suffix):
+        case Answer(calls, results, theirs, suffix, marker):
             answers = api.results(calls, results, [one for edit in theirs for one in _edited(request, edit, ())])
             if suffix and (follower := api.append(answers[-1], suffix)):
                 answers.append(follower)
+            _marked(request, answers[-1], marker)
             yield from map(encode, answers)
 
 
@@ -118,6 +121,7 @@ def _edited(request: Request, edit: Edit, fill: tuple[Quirk, ...]) -> list[Json]
         api.rewrite(message, item, cut_item(item, edit.cut))
     if edit.suffix and (follower := api.append(message, edit.suffix)):
         return [message, follower]
+    _marked(request, message, edit.marker)
     return [_with_reasoning(api, message, edit.unsigned, fill if request.history.is_reply(edit.index) else ())]
 
 

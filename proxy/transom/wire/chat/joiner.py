@@ -4,13 +4,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from transom.budget.situation import Reply
+from transom.budget.situation import NO_TEXT, Reply
 from transom.conversation.canonical import digest
 from transom.conversation.steps import Usage
 from transom.wire import content
 from transom.wire.chat.calls import Assembly, call_of, payload_of
 from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects, parse_object
-from transom.wire.joiner import NO_TEXT, Joiner, unreadable
+from transom.wire.joiner import Joiner, unreadable
 from transom.wire.request import Request
 
 _TEXTS = ("content", "reasoning_content", "reasoning", "refusal")
@@ -75,6 +75,10 @@ class ChatJoiner(Joiner):
     def _failure(self, error: Json) -> bytes:
         return frame(error)
 
+    def _needs_no_finish(self) -> bool:
+        """Some servers end a reply with `[DONE]` alone."""
+        return bool(self._choices)
+
     def _echoes(self) -> list[list[Json]]:
         return [[message] for message in self.shown]
 
@@ -106,19 +110,22 @@ class ChatJoiner(Joiner):
             message = self._choices.get(number)
             if message is None:
                 message = self._choices[number] = _Choice(self.request.demand.tool_names | set(self.hidden))
-            output = message.add(delta) or output
+            said = message.add(delta)
             if self._joined:
                 delta.pop("role", None)
             if calls := delta.get("tool_calls"):
                 told = self._add_calls(message, objects(calls))
-                output = output or bool(told)
+                said = said or bool(told)
                 if self.hidden:
                     delta["tool_calls"] = told
                     changed = True
                     if not told:
                         del delta["tool_calls"]
-            if choice.get("finish_reason"):
-                finishes.append({**choice, "delta": {}, **({"logprobs": None} if "logprobs" in choice else {})})
+            output = output or said
+            if reason := choice.get("finish_reason"):
+                finishes.append(
+                    {"index": number, "delta": {}, "finish_reason": reason} if said else {**choice, "delta": {}}
+                )
                 choice["finish_reason"] = None
                 changed = self.complete = True
         if finishes:
@@ -257,6 +264,8 @@ def _sent_back(message: Json, calls: list[Json]) -> Json:
     if calls:
         calls = [{k: v for k, v in call.items() if k != "index"} if "index" in call else call for call in calls]
         return {**kept, "content": message.get("content") or "", "tool_calls": calls}
+    if isinstance(audio := message.get("audio"), dict):
+        return {**kept, "audio": {"id": audio.get("id")}}
     return {**kept, "content": message.get("content") or NO_TEXT}
 
 

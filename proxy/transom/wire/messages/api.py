@@ -1,16 +1,16 @@
 """Requests to the Messages API."""
 
+from collections.abc import Callable
 from typing import Any
 
 from transom.budget.prompts import Schema
-from transom.budget.situation import Demand
+from transom.budget.situation import NO_TEXT, Demand
 from transom.budget.view import View
 from transom.conversation.items import Call, Item, Result, Role
 from transom.errors import Problem, invalid
 from transom.wire import content
 from transom.wire.api import DROP, Api, in_call_order
 from transom.wire.codec import Json, as_count, as_object, as_text, objects, parse_object
-from transom.wire.joiner import NO_TEXT
 from transom.wire.messages.joiner import THINKING, MessagesJoiner
 from transom.wire.request import Request
 
@@ -42,7 +42,9 @@ class Messages(Api):
             thoughts = _blocks(body, *THINKING)
             reasoning = "".join(as_text(block.get("thinking")) for block in thoughts)
             signed = any(block.get("signature") or block.get("data") for block in thoughts)
-            return Item(Role.ASSISTANT, text, calls, (), media, reasoning, signed)
+            return Item(
+                Role.ASSISTANT, text, calls, (), media, reasoning, signed, any(map(_leaning(body), objects(body)))
+            )
         results = []
         for block in _blocks(body, "tool_result"):
             result, more_media = content.read(block.get("content"))
@@ -73,7 +75,12 @@ class Messages(Api):
     def is_self_managed(self, request: Request) -> bool:
         """Clearing old thinking, which Claude Code asks for on every request, bounds nothing."""
         edits = objects(as_object(request.value("context_management", Any)).get("edits"))
-        return any(not as_text(edit.get("type")).startswith("clear_thinking") for edit in edits)
+        return bool(request.value("compaction", Any)) or any(
+            not as_text(edit.get("type")).startswith("clear_thinking") for edit in edits
+        )
+
+    def reaches_stored(self, request: Request) -> bool:
+        return bool(request.value("thread", Any))
 
     def joiner(self, request: Request) -> MessagesJoiner:
         return MessagesJoiner(request)
@@ -98,7 +105,8 @@ class Messages(Api):
             changes["max_tokens"] = view.max_tokens
             if view.max_tokens <= request.demand.thinking:
                 half = {**request.value("thinking", Any), "budget_tokens": view.max_tokens // 2}
-                changes["thinking"] = half if view.max_tokens >= 2 * _MIN_THINKING else DROP
+                fits = view.max_tokens >= 2 * _MIN_THINKING
+                changes |= {"thinking": half} if fits else {"thinking": DROP, "context_management": DROP}
         return changes
 
     def results(self, calls: tuple[Call, ...], results: tuple[str | None, ...], theirs: list[Json]) -> list[Json]:
@@ -112,7 +120,7 @@ class Messages(Api):
     def rewrite(self, message: Json, old: Item, new: Item) -> None:
         body, lost_media = message.get("content"), old.media != new.media
         for block, before, after in zip(_blocks(body, "tool_result"), old.results, new.results, strict=False):
-            if before != after or lost_media:
+            if (before != after or lost_media) and not _blocks(block.get("content"), "tool_reference"):
                 block["content"] = content.replaced(block.get("content"), after.text, not lost_media) or after.text
         for block, was, call in zip(_blocks(body, "tool_use"), old.calls, new.calls, strict=False):
             if was != call:
@@ -126,11 +134,17 @@ class Messages(Api):
         last = (
             as_object(message["content"][-1]) if isinstance(message.get("content"), list) and message["content"] else {}
         )
-        holder = last if last.get("type") == "tool_result" else message
+        # A result that names tools may hold nothing else.
+        takes_text = last.get("type") == "tool_result" and not _blocks(last.get("content"), "tool_reference")
+        holder = last if takes_text else message
         holder["content"] = content.appended(holder.get("content"), suffix)
 
     def unsign(self, message: Json) -> None:
         blocks = [block for block in content.parts_of(message.get("content")) if content.kind_of(block) not in THINKING]
+        for block in blocks:
+            block.pop("citations", None)
+        leans = _leaning(blocks)
+        blocks = [block for block in blocks if not leans(block)]
         message["content"] = blocks or [{"type": "text", "text": NO_TEXT}]
 
     def error(self, problem: Problem) -> Json:
@@ -140,6 +154,12 @@ class Messages(Api):
 
 def _blocks(body: Any, *kinds: str) -> list[Json]:
     return [block for block in objects(body) if block.get("type") in kinds]
+
+
+def _leaning(body: Any) -> Callable[[Json], bool]:
+    """Tells the blocks that need a server tool's call, or its result, from an earlier message."""
+    made = [block.get("id") for block in objects(body)]
+    return lambda block: bool(block.get("citations")) or ("tool_use_id" in block and block["tool_use_id"] not in made)
 
 
 def _choice(request: Request) -> Any:

@@ -1,12 +1,15 @@
 """Replies of the Messages API."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from transom.budget.situation import Reply
+from msgspec.structs import replace
+
+from transom.budget.situation import NO_TEXT, Reply
 from transom.conversation.items import Call
 from transom.conversation.steps import Usage
 from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects, parse_object
-from transom.wire.joiner import NO_TEXT, Joiner, unreadable
+from transom.wire.joiner import Joiner, unreadable
 from transom.wire.request import Request
 
 THINKING = ("thinking", "redacted_thinking")
@@ -87,6 +90,10 @@ class MessagesJoiner(Joiner):
         if block.number is not None:
             output = kind == "content_block_delta" or block.start.get("type") not in ("text", *THINKING)
             self._emit(raw if block.number == index else frame({**event, "index": block.number}, kind), output)
+        if event.get("incomplete"):
+            # The block is left out, and the next one takes its index.
+            del self._blocks[index]
+            self._told -= block.number is not None
 
     def _whole(self, answer: Json) -> None:
         if not isinstance(answer.get("content"), list):
@@ -104,7 +111,15 @@ class MessagesJoiner(Joiner):
         sent_back = [block for block in blocks if block.get("type") != "text" or as_text(block.get("text")).strip()]
         if all(block.get("type") in THINKING for block in sent_back):
             sent_back.append({"type": "text", "text": NO_TEXT})
-        reply = self._reply([{"role": "assistant", "content": sent_back}], self._read_usage())
+        reply = self._reply([{"role": "assistant", "content": sent_back}], _usage(self._usage))
+        passes = [one for one in objects(self._usage.get("iterations")) if one.get("type") == "message"]
+        if passes or any(as_text(block.get("type")).endswith("_tool_use") for block in blocks):
+            reply = replace(reply, measured=_usage(passes[-1]) if passes else None)
+        if reply.goes_on and (container := as_object(ending.get("container")).get("id")):
+            asked = self.request.value("container", Any)
+            self.request.fields["container"] = encode(
+                {**asked, "id": container} if isinstance(asked, dict) else container
+            )
 
         theirs = [block for block in blocks if not self._is_hidden(block)]
         self.altered = len(theirs) < len(drafts) or bool(self._earlier)
@@ -131,8 +146,7 @@ class MessagesJoiner(Joiner):
     def _is_hidden(self, block: Json) -> bool:
         return block.get("type") == "tool_use" and block.get("name") in self.hidden
 
-    def _read_usage(self) -> Usage | None:
-        fresh, written, cached = (as_count(self._usage.get(name)) for name in _INPUTS)
-        return (
-            Usage(fresh + written + cached, cached, as_count(self._usage.get("output_tokens"))) if self._usage else None
-        )
+
+def _usage(usage: Json) -> Usage | None:
+    fresh, written, cached = (as_count(usage.get(name)) for name in _INPUTS)
+    return Usage(fresh + written + cached, cached, as_count(usage.get("output_tokens"))) if usage else None

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from transom.budget.situation import Reply
-from transom.conversation.items import Call
+from transom.conversation.items import Call, Role
 from transom.conversation.steps import Usage
 from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects
 from transom.wire.joiner import Joiner, unreadable
 from transom.wire.request import Request
+from transom.wire.responses.items import as_input, kind_of
 
 # A response repeats these from its request, where Transom may have changed them.
 _REPEATED: Json = {"tools": [], "instructions": None, "tool_choice": "auto", "max_output_tokens": None}
@@ -34,6 +37,13 @@ class ResponsesJoiner(Joiner):
         """The events of reasoning that has shown no text. They wait to see whether what follows is hidden."""
         self._ending: Json = {}
         self._response: Json = {}
+
+    def as_history(self) -> list[Json]:
+        """The reply as a later request in its chain will hold it."""
+        items = list(map(as_input, self.shown))
+        while items and kind_of(items[-1]) == "reasoning":
+            items.pop()
+        return items
 
     def _failure(self, error: Json) -> bytes:
         details = as_object(error.get("error"))
@@ -97,7 +107,9 @@ class ResponsesJoiner(Joiner):
         if number is None:
             return None
         output = kind.endswith(".delta") or as_object(item).get("type", "message") not in ("message", "reasoning")
-        if number == index and event.get("sequence_number") == self._sequence:
+        if kind.startswith(("response.content_part.", "response.output_text.")) and "content_index" not in event:
+            event["content_index"] = 0
+        elif number == index and event.get("sequence_number") == self._sequence:
             self._sequence += 1
             return self._emit(raw, output)
         return self._emit(self._numbered({**event, "output_index": number}), output)
@@ -115,11 +127,14 @@ class ResponsesJoiner(Joiner):
             Call("", item["name"] if self._is_hidden(item) else "", as_text(item.get("arguments"))) for item in uses
         ]
         unrun = {id(uses[n]) for n in self._unrun(calls, response.get("status") == "incomplete", last)}
-        sent_back = [item for item in items if id(item) not in unrun]
-        # A reasoning item may come back only with the item that followed it.
-        while sent_back and sent_back[-1].get("type") == "reasoning":
+        sent_back = [as_input(item) for item in items if id(item) not in unrun]
+        # Reasoning may come back only with the item that followed it, and other asides come back from the client.
+        while sent_back and self._item(sent_back[-1]).role == Role.ASIDE:
             sent_back.pop()
         reply = self._reply(sent_back, _usage(as_object(response.get("usage"))))
+        hosted = (item for item in items if kind_of(item).endswith("_call") and not item.get("call_id"))
+        if any(hosted) or any(item.results for item in reply.items):
+            reply = replace(reply, measured=None)
         theirs = self._theirs(items)
         if len(theirs) < len(items):
             untold = sum(kind.endswith(".added") for *_, kind in self._silent) if self.streaming else len(theirs)
