@@ -221,3 +221,26 @@ def test_empty_or_repeated_call_ids_are_kept(start, stream, given):
     assert all(message.call_id == given or not given for message in results)
     assert [message.text for message in results[1::2]] == ["one", "two"]
     check_promises(talk)
+
+
+def test_an_answer_that_a_hidden_call_crowded_out_is_asked_for_again(start, api, stream):
+    talk = start(LARGE, api, stream)
+    talk.model.queue(Reply(calls=[Call("context_history", "{")], finish="length"), "Hello.")
+    turn = talk.say("Hi")
+    assert turn.text == "Hello."
+    assert turn.request.body["tool_choice"] in ("none", {"type": "none"})
+    check_promises(talk)
+
+
+def test_a_call_that_is_written_out_as_text_does_not_reach_the_client(start, api, stream):
+    def stubborn(request):
+        if not request.tools:
+            return "Hello."
+        forbidden = request.body.get("tool_choice")
+        return '<tool_call>\n{"name": "context_history"}' if forbidden else calls("context_history")
+
+    talk = start(LARGE, api, stream)
+    talk.model.script = stubborn
+    assert talk.say("Hi").text == "Hello."
+    talk.model.queue("Fine.")
+    assert talk.say("And now?").request.tools

@@ -12,7 +12,7 @@ from transom.budget.plan import Plan
 from transom.budget.record import make_step, reading
 from transom.budget.refusal import Cause
 from transom.budget.repairs import MAX_REPAIRS, repair
-from transom.budget.rounds import answer_was_crowded_out, next_view, observe
+from transom.budget.rounds import is_no_answer, next_view, observe
 from transom.budget.situation import Situation
 from transom.budget.tools import reader_name
 from transom.budget.turnover import roll_over, rollover_due
@@ -86,7 +86,7 @@ class Exchange:
             if isinstance(outcome, Failure):
                 if not self._repair(outcome):
                     return await self._pass_on(outcome, outlet)
-            elif not answer_was_crowded_out(plan, outcome):
+            elif not is_no_answer(plan, outcome):
                 searches = any(call.name == reader_name(plan.tools) for call in outcome.calls)
                 await maybe_in_thread(searches, partial(observe, plan, outcome, self._search))
                 if not outcome.goes_on:

@@ -45,7 +45,7 @@ class Plan:
         """The text of each hidden round of this window, which the client already has."""
         self.untouched_because = ""
         self.rounds = self.reasoning = self.sent = 0
-        self.forbid_calls = self.just_opened = self.seems_truncated = self.compacted = False
+        self.forbid_calls = self.hide_tools = self.just_opened = self.seems_truncated = self.compacted = False
         self.max_tokens_bound: int | None = None
         self.seed_scale: float | None = None
         """What this request has shown of the model's tokenizer."""
@@ -94,7 +94,8 @@ class Plan:
 
     @property
     def can_take_tools(self) -> bool:
-        return self.budget.tools and self.situation.demand.takes_tools and Quirk.NO_TOOLS not in self.quirks
+        refused = self.hide_tools or Quirk.NO_TOOLS in self.quirks
+        return self.budget.tools and self.situation.demand.takes_tools and not refused
 
     @property
     def has_turn(self) -> bool:
@@ -184,14 +185,13 @@ class Plan:
         else:
             size, start = self.meter.additions(history, window), window.start or history.head
         scene, cuts, new = self.scene(self.room, self.gauge.scale), {cut.index: cut for cut in window.cuts}, []
-        # Far past the limit, the exact figure no longer matters.
-        enough = 2 * self.limits.limit + self.limits.buffer if self.limits else None
         for index in reversed(range(start, len(history))):
             cut = cuts.get(index)
             if cut is None and (cut := scene.capped(index)):
                 new.append(cut)
             size += self.meter.message(history, index, cut)
-            if enough and size > enough:
+            # Once a rollover is certain, the exact figure no longer matters.
+            if self.last_reply and self.limits and self.limits.is_spent(self.gauge.read(self.base + size), True):
                 break
         if new:
             self.add(cuts=tuple(reversed(new)))

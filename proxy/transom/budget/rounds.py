@@ -27,12 +27,17 @@ def next_view(plan: Plan) -> View:
     return plan.view(plan.layout(len(plan.history)), _max_tokens(plan), forbid_calls=plan.last_round)
 
 
-def answer_was_crowded_out(plan: Plan, reply: Reply) -> bool:
-    """Its max tokens went on a hidden call, and the client would get nothing. The next round allows no calls."""
-    if not reply.dropped or reply.calls or reply.text.strip() or plan.last_round or plan.situation.demand.tool_names:
-        return False
-    plan.forbid_calls = True
-    return True
+def is_no_answer(plan: Plan, reply: Reply) -> bool:
+    """Whether Transom's tools have spoilt the reply, in which case the plan now keeps the model from them."""
+    if plan.last_round and reply.spells_out_a_call(plan.tools):
+        plan.hide_tools = True
+        plan.refresh()
+        return True
+    # Its max tokens went on a hidden call, and the client would get nothing.
+    if reply.dropped and not (reply.calls or reply.text.strip() or plan.last_round or plan.situation.demand.tool_names):
+        plan.forbid_calls = True
+        return True
+    return False
 
 
 def observe(plan: Plan, reply: Reply, search: Search) -> None:

@@ -1,5 +1,6 @@
 """All that a plan is told of a request and of its replies, in no API's terms."""
 
+import re
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
@@ -80,6 +81,10 @@ class Reply(Struct, frozen=True):
     measured: Usage | None
     """Of the window alone. The usage of a provider's own tool loop is the sum of its passes."""
     dropped: tuple[Call, ...] = ()
+
+    def spells_out_a_call(self, tools: tuple[str, ...]) -> bool:
+        """Under `tool_choice: none`, llama.cpp still shows the tools, and gives a call of one as text."""
+        return any(re.search(rf'["=>]{name}\b|\b{name}[({{]', self.text) for name in tools)
 
     @property
     def text(self) -> str:

@@ -38,11 +38,12 @@ class Calls:
     async def round(self, view: View, joiner: Joiner, outlet: Outlet) -> Reply | Failure:
         last = self._plan.last_round
         joiner.begin(view.tools)
-        if view.tools and self._request.demand.structured:
-            # Only the last round's text may reach the client, and a round is known to be the last once it has ended.
+        if view.tools and (last or self._request.demand.structured):
+            # Whether this round's text may reach the client is known only once it has ended.
             listener, tape = self._listener(view), list[bytes]()
             failure = await self._call(view, listener, None, tape)
-            if not failure and (reply := listener.close(last)[0]).goes_on:
+            reply = None if failure else listener.close(last)[0]
+            if reply and (reply.goes_on or (last and reply.spells_out_a_call(view.tools))):
                 return await self._paid(reply)
             if not failure or failure.status == 200:
                 await outlet.send(joiner.feed(b"".join(tape))) if tape else joiner.take(listener.body)

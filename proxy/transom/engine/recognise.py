@@ -9,6 +9,9 @@ from transom.conversation.proofs import MAX_REPLIES_SEARCHED, Claimant, Match, c
 from transom.conversation.steps import Lineage, Window
 from transom.store.keeper import Keeper
 
+# The newest reply nearly always decides. Each further batch is a pause in which other requests are served.
+_BATCHES = (1, 7, 24, *[56] * ((MAX_REPLIES_SEARCHED - 32) // 56))
+
 
 class Recognised(NamedTuple):
     match: Match | None = None
@@ -19,7 +22,7 @@ class Recognised(NamedTuple):
 async def recognise(keeper: Keeper, who: Claimant, history: History) -> Recognised:
     before = None
     replies = history.backwards(Role.ASSISTANT, len(history))
-    for number in (1, 7, MAX_REPLIES_SEARCHED - 8):
+    for number in _BATCHES:
         batch = {index: keys_at(who, history, index) for index in islice(replies, number)}
         if not batch:
             break

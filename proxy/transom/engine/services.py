@@ -19,8 +19,7 @@ from transom.wire.request import Request
 
 T = TypeVar("T")
 
-# Below these, a thread would cost more than the wait that it spares other requests.
-_HEAVY_BYTES = 256 * 1024
+# Below this, a thread would cost more than the wait that it spares other requests.
 HEAVY_TOKENS = 20_000
 
 
@@ -41,9 +40,11 @@ class Services:
         self.keeper.on_deletion = self._forget
 
     async def read(self, api: Api, body: bytes) -> Request:
-        known = self.reader.known_start(api, body)
-        unread = len(body) - (known.ends[-1] if known else 0)
-        return await maybe_in_thread(unread > _HEAVY_BYTES, lambda: self.reader.read(api, body, known))
+        """In slices on the event loop. A thread would take the interpreter from it at each of its system calls."""
+        reading = self.reader.reading(api, body, self.reader.known_start(api, body))
+        while (request := next(reading)) is None:
+            await asyncio.sleep(0)
+        return request
 
     def _forget(self) -> None:
         for cache in (self.reader, self.indexes, self.chains, self.handoffs):

@@ -6,7 +6,7 @@ Otherwise the body is split without being decoded, and only the messages that ha
 
 import secrets
 from array import array
-from collections.abc import Hashable, Iterator
+from collections.abc import Generator, Hashable, Iterator
 from typing import Any
 
 import msgspec
@@ -29,6 +29,8 @@ _SMALLEST_CACHED = 4096
 _PROBE = 128
 _BUCKET = 8
 _KEPT_ITEMS = 16
+# In bytes to decode.
+_WORK_OF_A_MESSAGE, _WORK_AT_ONCE = 4000, 160_000
 _BYTES_PER_FACT = 400
 
 _object = msgspec.json.Decoder(dict[str, Raw])
@@ -75,6 +77,13 @@ class Reader:
         return None
 
     def read(self, api: Api, body: bytes, known: Parsed | None = None) -> Request:
+        return next(filter(None, self.reading(api, body, known)))
+
+    def reading(self, api: Api, body: bytes, known: Parsed | None = None) -> Iterator[Request | None]:
+        """Yields None after each fraction of a millisecond of work, and then the request."""
+        yield (yield from self._read(api, body, known))
+
+    def _read(self, api: Api, body: bytes, known: Parsed | None = None) -> Generator[None, None, Request]:
         name = api.history_field
         if known:
             position = known.ends[-1]
@@ -82,14 +91,14 @@ class Reader:
             try:
                 after = split_fields(b'{"%b":[0' % _STAND_IN.encode() + body[position:])
             except Problem:
-                return self.read(api, body)
+                return (yield from self._read(api, body))
             history = after.pop(_STAND_IN)
             if (
                 name in after
                 or body[position : position + 1] not in b", ]\n\r\t"
                 or not _stands_at(body, history, position - 2, 2)
             ):
-                return self.read(api, body)
+                return (yield from self._read(api, body))
             messages = decode(history, _array)[1:]
             base = known
         else:
@@ -97,33 +106,36 @@ class Reader:
             if name not in after:
                 if not api.takes_plain_text:
                     raise invalid(f"Missing required parameter: '{name}'.", name)
-                return self.read(api, join_fields({name: b"[]", **_copied(after)}))
+                return (yield from self._read(api, join_fields({name: b"[]", **_copied(after)})))
             if api.takes_plain_text and memoryview(after[name])[0] == ord('"'):
                 wrapped = b'[{"role":"user","content":%b}]' % bytes(after[name])
-                return self.read(api, join_fields({**_copied(after), name: wrapped}))
+                return (yield from self._read(api, join_fields({**_copied(after), name: wrapped})))
             before = {key: bytes(after.pop(key)) for key in list(after)[: list(after).index(name)]}
             history = after.pop(name)
+            if len(history) > _WORK_AT_ONCE:
+                yield
             try:
                 messages = decode(history, _array)
             except ValueError:
                 raise invalid(f"Invalid '{name}': it must be an array.", name) from None
             position = body.find(memoryview(history)[:256], sum(len(key) + len(raw) for key, raw in before.items()))
             if position < 0 or not _stands_at(body, history, position, 0) or not _precede(before, body[:position]):
-                # A field came twice, or the history begins with a mended surrogate.
-                return self.read(api, join_fields({**before, name: bytes(history), **_copied(after)}))
+                # A field came twice, or looks like the history. In first place, nothing can be taken for it.
+                return (yield from self._read(api, join_fields({name: bytes(history), **before, **_copied(after)})))
             base = Parsed(body, before, array("Q"), array("Q"), Outline())
 
         if len(base.starts) + len(messages) > MAX_MESSAGES:
             raise Problem(413, "too_many_messages", f"A history may have at most {MAX_MESSAGES:,} messages.", name)
         loaded: dict[int, Item] = {}
-        parsed = self._extend(api, base, body, position, messages, loaded)
+        parsed = yield from self._extend(api, base, body, position, messages, loaded)
         if parsed.ends and parsed.ends[-1] >= _SMALLEST_CACHED:
             self._remember(api, parsed, known)
         return Request(api, parsed, {**base.before, name: b"", **_copied(after)}, loaded, self._derived)
 
     def _extend(
         self, api: Api, base: Parsed, body: bytes, position: int, messages: list[Raw], loaded: dict[int, Item]
-    ) -> Parsed:
+    ) -> Generator[None, None, Parsed]:
+        work = 0
         starts, ends, facts = base.starts[:], base.ends[:], []
         seed, known, newest = len(api.name), self._facts, len(starts) + len(messages) - _KEPT_ITEMS
         for index, raw in enumerate(messages, len(starts)):
@@ -136,6 +148,10 @@ class Reader:
                 known.keep(fingerprint, fact)
                 if index >= newest:
                     loaded[index] = item
+                work += _WORK_OF_A_MESSAGE + len(raw)
+            if (work := work + _WORK_OF_A_MESSAGE // 10) > _WORK_AT_ONCE:
+                work = 0
+                yield
             facts.append(fact)
             position = body.index(b"{", position)
             starts.append(position)
