@@ -15,8 +15,8 @@ MODEL = profile(context_window=8000).name
 PLAIN = profile(enabled=False).name
 LIMIT = 50_000
 ODD_VALUES = [None, True, -1, 1.5, 10**30, "", "x", [], [None], [[]], {}, [{}], {"type": 1}, [{"type": []}]]
-FIELDS = """model stream stream_options tools tool_choice max_tokens max_completion_tokens max_output_tokens n user system
-instructions thinking metadata response_format text include store previous_response_id functions""".split()  # noqa: SIM905
+FIELDS = """model stream stream_options tools tool_choice max_tokens max_completion_tokens max_output_tokens n user
+system instructions thinking metadata response_format text include store previous_response_id functions"""
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def test_a_wrong_type_is_named(proxy, server, api):
 
 def test_no_value_of_any_field_fails_inside_transom(stranded, api):
     """The 502 of the missing upstream shows that a request was read, planned and written."""
-    bodies = [asking(api, MODEL) | {name: odd} for name in [history_field(api), *FIELDS] for odd in ODD_VALUES]
+    bodies = [asking(api, MODEL) | {name: odd} for name in [history_field(api), *FIELDS.split()] for odd in ODD_VALUES]
     for role in ("system", "user", "assistant", "tool"):
         for odd in ODD_VALUES:
             message = {"role": role, "content": odd, "tool_calls": odd, "tool_call_id": odd}
@@ -115,6 +115,14 @@ def test_deep_nesting(stranded, api, depth):
     ]:
         answer = call(stranded, api, json.dumps(asking(api, MODEL) | fields).replace('"NESTED"', nested).encode())
         assert answer.status in (400, 502) and answer.error(api), fields.keys()
+
+
+@pytest.mark.parametrize("history", [[], [{"role": "user", "content": "Hi"}]], ids=["empty", "short"])
+def test_a_field_that_looks_like_the_history(proxy, server, api, history):
+    model = server.model(script=Error(418, "It arrived."))
+    body = {"model": MODEL, "max_tokens": 200, **dict.fromkeys("abcdefghij", 0), "like": history}
+    call(proxy, api, {**body, history_field(api): history}, model.key)
+    assert model.requests[0].body["like"] == history
 
 
 def test_bytes_that_are_not_utf8(stranded, api):

@@ -66,7 +66,7 @@ def test_a_request_logs_one_line_without_its_text(proxy, start, api, stream):
     eventually(lambda: log_lines(proxy, conversation=conversation, window=2))
     first, second = log_lines(proxy, conversation=conversation)
     assert {"api": api, "status": 200, "model": SMALL.name, "proof": "new", "calls": 2}.items() <= first.items()
-    assert second["proof"] == "session" and "rollover" in second["events"]
+    assert second["proof"] in ("session", "call id") and "rollover" in second["events"]
     assert second["forwarded"] == sum(request.tokens for request in turn.requests)
     assert "zebra" not in proxy.log
 

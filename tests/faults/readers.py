@@ -77,7 +77,7 @@ def _facts(request):
     outline = request.history.outline
     messages = [request.message(index) for index in range(len(request.history))]
     # Half of a surrogate pair may or may not have been mended, which keeps its length.
-    fields = [(name, len(raw) if b"\\u" in raw else raw) for name, raw in request.fields.items()]
+    fields = {name: len(raw) if b"\\u" in raw else raw for name, raw in request.fields.items()}
     return fields, messages, outline.roles, outline.chain, outline.weights
 
 

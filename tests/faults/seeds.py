@@ -76,6 +76,8 @@ def _requests(api):
         yield json.dumps({**fields, name: history}) + '\0,{"role":"assistant","content":"A"},{"role":"user"}]}'
         yield json.dumps({name: history, **fields}) + '\0 ],"model":"m","user":"\\ud83d"}'
     yield json.dumps({"model": "m", name: "@"})
+    for ending in ('],"":[1]}', f'],"{name}":[]}}', '],"model":"other"}', "0]}"):
+        yield json.dumps({"model": "m", name: [{"role": "user", "content": "@@"}]}) + "\0" + ending
 
 
 def _streams(api):

@@ -59,6 +59,15 @@ def test_the_upstream_call_ends_when_the_client_leaves(proxy, server, api, strea
     eventually(lambda: model.requests[0].abandoned)
 
 
+def test_the_probe_sees_an_open_request(proxy, server):
+    model = server.model(script=Raw([FOREVER]))
+    with connect(proxy) as client:
+        client.sendall(request_bytes("chat", model.key))
+        eventually(lambda: model.requests)
+        held = proxy.held()
+    assert held["tasks"] > proxy.resting_tasks and held["exchanges"] and held["clients"] and held["upstreams"]
+
+
 def test_a_client_that_stalls_in_its_body_gets_a_408(proxy):
     with connect(proxy) as client:
         client.sendall(request_bytes("chat", "k")[:-5])

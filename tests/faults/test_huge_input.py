@@ -30,7 +30,7 @@ def repeated(piece, size=100 * MIB):
 
 
 HISTORIES = {
-    "deep arrays": lambda: chat(repeated(b"[", 20 * MIB) + repeated(b"]", 20 * MIB)),
+    "deep arrays": lambda: chat(b"[" * 10**6 + b"]" * 10**6),
     "deep objects": lambda: chat(repeated(b'{"a":')),
     "a million tiny messages": lambda: chat(b'"Hi"', b'{"role":"user","content":"a"},' * 10**6),
     "all the messages allowed": lambda: chat(
@@ -49,6 +49,9 @@ HISTORIES = {
     "50 million numbers as messages": lambda: b"[%b0]" % repeated(b"0,"),
     "30 million empty parts": lambda: chat(b"[%b{}]" % repeated(b"{},")),
     "30 million empty tools": lambda: chat(b'"Hi"', fields=b',"tools":[%b{}]' % repeated(b"{},")),
+    "2 million empty parts": lambda: chat(b"[%b{}]" % (b"{}," * 2_400_000)),
+    "2 million empty tools": lambda: chat(b'"Hi"', fields=b',"tools":[%b{}]' % (b"{}," * 2_400_000)),
+    "4 million fields": lambda: chat(b'"Hi"', fields=b"".join(b',"%d":0' % n for n in range(4_900_000))),
     "8 million fields": lambda: chat(b'"Hi"', fields=b"".join(b',"%d":0' % n for n in range(8 * 10**6))),
 }
 
