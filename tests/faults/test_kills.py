@@ -48,13 +48,13 @@ class User:
                 [Reply(calls=[write, Call("read", {"path": mark})])],
             ]
         )
-        model.requests, model.handoff = [], f"Handoff {mark}"
+        seen, model.handoff = len(model.requests), f"Handoff {mark}"
         model.waiting.clear()
         model.queue(*answers)
         try:
             turn = self.talk.send()
         except CUT_OFF:
-            self.cut_off += bool(model.requests)
+            self.cut_off += len(model.requests) > seen
             return False
         self.check(turn, mark, reads=len(answers) == 2)
         self.note = mark if write in getattr(answers[0], "calls", ()) else self.note
