@@ -80,7 +80,7 @@ def test_only_an_admin_key_gets_anything_and_a_failing_store_is_named(http, laun
         refused = http.get(proxy.url + path)
         assert refused.status_code == 401 and refused.headers["www-authenticate"].startswith("Basic")
         assert http.get(proxy.url + path, auth=("", "wrong")).status_code == 401
-        assert http.get(proxy.url + path, auth=("", SECRETS["PLAIN_KEY"])).status_code == 403
+        assert http.get(proxy.url + path, auth=("", SECRETS["PLAIN_KEY"])).status_code == 401
         assert http.get(proxy.url + path, auth=("", SECRETS["ADMIN_KEY"])).status_code in (200, 307, 404)
     with table_taken_away(proxy):
         failed = http.get(f"{proxy.url}/ui/api/conversations", auth=("", SECRETS["ADMIN_KEY"]))

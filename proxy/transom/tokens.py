@@ -11,6 +11,7 @@ from transom.upstream.table import litellm_file
 
 Count = Callable[[str], int]
 
+_CACHE_VARIABLE = "TIKTOKEN_CACHE_DIR"
 _O200K_FILE = "fb374d419588a4632f3f557e76b4b70aebbca790"
 # tiktoken's pattern overflows its stack on a long enough run of one character.
 _SLICE = 4096
@@ -38,8 +39,11 @@ def _o200k() -> Count:
     # tiktoken would download what it does not find.
     if not (folder / _O200K_FILE).is_file():
         raise SetupError(f"The o200k tokenizer file is not in {folder}. Reinstall Transom with its pinned litellm.")
-    os.environ["TIKTOKEN_CACHE_DIR"] = str(folder)
+    users = os.environ.get(_CACHE_VARIABLE)
+    os.environ[_CACHE_VARIABLE] = str(folder)
     encode = tiktoken.get_encoding("o200k_base").encode_ordinary
+    del os.environ[_CACHE_VARIABLE]
+    os.environ.update({_CACHE_VARIABLE: users} if users else {})
     return lambda text: len(encode(text))
 
 

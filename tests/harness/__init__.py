@@ -7,7 +7,7 @@
         talk.model.queue(calls("get_context_remaining"), Reply("Hello."))
         turn = talk.say("Hi")                # turn.text, .calls, .events, .window, .left, .requests
         assert "tokens left" in turn.requests[1].last.text
-        check_promises(talk)                 # P1 to P4
+        check_promises(talk)                 # fits, invisible, append-only, task kept
 
 For a process of your own (other config, kill -9) use the `launch` fixture: `start(..., proxy=launch(config))`.
 For other clients, `server.model(...)` gives a scripted model, reached with `model.key` as the API key.

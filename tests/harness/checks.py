@@ -1,4 +1,4 @@
-"""Promises P1 to P4, as assertions."""
+"""The first four promises, as assertions."""
 
 import re
 
@@ -19,14 +19,14 @@ def check_promises(talk):
 
 
 def check_fits(requests):
-    """P1: the upstream refused nothing, and nothing ends with a reply."""
+    """Fits: the upstream refused nothing, and nothing ends with a reply."""
     for at, request in enumerate(requests):
         assert not request.refused, f"request {at} broke the rule {request.refused}: {request.answer}"
         assert request.last.role != "assistant", f"request {at} ends with an assistant message"
 
 
 def check_invisible(turn):
-    """P2: one ordinary reply, with nothing of Transom's in it."""
+    """Invisible: one ordinary reply, with nothing of Transom's in it."""
     received = turn.response.text
     assert not OWN_TEXT.search(received), OWN_TEXT.search(received)
     for name in OWN_TOOLS:
@@ -40,7 +40,7 @@ def check_invisible(turn):
 
 
 def check_prefix(requests):
-    """P3: within a window each request extends the one before.
+    """Append-only: within a window each request extends the one before.
 
     An ask for a handoff is a dead end, and extends an earlier request if the last one has no space for it.
     """
@@ -63,7 +63,7 @@ def check_prefix(requests):
 
 
 def check_task(sent, requests):
-    """P4: the first and the newest user message, and all unanswered input, are there whole or cut with an id."""
+    """Task kept: the first and newest user message, and all unanswered input, are there whole or cut with an id."""
     users = [message for message in sent.messages if message.role == "user"]
     last_reply = max((at for at, m in enumerate(sent.messages) if m.role == "assistant"), default=-1)
     unanswered = [message for message in sent.messages[last_reply + 1 :] if message.role in ("user", "tool")]

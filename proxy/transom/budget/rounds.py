@@ -10,7 +10,7 @@ from transom.budget.prompts import prompts
 from transom.budget.situation import Reply
 from transom.budget.tools import Search, Toolbox
 from transom.budget.view import View
-from transom.conversation.steps import MAX_SCALE, Gauge, Round, Usage
+from transom.conversation.steps import MAX_SCALE, Gauge, Quirk, Round, Usage
 
 # Below this many tokens, a report says more of the server's template than of its tokenizer.
 _TELLING_SIZE = 2000
@@ -30,14 +30,13 @@ def next_view(plan: Plan) -> View:
 def is_no_answer(plan: Plan, reply: Reply) -> bool:
     """Whether Transom's tools have spoilt the reply, in which case the plan now keeps the model from them."""
     if plan.last_round and reply.spells_out_a_call(plan.tools):
-        plan.hide_tools = True
-        plan.refresh()
-        return True
-    # Its max tokens went on a hidden call, and the client would get nothing.
-    if reply.dropped and not (reply.calls or reply.text.strip() or plan.last_round or plan.situation.demand.tool_names):
-        plan.forbid_calls = True
-        return True
-    return False
+        plan.quirks = tuple(dict.fromkeys((*plan.quirks, Quirk.NO_TOOLS_TO_FORBID_CALLS)))
+    # The other way: its max tokens went on a hidden call, and the client would get nothing.
+    elif not reply.dropped or reply.calls or reply.text.strip() or plan.last_round or plan.situation.demand.tool_names:
+        return False
+    plan.forbid_calls, plan.hide_tools = True, Quirk.NO_TOOLS_TO_FORBID_CALLS in plan.quirks
+    plan.refresh()
+    return True
 
 
 def observe(plan: Plan, reply: Reply, search: Search) -> None:

@@ -72,7 +72,7 @@ def run_beside_proxy(settings: Settings, command: list[str], environment: Mappin
 
 def client_variables(config: Config, environment: Mapping[str, str], address: str) -> dict[str, str]:
     variables = {**environment, **dict.fromkeys(_OPENAI_VARIABLES, f"{address}/v1")}
-    if "url" in config.upstream.model_fields_set or any(m.upstream or m.litellm for m in config.models.values()):
+    if "url" in config.upstream.model_fields_set or not config.has_default_upstream:
         variables["ANTHROPIC_BASE_URL"] = address
     elif name := next(filter(environment.get, _OPENAI_VARIABLES), None):
         raise SetupError(

@@ -1,9 +1,9 @@
 """Every table of the config file but `[budget]`, which `budget/settings.py` owns."""
 
+import os
 import re
-from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from platformdirs import user_state_path
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -38,7 +38,7 @@ def _store_url(value: str) -> str:
         return value
     if "://" in value or not value.strip():
         raise ValueError("write the path of an SQLite file, or a postgresql:// URL")
-    return str(Path(value).expanduser())
+    return os.path.expanduser(value)
 
 
 def _host(value: str) -> str:
@@ -70,6 +70,7 @@ def _catalog_switch(value: Any) -> Any:
 
 
 Number = BeforeValidator(_not_a_switch)
+CREDENTIAL = re.compile(r"(key|key_id|token|secret|password|credentials)$", re.IGNORECASE)
 Seconds = Annotated[float, Field(gt=0, le=1e7), Number]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 
@@ -116,7 +117,7 @@ class Store(Table):
 
 class Upstream(Table):
     url: Annotated[str, AfterValidator(_http_url)] = "https://api.openai.com/v1"
-    """The model server. `/v1` is added to a path that has no version."""
+    """The model server. `/v1` is added to a path that has no version. There is no default beside other providers."""
     exact_url: bool = False
     """Use the URL as it is written."""
     api_key_env: VariableName | None = None
@@ -127,6 +128,10 @@ class Upstream(Table):
     """Seconds for which it may send nothing."""
     total_timeout: Seconds = 3600
     """Seconds that one call may take in all."""
+
+    @property
+    def url_secrets(self) -> list[str]:
+        return [value for name, value in parse_qsl(urlsplit(self.url).query) if CREDENTIAL.search(name)]
 
     @property
     def base_url(self) -> str:
@@ -193,7 +198,11 @@ class Config(Table):
     """False ignores the catalog of models that Transom ships, and `[catalog."PATTERN"]` tables replace it."""
 
     @property
+    def has_default_upstream(self) -> bool:
+        """OpenAI is the default only while no other provider is named."""
+        others = self.upstreams or any(isinstance(model.litellm, str) for model in self.models.values())
+        return "url" in self.upstream.model_fields_set or not others
+
+    @property
     def listed_upstreams(self) -> list[str]:
-        """Those that are asked for their models. OpenAI is not, if it is there only by default beside others."""
-        unnamed = self.models and "url" not in self.upstream.model_fields_set
-        return [*([] if unnamed else [DEFAULT_UPSTREAM]), *self.upstreams]
+        return [*([DEFAULT_UPSTREAM] if self.has_default_upstream else []), *self.upstreams]

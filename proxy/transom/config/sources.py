@@ -1,5 +1,6 @@
 """Reading settings: flags override `TRANSOM_*` variables, which override the file."""
 
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ class Settings:
 def load_settings(file: Path | None, flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
     if file is None and environment.get("TRANSOM_CONFIG"):
         file = Path(environment["TRANSOM_CONFIG"])
-    data = _read(file.expanduser()) if file else {}
+    data = _read(Path(os.path.expanduser(file))) if file else {}
     overrides: dict[Location, str] = {}
     for variable, (table, key) in variables().items():
         name = variable.removeprefix("TRANSOM_").lower()

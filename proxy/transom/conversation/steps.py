@@ -27,6 +27,7 @@ class Quirk(StrEnum):
     NO_TOOL_CHOICE = "no-tool-choice"
     NO_STREAM_USAGE = "no-stream-usage"
     NO_INCLUDE = "no-include"
+    NO_TOOLS_TO_FORBID_CALLS = "no-tools-to-forbid-calls"
     FILL_REASONING = "fill-reasoning"
     FILL_SIGNATURE = "fill-signature"
 

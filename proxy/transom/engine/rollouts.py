@@ -48,10 +48,10 @@ class Rollouts:
 
     async def account(self, caller: Caller, conversation: str) -> Account | None:
         limit, tenant = self._settings.limit_tokens, caller.tenant
-        if limit is None:
-            return None
-        member = _name(caller.session or conversation)
         through = self._settings.id or caller.rollout or caller.parent_session
+        if limit is None or not (through or caller.session or conversation):
+            return None
+        member = _name(caller.session or conversation or through)
         name = _name(through) if through else member
         if stored := await self._keeper.attempt(lambda: self._keeper.tables.rollout(tenant, name)):
             root, spent = stored

@@ -3,7 +3,7 @@
 import asyncio
 import sqlite3
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +29,20 @@ class Sqlite:
         try:
             path = Path(self.name)
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # SQLite gives the files beside it the same mode.
-            path.touch(mode=0o600)
-            if path.is_file() and path.stat().st_mode & 0o077:
-                path.chmod(0o600)
+            if not path.exists():
+                path.touch(mode=0o600)
+            elif not path.is_file():
+                raise StoreFailure("it is not a file")
             # Readers have a connection of their own, so that they never wait for a writer's lock.
             for _ in range(2):
                 self._connections.append(await aiosqlite.connect(path, timeout=self._timeout, isolation_level=None))
+            tables = {row[0] for row in await self._connections[0].execute_fetchall("SELECT name FROM sqlite_master")}
+            if tables and not {"meta", "steps"} <= tables:
+                raise StoreFailure("it is another program's database")
+            for file in (path, Path(f"{path}-wal"), Path(f"{path}-shm")):
+                with suppress(FileNotFoundError):
+                    if file.stat().st_mode & 0o077:
+                        file.chmod(0o600)
             await self._migrate(self._connections[0])
         except (OSError, sqlite3.Error) as error:
             raise StoreFailure(str(error)) from None

@@ -1,6 +1,7 @@
 """The back end for servers that speak the client's API."""
 
 import os
+import re
 import ssl
 from collections.abc import AsyncIterator
 from functools import cache, lru_cache
@@ -17,7 +18,12 @@ from transom.errors import Problem, SetupError
 from transom.upstream.backend import Body, Headers, read_body
 
 KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+_ACCOUNT_HEADERS = ("openai-organization", "openai-project")
+_ERROR = re.compile(rb'"error"\s*:\s*[{"]')
+# A shorter key is a placeholder, and may be an ordinary word.
+_SHORTEST_SECRET = 12
 _WORTH_NOT_COPYING = 256 * 1024
+_REDIRECTS = (301, 302, 307, 308)
 _FAILURES = (aiohttp.ClientError, TimeoutError)
 
 
@@ -64,8 +70,8 @@ class _Pieces(aiohttp.Payload):
 
 
 class HttpResponse:
-    def __init__(self, response: aiohttp.ClientResponse, origin: str, key: str | None) -> None:
-        self._key = key
+    def __init__(self, response: aiohttp.ClientResponse, origin: str, secrets: list[bytes]) -> None:
+        self._secrets = secrets
         self._response = response
         self._origin = origin
         self.status = response.status
@@ -74,18 +80,15 @@ class HttpResponse:
         ]
         self.streamed = "text/event-stream" in response.headers.get("content-type", "").lower()
 
-    def chunks(self) -> AsyncIterator[bytes]:
-        return self._redacted(self._key) if self._key and self.status >= 400 else self._chunks()
-
-    async def _redacted(self, key: str) -> AsyncIterator[bytes]:
-        """Some servers quote the key in their errors, and it is the operator's."""
-        self._key = None
-        yield (await read_body(self)).replace(key.encode(), b"***")
-
-    async def _chunks(self) -> AsyncIterator[bytes]:
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """Some servers quote the key in their errors, and it is the operator's. A reply that holds it is left alone."""
+        secrets, self._secrets = self._secrets, []
+        if secrets and self.status >= 400:
+            yield _without(secrets, await read_body(self))
+            return
         try:
             while chunk := await self._response.content.readany():
-                yield chunk
+                yield _without(secrets, chunk) if secrets and _ERROR.search(chunk) else chunk
         except _FAILURES as error:
             raise _problem(error, self._origin, "broke off its answer") from None
 
@@ -106,6 +109,7 @@ class Http:
             parts.query,
             parts.scheme == "https",
         )
+        self._secrets = [one.encode() for one in (key, *upstream.url_secrets) if one and len(one) >= _SHORTEST_SECRET]
         self._prefix = str(URL(self.base_url))
         proxies = {} if is_loopback(parts.hostname or "") or proxy_bypass(parts.netloc) else getproxies()
         proxy = proxies.get(parts.scheme) or proxies.get("all")
@@ -121,7 +125,7 @@ class Http:
             url += ("&" if "?" in url else "?") + self._query
         if self._key:
             anthropic = "/messages" in url or any(name == "anthropic-version" for name, _ in headers)
-            headers = [header for header in headers if header[0] not in KEY_HEADERS]
+            headers = [header for header in headers if header[0] not in KEY_HEADERS + _ACCOUNT_HEADERS]
             headers += [("authorization", f"Bearer {self._key}"), *([("x-api-key", self._key)] if anthropic else [])]
         size = sum(map(len, body))
         for may_retry in (True, False):
@@ -131,7 +135,15 @@ class Http:
                 response = await session.request(
                     method, URL(url, encoded=True), headers=headers, data=data, allow_redirects=False, proxy=self._proxy
                 )
-                return HttpResponse(response, self._origin, self._key)
+                if response.status in _REDIRECTS and method == "POST":
+                    response.close()
+                    # A client that followed it would reach the upstream around Transom.
+                    raise Problem(
+                        502,
+                        "upstream_redirects",
+                        f"The upstream at {self._origin} redirects. Give Transom its final URL.",
+                    )
+                return HttpResponse(response, self._origin, self._secrets)
             except (
                 aiohttp.ServerDisconnectedError,
                 aiohttp.ClientOSError,
@@ -161,6 +173,20 @@ class Http:
             max_field_size=65536,
         )
         return self._session
+
+
+class Nowhere(Http):
+    """Stands for `[upstream]` where only other upstreams are named, so that a stray request does not go to OpenAI."""
+
+    async def call(self, method: str, url: str, headers: Headers, body: Body) -> HttpResponse:
+        message = "No [models] table in Transom's config routes this request, and [upstream] has no url."
+        raise Problem(404, "model_not_found", message, "model")
+
+
+def _without(secrets: list[bytes], data: bytes) -> bytes:
+    for secret in secrets:
+        data = data.replace(secret, b"***")
+    return data
 
 
 def _problem(error: Exception, origin: str, what: str) -> Problem:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from transom.config.schema import CREDENTIAL
 from transom.errors import Problem
-from transom.upstream.litellm_providers import CREDENTIAL
 
 ANTHROPIC_ERROR_TYPES = {
     400: "invalid_request_error",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from transom.config.schema import CREDENTIAL
 from transom.errors import Problem
 from transom.upstream.backend import Headers
 
@@ -15,8 +16,6 @@ CHAT_ONLY_PROVIDER = "hosted_vllm"
 # What litellm wants at the end of a provider's URL, in place of the "/v1" that a user may have written.
 URL_ENDINGS = {"anthropic": "", "bedrock": "", "vertex_ai": "", "gemini": "/v1beta", CHAT_ONLY_PROVIDER: "/v1"}
 URL_VERSION = re.compile(r"/v\d\w*$")
-
-CREDENTIAL = re.compile(r"(key|key_id|token|secret|password|credentials)$", re.IGNORECASE)
 
 # litellm reads a key such as "os.environ/NAME" or "oidc/file/PATH" as the place where the real key is.
 KEY_REFERENCES = ("os.environ/", "oidc/")

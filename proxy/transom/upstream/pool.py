@@ -10,7 +10,7 @@ from transom.config.sources import Settings, read_secret
 from transom.lru import Memo
 from transom.tokens import load_tokenizer
 from transom.upstream.backend import Backend
-from transom.upstream.http import Http
+from transom.upstream.http import Http, Nowhere
 from transom.upstream.translated import Translated
 
 
@@ -33,6 +33,8 @@ class Pool:
             if upstream.api_key_env
         }
         self.servers = {name: Http(upstream, self.keys.get(name)) for name, upstream in self._upstreams.items()}
+        if not config.has_default_upstream:
+            self.servers[DEFAULT_UPSTREAM] = Nowhere(config.upstream, None)
         tokenizers = {None, config.budget.tokenizer, *(model.tokenizer for model in config.models.values())}
         self._meters = {path: Meter(load_tokenizer(path)) for path in tokenizers}
         self._targets: Memo[str, Target] = Memo(1000)
@@ -48,7 +50,7 @@ class Pool:
         route = route_for(self._settings, model)
         settings, server, upstream = route.settings, self.servers[route.upstream], self._upstreams[route.upstream]
         meter, key = self._meters[settings.tokenizer], self.keys.get(route.upstream)
-        if not settings.litellm:
+        if not settings.litellm or (settings.litellm is True and isinstance(server, Nowhere)):
             return Target(route, server, server, meter)
         options, timeout = settings.litellm_options, upstream.idle_timeout
         if settings.litellm is True:

@@ -22,7 +22,7 @@ from transom.web.guards import Client, Guards
 from transom.web.incoming import make_caller, read_body
 from transom.web.observer import Observer
 from transom.web.outgoing import Outgoing, relayed
-from transom.web.passthrough import aim, merged_models, pass_on, relay
+from transom.web.passthrough import aim, merged_models, pass_body, pass_on, relay
 from transom.wire.api import Api
 from transom.wire.apis import APIS, CHAT, MESSAGES, RESPONSES
 from transom.wire.codec import encode
@@ -69,6 +69,7 @@ class Gateway:
             if "websocket" in headers.get("upgrade", "").lower():
                 raise Problem(426, "websocket_not_supported", "Transom does not take WebSockets. Use HTTP.")
             caller = make_caller(scope, headers, client.tenant, self._guards.has_keys)
+            client.check_query(caller.query[1:])
             body = await read_body(receive, headers, settings)
             began = time.perf_counter()
             visit = _Visit(scope["method"], path, headers, outgoing, client, caller, body)
@@ -101,7 +102,8 @@ class Gateway:
             request.continues = previous
         if api.reaches_stored(request):
             # The upstream's key would open what it holds for everyone.
-            self._guards.check_route(api.path[1:])
+            if not self._guards.passes(api.path[1:]):
+                raise _not_stored_here(unknown_id=bool(previous and not step))
             managed = False
         if not managed or not len(request.history):
             return await self._unmanaged(request, visit)
@@ -120,17 +122,19 @@ class Gateway:
     async def _unmanaged(self, request: Request, visit: _Visit) -> None:
         """It still spends from its rollout, or a header would lift the limit."""
         caller, rollouts = visit.caller, self._services.rollouts
-        backend, body = aim(self._pool, visit.client, visit.body, is_json=True)
+        target, body = aim(self._pool, visit.client, visit.body, is_json=True)
+        backend = target.backend
         account = await rollouts.account(caller, "") if visit.path != _COUNT_TOKENS else None
         if account is None:
             return await relay(backend, "POST", visit.path, caller, body, visit.outgoing)
         account.check()
         response, tape = await backend.send("POST", visit.path + caller.query, caller.headers, [body]), list[bytes]()
         try:
-            return await pass_on(response, visit.outgoing, tape)
+            await pass_body(response, visit.outgoing, tape)
         finally:
             if response.status == 200:
                 await rollouts.spend(account, _spent(request, b"".join(tape), response.streamed))
+        return await visit.outgoing.end(response.status, b"", response.streamed)
 
     async def _other(self, visit: _Visit) -> None:
         config, client, path = self._config, visit.client, visit.path
@@ -147,8 +151,17 @@ class Gateway:
             visit.outgoing.headers = lambda: [_JSON]
             return await visit.outgoing.end(200, encode(answer), streamed=False)
         is_json = "multipart" not in visit.headers.get("content-type", "").lower()
-        backend, body = aim(self._pool, client, visit.body, is_json)
+        target, body = aim(self._pool, client, visit.body, is_json)
+        backend = target.server or target.backend
         return await relay(backend, visit.method, quote(path, safe="/:@"), visit.caller, body, visit.outgoing)
+
+
+def _not_stored_here(unknown_id: bool) -> Problem:
+    if unknown_id:
+        message = "That previous_response_id is unknown or has expired. Send the whole history instead."
+        return Problem(400, "previous_response_not_found", message, "previous_response_id")
+    message = "With Transom's keys the provider cannot hold the history: leave out conversation, background and thread."
+    return Problem(403, "route_not_allowed", message)
 
 
 def _spent(request: Request, answer: bytes, streamed: bool) -> int:

@@ -6,16 +6,17 @@ from base64 import b64decode
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from transom.config.routes import matches
-from transom.config.schema import Config, Key
+from transom.config.schema import CREDENTIAL, Config, Key
 from transom.config.sources import read_secret
 from transom.errors import Problem, SetupError
 from transom.upstream.http import KEY_HEADERS, is_loopback
 from transom.wire.request import Fields, field_value
 
 _OPEN_KEY = Key.model_construct(admin=True)
+_NAMES_A_MODEL = ("model", "models", "fallbacks")
 MAX_MODEL_NAME = 512
 
 
@@ -27,15 +28,17 @@ class Client:
     def may_use(self, model: str) -> bool:
         return self.key.models is None or any(matches(model, pattern) for pattern in self.key.models)
 
+    def check_query(self, query: str) -> None:
+        if self.key.models is not None and any(name.casefold() in _NAMES_A_MODEL for name, _ in parse_qsl(query)):
+            raise Problem(403, "model_not_allowed", "This key may not name a model in the query.", "model")
+
     def check_models(self, fields: Fields) -> str:
         """The request's model. Some servers read fields in any letter case, and some take a list of fallbacks."""
         model: str = field_value(fields, "model", str) or ""
         if len(model) > MAX_MODEL_NAME:
             raise Problem(400, "invalid_request", f"Invalid 'model': it has over {MAX_MODEL_NAME} characters.", "model")
         if self.key.models is not None:
-            others = [
-                name for name in fields if name.casefold() in ("model", "models", "fallbacks") and name != "model"
-            ]
+            others = [name for name in fields if name.casefold() in _NAMES_A_MODEL and name != "model"]
             if others or not self.may_use(model):
                 what = f"set '{others[0]}'" if others else f"use the model '{model}'"
                 raise Problem(403, "model_not_allowed", f"This key may not {what}.", "model")
@@ -49,8 +52,9 @@ def key_digest(key: str) -> str:
 def check_exposure(config: Config) -> None:
     """Raises SetupError for an open relay, and for an upstream that is this server."""
     server, upstreams = config.server, [config.upstream, *config.upstreams.values()]
-    holds_key = any(upstream.api_key_env for upstream in upstreams) or any(
-        isinstance(model.litellm, str) for model in config.models.values()
+    holds_key = any(upstream.api_key_env or upstream.url_secrets for upstream in upstreams) or any(
+        isinstance(model.litellm, str) or any(map(CREDENTIAL.search, model.litellm_options))
+        for model in config.models.values()
     )
     if holds_key and not is_loopback(server.host) and not config.keys:
         raise SetupError(
@@ -126,18 +130,22 @@ class Guards:
             with suppress(ValueError):
                 headers = {"x-api-key": b64decode(credentials).decode().partition(":")[2]}
         if not self.identify(headers, "").key.admin:
-            raise Problem(403, "admin_only", "This needs a key with admin = true.")
+            # Only a 401 makes a browser ask again.
+            raise Problem(
+                401 if scheme.lower() == "basic" else 403, "admin_only", "This needs a key with admin = true."
+            )
 
     def check_route(self, path: str) -> None:
         """For what is passed through. `path` follows `/v1/`."""
         if {".", ".."} & set(path.replace("\\", "/").split("/")) or "%2" in path.lower():
             raise Problem(400, "invalid_request", "The path must not have dot segments, or be encoded twice.")
-        routes = [route.strip("/").removeprefix("v1/") for route in self._server.passthrough_routes]
-        if self._keys and not any(path == route or path.startswith(f"{route}/") for route in routes):
-            message = (
-                f"Transom does not pass /v1/{path} through for its keys. List it under [server] passthrough_routes."
-            )
+        if not self.passes(path):
+            message = f"Transom does not pass /v1/{path} through for its keys ([server] passthrough_routes)."
             raise Problem(403, "route_not_allowed", message)
+
+    def passes(self, path: str) -> bool:
+        routes = [route.strip("/").removeprefix("v1/") for route in self._server.passthrough_routes]
+        return not self._keys or any(path == route or path.startswith(f"{route}/") for route in routes)
 
 
 def _secret(header: str, value: str) -> str:

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from multiprocessing.connection import wait
@@ -30,6 +31,7 @@ log = logging.getLogger("transom")
 
 # A worker thread that reads a long history must hand the interpreter back at once when a small request needs it.
 _SWITCH_SECONDS = 0.0001
+_RESPAWN_SECONDS = 5
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -140,6 +142,15 @@ def _work(settings: Settings, listener: socket.socket) -> None:
         runner.run(main())
 
 
+def _work_for_supervisor(settings: Settings, listener: socket.socket) -> None:
+    try:
+        _work(settings, listener)
+    except SetupError as error:
+        log.error("A worker cannot start: %s", error)
+        time.sleep(_RESPAWN_SECONDS)
+        sys.exit(2)
+
+
 def _stop_with(sentinel: int, server: Server) -> None:
     """A worker must not outlive a supervisor that was killed."""
     loop = asyncio.get_running_loop()
@@ -157,7 +168,7 @@ def _supervise(settings: Settings, listener: socket.socket) -> None:
             pass
 
     def spawn() -> multiprocessing.process.BaseProcess:
-        worker = multiprocessing.get_context("spawn").Process(target=_work, args=(settings, listener))
+        worker = multiprocessing.get_context("spawn").Process(target=_work_for_supervisor, args=(settings, listener))
         worker.start()
         return worker
 
