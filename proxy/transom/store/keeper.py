@@ -16,7 +16,7 @@ from transom.store.tables import STEPS_PER_KEY, Entry, Tables
 T = TypeVar("T")
 log = logging.getLogger("transom")
 
-_WRITE_DELAY = 0.05
+_WRITE_DELAY = 0.2
 _CHECK_SECONDS = 1
 _EXPIRY_SECONDS = 600
 _STEP_BYTES = 1200
