@@ -1,12 +1,14 @@
-"""What a rollover works with."""
+"""A history, with the means to measure its messages and cut them to size."""
 
 from dataclasses import dataclass
 
 from transom.budget.meter import Meter
 from transom.conversation.history import History
-from transom.conversation.steps import Cut
+from transom.conversation.items import Role
+from transom.conversation.steps import Cut, Turn
 
 _MARKER_TOKENS = 35
+_LEAST_TEXT = _MARKER_TOKENS + 1
 
 
 @dataclass(slots=True)
@@ -26,12 +28,39 @@ class Scene:
         if most is None or history.weight(index, index + 1) * 4 <= most:
             return None
         texts = [result.text for result in history[index].results]
-        if (keep := self.keep_within(texts, most)) is None:
+        if (keep := self._keep_within(texts, most)) is None:
             return None
         spared = tuple(position for position, text in enumerate(texts) if not self._is_over(text, most))
         return Cut(index, history.digests[index], results=keep, reader=self.reader, spared=spared)
 
-    def keep_within(self, texts: list[str], most: int) -> int | None:
+    def caps(self, start: int, stop: int) -> tuple[Cut, ...]:
+        return tuple(filter(None, map(self.capped, range(start, stop))))
+
+    def size(self, start: int, stop: int, cuts: tuple[Cut, ...], turns: tuple[Turn, ...]) -> int:
+        return self.meter.messages(self.history, range(start, stop), cuts) + sum(map(self.meter.turn, turns))
+
+    def squeeze(self, start: int, allowance: int, request_level: int) -> tuple[Cut, ...] | None:
+        """Cuts the tail's largest texts until it fits. None if it has too many messages to fit at all."""
+        history = self.history
+        most = min(allowance, self.tool_output_max or allowance)
+        while True:
+            cuts = []
+            for index in range(start, len(history)):
+                item = history[index]
+                own = request_level if item.role == Role.USER else most
+                results = self._keep_within([result.text for result in item.results], most)
+                text = self._keep_within([item.text, item.reasoning, *(call.arguments for call in item.calls)], own)
+                media = sum(tokens for _, tokens in item.media) <= (most if item.results else own - (text or 0) // 4)
+                if results is not None or text is not None or (item.media and not media):
+                    cuts.append(Cut(index, history.digests[index], results, text, media, self.reader))
+            excess = self.size(start, len(history), tuple(cuts), ()) - allowance
+            if excess <= 0:
+                return tuple(cuts)
+            if most <= _LEAST_TEXT:
+                return None
+            most = max(_LEAST_TEXT, min(most * 9 // 10, max(most // 2, most - excess)))
+
+    def _keep_within(self, texts: list[str], most: int) -> int | None:
         """The characters to keep of each text so that none is above `most`. None if none is."""
         over = [text for text in texts if self._is_over(text, most)]
         return min((self.meter.fitting(text, most - _MARKER_TOKENS) for text in over), default=None)

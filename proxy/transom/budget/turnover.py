@@ -6,6 +6,7 @@ from transom.budget import fragments, windows
 from transom.budget.limits import reply_space
 from transom.budget.plan import Plan
 from transom.budget.rollover import Rollover
+from transom.budget.steady import steady
 from transom.budget.tools import remaining_text
 from transom.conversation.history import SIGNED
 from transom.conversation.items import Role
@@ -69,7 +70,7 @@ def roll_over(plan: Plan, cause: str, handoff: str) -> None:
     if adrift and not quoted:
         # On unscaled figures, since the scale moves with every report.
         limits = plan.situation.limits(plan.context_window, plan.base)
-        fresh = _rollover(plan, old, limits.room if limits else plan.room, 1.0).steady(plan.room * 8 // 10)
+        fresh = steady(_rollover(plan, old, limits.room if limits else plan.room, 1.0), plan.room * 8 // 10)
     fresh = fresh or _rollover(plan, old, plan.room, scale).fresh(cause != "asked", hidden, plan.said, quoted)
     unrestored = not fresh.turns and any(turn.reply and turn.at >= fresh.start for turn in old.turns)
     plan.rewrite(
