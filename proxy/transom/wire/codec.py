@@ -9,7 +9,7 @@ Json = dict[str, Any]
 
 encode = msgspec.json.encode
 _any = msgspec.json.Decoder()
-_ESCAPES = re.compile(rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F]\w\w))")
+_ESCAPES = re.compile(rb"\\(?:\\|u(?i:d[89ab][\da-f]{2})\\u(?i:d[c-f][\da-f]{2})|(u(?i:d[89a-f][\da-f]{2})))")
 
 
 def decode(data: bytes | memoryview | msgspec.Raw, decoder: msgspec.json.Decoder[Any] = _any) -> Any:

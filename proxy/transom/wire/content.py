@@ -75,7 +75,7 @@ def replaced(content: Any, text: str, keep_media: bool, text_type: str = "text")
 def appended(content: Any, suffix: str, text_type: str = "text") -> Any:
     """Extends the last text, so that a client that flips between a string and parts sends the same tokens."""
     if not isinstance(content, list | dict):
-        return (content or "") + suffix
+        return as_text(content) + suffix
     parts = parts_of(content, text_type)
     if parts and _TEXT_FIELDS.get(kind_of(parts[-1])) == "text":
         return [*parts[:-1], {**parts[-1], "text": as_text(parts[-1].get("text")) + suffix}]
