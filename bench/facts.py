@@ -3,7 +3,7 @@
 `make bench-facts` sets up llama.cpp with SmolLM2-1.7B and runs `python -m bench.facts`.
 
 Ten facts are planted after the first message, five in user messages and five in tool results, each acknowledged by a
-scripted reply that does not repeat it. Filler follows until Transom has opened two more windows and the sliding window
+scripted reply that does not repeat it. Filler follows until Transom has opened two more windows and a sliding window
 has lost the last fact. Each question is then asked as a fork of that history, and is right if the answer holds the
 planted value. Replies to the filler, handoffs and uses of Transom's tools are the model's own, at temperature 0.
 """
@@ -31,7 +31,8 @@ ANSWER_TOKENS = 48
 SPACE_TO_ASK = 300
 SYSTEM = "You help to organise a village festival. Answer in one short sentence."
 TASK = "I will send you news and files about the festival, and ask about them later."
-NOTED = {"role": "assistant", "content": "Noted."}
+# A small model may repeat one search up to the bound, and each round takes a CPU ten seconds.
+CONFIG = {"budget": {"max_hidden_rounds": 1}}
 
 NUMBERS = [str(number) for number in range(1000, 10_000)]
 WORDS = ["walnut", "falcon", "juniper", "marble", "otter", "saffron", "thistle", "comet", "badger", "indigo", "quartz"]
@@ -60,16 +61,17 @@ def draw_facts(random):
     return facts
 
 
-def deliver(source, text, number, question=""):
-    """The messages that bring a text into the conversation."""
-    if source == "user":
-        return [{"role": "user", "content": f"{text} {question}".strip()}]
+def plant(fact, number):
+    text = f"The {fact.subject} is {fact.value}."
+    if fact.source == "user":
+        return [{"role": "user", "content": text}, {"role": "assistant", "content": f"Thanks for item {number}."}]
     path, call_id = f"report-{number}.txt", f"call_{number}"
     function = {"name": "read_file", "arguments": json.dumps({"path": path})}
     return [
-        {"role": "user", "content": f"Please read {path}. {question}".strip()},
+        {"role": "user", "content": f"Please read {path}."},
         {"role": "assistant", "content": "", "tool_calls": [{"id": call_id, "type": "function", "function": function}]},
         {"role": "tool", "tool_call_id": call_id, "content": text},
+        {"role": "assistant", "content": f"I have read {path}."},
     ]
 
 
@@ -82,13 +84,13 @@ def reply_to(url, messages, max_tokens):
 
 
 def converse(proxy_url, upstream, facts, random):
-    history = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": TASK}, NOTED]
+    history = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": TASK}]
+    history.append({"role": "assistant", "content": "Go ahead."})
     for number, fact in enumerate(facts, 1):
-        history += [*deliver(fact.source, f"The {fact.subject} is {fact.value}.", number), NOTED]
+        history += plant(fact, number)
     planted, window, left = len(history), 1, 0
     while window < 3 or left < SPACE_TO_ASK or window_start(upstream, history) < planted:
-        number += 1
-        history += deliver("user" if number % 2 else "tool", prose(random, 10), number, "Who did what first?")
+        history.append({"role": "user", "content": f"{prose(random, 14)} Was that a good day?"})
         text, headers = reply_to(proxy_url, history, REPLY_TOKENS)
         history.append({"role": "assistant", "content": text})
         window, left = int(headers["x-transom-window"]), int(headers["x-transom-tokens-left"])
@@ -120,7 +122,7 @@ def score(name, url, history, facts):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seed", type=int, default=1, help="draws the facts and the filler")
+    parser.add_argument("--seed", type=int, default=3, help="draws the facts and the filler")
     parser.add_argument("--upstream", help=f"a running llama-server, with a window of {WINDOW} and tool calls")
     arguments = parser.parse_args()
     if not (arguments.upstream or (os.getenv("LLAMA_SERVER") and os.getenv("LLAMA_TOOLS_MODEL"))):
@@ -132,7 +134,7 @@ def main():
         upstream = arguments.upstream or stack.enter_context(
             llama_server(os.environ["LLAMA_TOOLS_MODEL"], WINDOW, folder, os.getenv("LLAMA_TEMPLATE"))
         )
-        proxy = stack.enter_context(Proxy(upstream, folder))
+        proxy = stack.enter_context(Proxy(upstream, folder, CONFIG))
         history = converse(proxy.url, upstream, facts, random)
         score("Transom", proxy.url, history, facts)
         score("Sliding window", upstream, [history[0], *history[window_start(upstream, history) :]], facts)

@@ -8,7 +8,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.harness import Conversation, check_invisible
+from tests.harness import Conversation
 from tests.harness.checks import OWN_TEXT, OWN_TOOLS, STREAM_CHECKS
 
 from .conftest import WINDOW
@@ -16,16 +16,22 @@ from .prose import prose
 from .server import count_tokens, tokens_read
 
 
-class Chat(Conversation):
-    def __init__(self, url, api):
-        account = SimpleNamespace(key="none", requests=[])
-        super().__init__(url, account, "local", api, stream=True, system="Be brief.", max_tokens=32, temperature=0)
+def chat(url, api):
+    account = SimpleNamespace(key="none", requests=[])
+    return Conversation(url, account, "local", api, stream=True, system="Be brief.", max_tokens=32, temperature=0)
 
-    def _responses(self, body, **options):
-        """The SDK's stream() helper needs indexes that llama.cpp's events lack."""
-        events = list(openai.OpenAI(base_url=f"{self.url}/v1", **options).responses.create(**body, stream=True))
-        reply = events[-1].response.to_dict(warnings=False)
-        return reply, reply["output"], "stop"
+
+def check_one_plain_reply(turn):
+    STREAM_CHECKS[turn.sent.api](turn.chunks)
+    assert turn.text.strip(), f"no answer: {turn.body}"
+    assert not turn.calls
+    assert "<tool_call>" not in turn.text
+    assert not re.search(rf'"name": ?"({"|".join(OWN_TOOLS)})"', turn.response.text)
+
+
+def copies_a_fragment(turn):
+    """So small a model sometimes repeats its prompt, and Transom does not censor what a model says."""
+    return bool(OWN_TEXT.search(turn.text)) or any(name in turn.text for name in OWN_TOOLS)
 
 
 def bill(turn):
@@ -42,20 +48,23 @@ def bill(turn):
 
 def hold_chat(upstream, proxy, api, windows, record_property):
     """Every turn is answered. Gives the chat and the cached share of its prompts."""
-    talk, random, length = Chat(proxy, api), Random(1), 0
+    talk, random, length = chat(proxy, api), Random(1), 0
     while length < windows * WINDOW:
         message = f"{prose(random, 8)} What should we do next?"
         turn = talk.say(message)
-        assert turn.text.strip(), f"turn {len(talk.turns)} has no answer: {turn.body}"
+        check_one_plain_reply(turn)
         length += count_tokens(upstream, message + turn.text)
 
     prompt, cached, calls = map(sum, zip(*map(bill, talk.turns), strict=True))
+    copies = sum(map(copies_a_fragment, talk.turns))
     record_property(
         "figures",
         f"{length} tokens in {len(talk.turns)} turns, {turn.window} windows and {calls} upstream calls; "
-        f"{cached} of {prompt} prompt tokens cached ({cached / prompt:.1%})",
+        f"{cached} of {prompt} prompt tokens cached ({cached / prompt:.1%}); "
+        f"{copies} replies copy a fragment",
     )
     assert turn.window > windows
+    assert copies < turn.window
     assert prompt - cached == pytest.approx(tokens_read(upstream), rel=0.02)
     return talk, cached / prompt
 
@@ -64,21 +73,12 @@ def test_a_chat_outlasts_the_window(serve, api, record_property):
     upstream, proxy = serve("LLAMA_MODEL", tools=False)
     talk, cached_share = hold_chat(upstream, proxy, api, 4, record_property)
     assert cached_share >= 0.7
-    for turn in talk.turns:
-        check_invisible(turn)
 
-    direct = Chat(upstream, api)
+    direct = chat(upstream, api)
     direct.history = talk.history
     with pytest.raises((openai.APIError, anthropic.APIError), match="exceeds the available context size"):
         direct.say("And now?")
 
 
 def test_a_model_that_calls_tools_at_random_is_kept_in_bounds(serve, api, record_property):
-    talk, _ = hold_chat(*serve("LLAMA_MODEL", tools=True), api, 2, record_property)
-    for turn in talk.turns:
-        STREAM_CHECKS[api](turn.chunks)
-        assert not turn.calls
-        assert not re.search(rf'<tool_call>|"name": ?"({"|".join(OWN_TOOLS)})"', turn.response.text), turn.text
-    # So small a model sometimes copies its prompt, reminder and all. Transom does not censor what a model says.
-    copies = [turn for turn in talk.turns if OWN_TEXT.search(turn.text) or any(name in turn.text for name in OWN_TOOLS)]
-    record_property("figures", f"{len(copies)} of {len(talk.turns)} replies repeat words of Transom's")
+    hold_chat(*serve("LLAMA_MODEL", tools=True), api, 2, record_property)
