@@ -6,13 +6,16 @@ import openai
 
 from tests.harness.checks import OWN_TOOLS
 
+# Unless it is given the form of the answer, SmolLM2 repeats the call until the bound on hidden rounds stops it.
+ASK = 'Check how many tokens you have left. Once you know, answer in plain English: "I have N tokens left."'
+
 
 def test_the_model_calls_get_context_remaining_and_the_client_sees_only_its_answer(serve, record_property):
     _, proxy = serve("LLAMA_TOOLS_MODEL", tools=True)
     with openai.OpenAI(base_url=f"{proxy}/v1", api_key="none", max_retries=0) as client:
         stream = client.chat.completions.create(
             model="local",
-            messages=[{"role": "user", "content": "How many tokens are left in your context window?"}],
+            messages=[{"role": "user", "content": ASK}],
             max_tokens=64,
             temperature=0,
             stream=True,
