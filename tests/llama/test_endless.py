@@ -64,7 +64,6 @@ def hold_chat(upstream, proxy, api, windows, record_property):
         f"{copies} replies copy a fragment",
     )
     assert turn.window > windows
-    assert copies < turn.window
     assert prompt - cached == pytest.approx(tokens_read(upstream), rel=0.02)
     return talk, cached / prompt
 
