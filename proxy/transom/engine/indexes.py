@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from transom.conversation.history import History
+from transom.conversation.items import Role
 from transom.conversation.search import Hit, Index
 from transom.lru import Lru
 
@@ -41,6 +42,8 @@ class Indexes:
 
         indexed.index.extend(map(text_of, range(same, len(history))))
         indexed.digests = new
-        hits = indexed.index.search(query, text_of, _HITS, window_start or None)
+        # What the model can still see ranks low. In a first window, that is said only of the newest request.
+        visible = window_start or max(0, history.roles.rfind(Role.USER))
+        hits = indexed.index.search(query, text_of, _HITS, visible or None)
         self._cache.put(key, indexed, indexed.index.size + 8 * len(new))
         return hits
