@@ -51,3 +51,9 @@ def test_an_error_after_a_silent_hidden_round_keeps_its_status(start, api):
     with pytest.raises((openai.APIStatusError, anthropic.APIStatusError)) as caught:
         talk.say("Hi")
     assert caught.value.status_code == 503
+
+
+def test_a_body_that_stays_open_after_its_last_event_does_not_hold_the_reply(start, api):
+    talk = start(PLAIN, api, True)
+    talk.model.queue(lambda request: Raw([*map(sse, talk.model.events(request, Reply("Hello."))), 3600]))
+    assert talk.say("Hi").text == "Hello."

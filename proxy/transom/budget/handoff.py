@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from transom.budget import fragments
+from transom.budget.limits import reply_space
 from transom.budget.meter import CALL_OVERHEAD
 from transom.budget.plan import Plan
 from transom.budget.situation import Reply
@@ -17,7 +18,7 @@ from transom.conversation.items import Call, open_calls
 _CUT_OFF_TEXT = re.compile(r'"(?:handoff|text)"\s*:\s*"(.*)', re.DOTALL)
 _MIN_SPACE = 96
 _MOST_STEPS_BACK = 4
-# A percentage of the window. Nearly all of this request was counted by the upstream, so a small margin will do.
+# The percentage of the window that a short handoff may reach, since the upstream has counted nearly all of its request.
 _FULLEST = 98
 
 
@@ -39,7 +40,10 @@ def handoff_view(plan: Plan) -> View | None:
         asking = meter.fragments((ask, *(pointer,) * others)) + others * CALL_OVERHEAD
         space = wanted
         if window := plan.context_window:
-            space = min(wanted, window * _FULLEST // 100 - plan.gauge.read(plan.base + size + asking))
+            estimate = plan.base + size + asking
+            # What the upstream has not counted, as after a crash, may be a good deal larger than it seems.
+            used = plan.gauge.read(estimate) + max(0, estimate - asking - plan.gauge.estimate) // 8
+            space = min(wanted, max(reply_space(window, used), min(window * _FULLEST // 100 - used, 3 * _MIN_SPACE)))
         if space < min(wanted, _MIN_SPACE * (1 if calls is None else 2)) or not all(
             call.takes_text for call in calls or ()
         ):

@@ -46,18 +46,20 @@ def _is_json(response: Response) -> bool:
 async def _hear_stream(
     response: Response, joiner: Joiner, forward: Callable[[bytes], Awaitable[None]] | None, tape: list[bytes] | None
 ) -> None:
-    size = 0
+    size, grace = 0, None
     try:
-        async with asyncio.timeout(None) as deadline:
-            async for chunk in response.chunks():
-                if (size := size + len(chunk)) > MAX_ANSWER_BYTES:
-                    raise too_large()
-                if tape is not None:
-                    tape.append(chunk)
-                if (output := joiner.feed(chunk)) and forward:
-                    await forward(output)
-                if joiner.done and deadline.when() is None:
-                    deadline.reschedule(asyncio.get_running_loop().time() + _GRACE_SECONDS)
-    except (Problem, TimeoutError):
+        async for chunk in response.chunks():
+            if (size := size + len(chunk)) > MAX_ANSWER_BYTES:
+                raise too_large()
+            if tape is not None:
+                tape.append(chunk)
+            if (output := joiner.feed(chunk)) and forward:
+                await forward(output)
+            if joiner.done and grace is None:
+                grace = asyncio.get_running_loop().call_later(_GRACE_SECONDS, response.close)
+    except Problem:
         if not (joiner.done or joiner.error):
             raise
+    finally:
+        if grace:
+            grace.cancel()

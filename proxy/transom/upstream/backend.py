@@ -26,7 +26,7 @@ class Response(Protocol):
         """The body as it arrives, split anywhere. Raises `transom.errors.Problem` if it breaks off."""
 
     def close(self) -> None:
-        """Ends the call, finished or not."""
+        """Ends the call, finished or not, and with it any wait for a chunk."""
 
 
 class Backend(Protocol):

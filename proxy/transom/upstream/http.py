@@ -78,7 +78,7 @@ class HttpResponse:
         self.headers = [
             (name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in response.raw_headers
         ]
-        self.streamed = "text/event-stream" in response.headers.get("content-type", "").lower()
+        self.streamed = "text/event-stream" in dict(self.headers).get("content-type", "").lower()
 
     async def chunks(self) -> AsyncIterator[bytes]:
         """Some servers quote the key in their errors, and it is the operator's. A reply that holds it is left alone."""

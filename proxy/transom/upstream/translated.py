@@ -112,6 +112,9 @@ class Stream:
         if self._reader.cancel():
             # Cancelled once, litellm goes on reading Claude's Messages stream from Bedrock, to learn what it cost.
             self._reader.get_loop().call_later(0.2, self._reader.cancel)
+            while self._queue.full():
+                self._queue.get_nowait()
+            self._queue.put_nowait(None)
 
     async def _read(self, source: Any, arguments: Json) -> None:
         failure = None

@@ -63,7 +63,7 @@ class Gateway:
         path = scope["path"].removeprefix("/v1").rstrip("/")
         api = MESSAGES if path == _COUNT_TOKENS else APIS.get(path)
         shape = api or (MESSAGES if "anthropic-version" in headers else CHAT)
-        outgoing, visit, problem = Outgoing(receive, send, settings, scope["state"]["cors"]), None, None
+        outgoing, visit, problem = Outgoing(scope, send, settings, scope["state"]["cors"]), None, None
         try:
             client = self._guards.identify(headers, self._services.keeper.tables.salt)
             if "websocket" in headers.get("upgrade", "").lower():

@@ -74,8 +74,13 @@ class Observer:
     def request(self, api: str, tenant: str, status: int, error: str, began: float, exchange: Exchange | None) -> None:
         seconds = time.perf_counter() - began
         self._requests_of(api, status).inc()
-        line: dict[str, Any] = {"time": round(time.time(), 3), "level": "info", "message": "request", "api": api}
-        line |= {"tenant": tenant, "status": status, "ms": round(seconds * 1000, 1)}
+        line: dict[str, Any] = {
+            "time": time.time_ns() // 10**6 / 1000,
+            "level": "info",
+            "message": "request",
+            "api": api,
+        }
+        line |= {"tenant": tenant, "status": status, "ms": int(seconds * 10_000) / 10}
         if error:
             line["error"] = error
         if exchange:
@@ -92,6 +97,7 @@ class Observer:
         if how.calls:
             self._received.inc(how.received)
             self._forwarded.inc(how.billed.prompt or how.used)
+        if how.billed.cached:
             self._cached.inc(how.billed.cached)
         if hidden := how.calls - bool(exchange.reading):
             self._hidden.inc(hidden)
@@ -102,7 +108,7 @@ class Observer:
         for repair in exchange.repairs:
             self._repairs.labels(repair).inc()
         line = {
-            "added_ms": round(added * 1000, 2),
+            "added_ms": int(added * 100_000) / 100,
             "model": exchange.request.demand.model,
             "conversation": exchange.conversation,
             "proof": how.proof,

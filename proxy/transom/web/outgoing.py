@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Callable
 
-from starlette.types import Receive, Send
+from starlette.types import Scope, Send
 
 from transom.config.schema import Server
 from transom.upstream.backend import Headers
+from transom.web.connection import ON_DISCONNECT
 from transom.web.incoming import HOP_BY_HOP
 
 # Clients would send cookies back, and an upstream's word on origins or protocols is not Transom's.
@@ -23,26 +24,26 @@ def relayed(headers: Headers) -> Headers:
 class Outgoing:
     """Used with `with`, it cancels the request's task when the client leaves or stops reading, and swallows that."""
 
-    def __init__(self, receive: Receive, send: Send, settings: Server, fixed_headers: Headers) -> None:
+    def __init__(self, scope: Scope, send: Send, settings: Server, fixed_headers: Headers) -> None:
         self.started = False
         self.status = 499
         self.headers: Callable[[], Headers] = list
         """Asked at the moment when they are sent."""
         self.heartbeat: Callable[[], bytes] | None = None
-        self._receive, self._send, self._settings, self._fixed = receive, send, settings, fixed_headers
+        self._scope, self._send, self._settings, self._fixed = scope, send, settings, fixed_headers
         self._loop = asyncio.get_running_loop()
         self._last_sent = self._loop.time()
-        self._sending = self._gone = self._ended = False
+        self._sending = self._gone = False
         self._beat: asyncio.Task[None] | None = None
 
     def __enter__(self) -> None:
         self._task = asyncio.current_task()
-        self._watcher = self._loop.create_task(self._watch())
+        self._scope[ON_DISCONNECT] = self._leave
         self._timer = self._loop.call_later(self._settings.hold_seconds, self._tick)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
         self._timer.cancel()
-        self._watcher.cancel()
+        del self._scope[ON_DISCONNECT]
         self.headers, self.heartbeat = list, None
         return kind is asyncio.CancelledError and self._gone and self._task is not None and not self._task.uncancel()
 
@@ -58,7 +59,7 @@ class Outgoing:
         self.heartbeat = None
         if not self.started:
             await self.start(status, streamed, None if streamed or status in _NO_BODY else len(data))
-        self._ended, self._sending, self._last_sent = True, True, self._loop.time()
+        self._sending, self._last_sent = True, self._loop.time()
         await self._send({"type": "http.response.body", "body": data})
 
     async def start(self, status: int, streamed: bool, length: int | None = None) -> None:
@@ -72,12 +73,6 @@ class Outgoing:
             headers.append(("content-length", str(length)))
         raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
-
-    async def _watch(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        if not self._ended:
-            self._leave()
 
     def _leave(self) -> None:
         if self._task and not self._gone:
