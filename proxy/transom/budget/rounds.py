@@ -10,7 +10,6 @@ from transom.budget.prompts import prompts
 from transom.budget.situation import Reply
 from transom.budget.tools import Search, Toolbox
 from transom.budget.view import View
-from transom.conversation.canonical import MESSAGE_OVERHEAD
 from transom.conversation.steps import MAX_SCALE, Gauge, Quirk, Round, Usage
 
 # Below this many tokens, a report says more of the server's template than of its tokenizer.
@@ -44,7 +43,7 @@ def observe(plan: Plan, reply: Reply, search: Search) -> None:
     """Takes in the upstream's answer, and runs the hidden calls in it."""
     meter, usage = plan.meter, reply.measured or Usage()
     plan.reasoning = usage.reasoning or sum(meter.count(item.reasoning) for item in reply.items)
-    spoken = _size_of(plan, reply, usage.completion - plan.reasoning)
+    spoken = sum(map(meter.item, reply.items))
     plan.sent = usage.prompt or plan.used
     _anchor(plan, usage, spoken)
     plan.size += spoken
@@ -92,14 +91,6 @@ def _max_tokens(plan: Plan) -> int | None:
         return None
     plan.note("max-tokens")
     return most
-
-
-def _size_of(plan: Plan, reply: Reply, reported: int) -> int:
-    """Unscaled. The upstream has counted it already, and is believed if its figure suits the reply's length."""
-    characters = len(reply.text) + sum(len(call.name) + len(call.arguments) for call in reply.calls)
-    if characters // 6 < reported <= characters:
-        return MESSAGE_OVERHEAD * len(reply.items) + int(reported / plan.gauge.scale)
-    return sum(map(plan.meter.item, reply.items))
 
 
 def _anchor(plan: Plan, usage: Usage, spoken: int) -> None:
