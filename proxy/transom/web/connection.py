@@ -1,12 +1,35 @@
 """A client's connection."""
 
 import asyncio
-from typing import Any
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 ON_DISCONNECT = "transom.on_disconnect"
 """Where a request may put a callback in its scope. That spares it a task that waits on `receive`."""
+
+
+class _Gathering:
+    """Sends all that a reply writes in one turn of the event loop, such as headers and body, in one system call."""
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self._loop = transport, loop
+        self._pending: list[bytes] = []
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if not self._pending:
+            self._loop.call_soon(self.flush)
+        self._pending.append(data)
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
+    def flush(self) -> None:
+        pending, self._pending = self._pending, []
+        if pending and not self._transport.is_closing():
+            self._transport.writelines(pending)
 
 
 def connection_class(timeout: float) -> type[asyncio.Protocol]:
@@ -18,6 +41,7 @@ def connection_class(timeout: float) -> type[asyncio.Protocol]:
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
+            self._gathering = _Gathering(transport, self.loop)
             self._await_headers()
 
         def data_received(self, data: bytes) -> None:
@@ -35,6 +59,15 @@ def connection_class(timeout: float) -> type[asyncio.Protocol]:
             for scope in self._unanswered:
                 if leave := scope.get(ON_DISCONNECT):
                     leave()
+
+        def on_headers_complete(self) -> None:
+            super().on_headers_complete()
+            if self.cycle:
+                self.cycle.transport = cast(asyncio.Transport, self._gathering)
+
+        def on_response_complete(self) -> None:
+            self._gathering.flush()
+            super().on_response_complete()
 
         def on_message_complete(self) -> None:
             super().on_message_complete()
