@@ -76,7 +76,8 @@ def watched(server, rude, tmp_path_factory):
         "models": {name: {"upstream": name, "context_window": 100_000} for name in ("rude", "patient")},
     }
     with Watched(server.url, tmp_path_factory.mktemp("watched"), config) as proxy:
-        proxy.resting_tasks = proxy.held()["tasks"]
+        # The health check that showed it ready may still have its task at first.
+        proxy.resting_tasks = min(proxy.held()["tasks"] for _ in range(5))
         yield proxy
 
 
