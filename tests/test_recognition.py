@@ -21,6 +21,7 @@ from tests.harness import (
     words,
 )
 from tests.harness.moves import chat_until, proceed, roll, use
+from tests.plain import eventually
 
 SMALL = profile(context_window=4000)
 LARGE = profile(context_window=200_000)
@@ -284,7 +285,7 @@ def test_a_client_that_compacts_keeps_its_notes(start, proxy, api):
     assert "Summary: papers are kept." in request.text
     assert request.last.text == "The text of a."
     assert "Question" not in request.text
-    assert "compact" in proxy.log[seen:]
+    assert eventually(lambda: "compact" in proxy.log[seen:], 5)  # A request is logged after its reply.
     proceed(talk)
     check_prefix([request for turn in talk.turns[-2:] for request in turn.requests])
 
