@@ -52,10 +52,12 @@ class Exchange:
     async def prepare(self) -> None:
         services, request, caller, route = self.services, self.request, self.caller, self.target.route
         history, demand = request.history, request.demand
-        head = history.digest_of(range(history.head))
         session = digest(caller.session) if caller.session else 0
         self.who = Claimant(
-            digest(caller.tenant, demand.user), session, digest(demand.system.strip(), head), self.continues
+            digest(caller.tenant, demand.user),
+            session,
+            digest(demand.system.strip(), history.head_digest),
+            self.continues,
         )
         self.known = services.windows.knowledge(caller.tenant, route)
         self.found = await services.windows.window(self.known, route, self.target.server, caller.headers)

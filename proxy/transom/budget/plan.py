@@ -171,6 +171,13 @@ class Plan:
             self.untouched_because = because
         self.limits = None
 
+    def adopt(self, quirk: Quirk) -> bool:
+        """Whether it is new."""
+        if quirk in self.quirks:
+            return False
+        self.quirks += (quirk,)
+        return True
+
     def note(self, event: str) -> None:
         if event not in self.events:
             self.events.append(event)

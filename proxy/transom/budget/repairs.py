@@ -5,7 +5,6 @@ from collections.abc import Callable
 from transom.budget.limits import reply_space
 from transom.budget.plan import Plan
 from transom.budget.refusal import Cause, Refusal
-from transom.budget.rounds import MIN_MAX_TOKENS
 from transom.budget.turnover import can_roll_over, in_signed_exchange, rollover_due
 from transom.conversation.steps import Gauge, Quirk
 
@@ -20,15 +19,8 @@ def repair(plan: Plan, refusal: Refusal) -> bool:
     return any(remedy(plan, refusal) for remedy in _REMEDIES.get(refusal.cause, ()))
 
 
-def _adopt(plan: Plan, quirk: Quirk) -> bool:
-    if quirk in plan.quirks:
-        return False
-    plan.quirks += (quirk,)
-    return True
-
-
 def _quirk(quirk: Quirk, applies: Callable[[Plan], object]) -> Remedy:
-    return lambda plan, _: bool(applies(plan)) and _adopt(plan, quirk)
+    return lambda plan, _: bool(applies(plan)) and plan.adopt(quirk)
 
 
 def _overflow(plan: Plan, refusal: Refusal) -> bool:
@@ -43,8 +35,7 @@ def _overflow(plan: Plan, refusal: Refusal) -> bool:
         plan.situation.context_window = min(limit, plan.situation.context_window or limit)
         plan.refresh()
         space = reply_space(limit, plan.used)
-        only_the_reply = demand.max_tokens and max(demand.thinking + 1, MIN_MAX_TOKENS) <= space < demand.max_tokens
-        if only_the_reply and not plan.max_tokens_bound and not rollover_due(plan):
+        if demand.may_lower_to(space) and not plan.max_tokens_bound and not rollover_due(plan):
             plan.max_tokens_bound = space
             return True
     if not can_roll_over(plan) or (plan.last_reply is None and plan.just_opened):
@@ -71,9 +62,7 @@ def _disengage(plan: Plan, because: str) -> bool:
 
 
 def _without_tools(plan: Plan, refusal: Refusal) -> bool:
-    return (
-        bool(plan.tools) and _adopt(plan, Quirk.NO_TOOLS) and _disengage(plan, f"the upstream refused {refusal.cause}")
-    )
+    return bool(plan.tools) and plan.adopt(Quirk.NO_TOOLS) and _disengage(plan, f"the upstream refused {refusal.cause}")
 
 
 def _without_calls(plan: Plan, _: Refusal) -> bool:
@@ -87,12 +76,12 @@ def _without_calls(plan: Plan, _: Refusal) -> bool:
 
 def _inline(plan: Plan, _: Refusal) -> bool:
     was_developer, plan.developer = plan.developer, False
-    return was_developer and bool(plan.tools) and _adopt(plan, Quirk.INLINE)
+    return was_developer and bool(plan.tools) and plan.adopt(Quirk.INLINE)
 
 
 def _fill_reasoning(plan: Plan, refusal: Refusal) -> bool:
     quirk = Quirk.FILL_SIGNATURE if refusal.wants_signature else Quirk.FILL_REASONING
-    return bool(plan.tools or plan.window.opening) and _adopt(plan, quirk)
+    return bool(plan.tools or plan.window.opening) and plan.adopt(quirk)
 
 
 def _drop_reasoning(plan: Plan, _: Refusal) -> bool:

@@ -16,7 +16,6 @@ from transom.conversation.steps import MAX_SCALE, Gauge, Quirk, Round, Usage
 _TELLING_SIZE = 2000
 _MAX_SEED = 2.0
 _MOST_RESULT_TOKENS = 20_000
-MIN_MAX_TOKENS = 16
 
 
 def next_view(plan: Plan) -> View:
@@ -30,7 +29,7 @@ def next_view(plan: Plan) -> View:
 def is_no_answer(plan: Plan, reply: Reply) -> bool:
     """Whether Transom's tools have spoilt the reply, in which case the plan now keeps the model from them."""
     if plan.last_round and reply.spells_out_a_call(plan.tools):
-        plan.quirks = tuple(dict.fromkeys((*plan.quirks, Quirk.NO_TOOLS_TO_FORBID_CALLS)))
+        plan.adopt(Quirk.NO_TOOLS_TO_FORBID_CALLS)
     # The other way: its max tokens went on a hidden call, and the client would get nothing.
     elif not reply.dropped or reply.calls or reply.text.strip() or plan.last_round or plan.situation.demand.tool_names:
         return False
@@ -87,7 +86,7 @@ def _max_tokens(plan: Plan) -> int | None:
         return None
     most = plan.max_tokens_bound or reply_space(window, plan.used)
     works_as_it_is = not plan.tools and not plan.max_tokens_bound and plan.used + demand.max_tokens <= window
-    if works_as_it_is or not max(demand.thinking + 1, MIN_MAX_TOKENS) <= most < demand.max_tokens:
+    if works_as_it_is or not demand.may_lower_to(most):
         return None
     plan.note("max-tokens")
     return most

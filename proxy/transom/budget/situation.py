@@ -12,6 +12,7 @@ from transom.conversation.history import History
 from transom.conversation.items import Call, Item
 from transom.conversation.steps import Quirk, Usage, Window
 
+_MIN_MAX_TOKENS = 16
 NO_TEXT = "(no text)"
 """Stands in a reply that is sent back empty, which some servers refuse."""
 
@@ -35,6 +36,9 @@ class Demand(Struct, frozen=True):
     thinking: int = 0
     """A thinking budget, which max tokens must stay above."""
     allows_developer: bool = True
+
+    def may_lower_to(self, max_tokens: int) -> bool:
+        return max(self.thinking + 1, _MIN_MAX_TOKENS) <= max_tokens < (self.max_tokens or 0)
 
 
 class Situation(Struct):

@@ -134,6 +134,10 @@ class History:
             chain = extend(chain, self.digests[index])
         return chain
 
+    @property
+    def head_digest(self) -> int:
+        return self.digest_of(range(self.head))
+
     def weight(self, start: int, stop: int) -> int:
         return self.outline.weights[stop] - self.outline.weights[start]
 

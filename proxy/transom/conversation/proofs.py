@@ -65,7 +65,7 @@ def trace(who: Claimant, history: History, reply: Sequence[Item], parent: Lineag
         echo=echo,
         history=chain,
         system=who.system,
-        head=history.digest_of(range(history.head)),
+        head=history.head_digest,
         session=who.session,
         first=first_digest(history),
         recent=_recent(history, len(history)),

@@ -58,7 +58,7 @@ class Chains:
 
     async def _continues(self, request: Request, match: Match) -> bool:
         step, history = match.step, request.history
-        if history.digest_of(range(history.head)) != step.lineage.head:
+        if history.head_digest != step.lineage.head:
             return False
         # An aside after the reply may be the client's, or one that the stored response has already.
         if history.roles[match.echo.stop : match.echo.stop + 1] == bytes([Role.ASIDE]):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from transom.errors import Problem, invalid
 from transom.upstream import litellm_answers as answers
 from transom.upstream.litellm_answers import Json
-from transom.upstream.litellm_failures import ANTHROPIC_ERROR_TYPES
+from transom.wire import apis
 
 # litellm runs these tools itself, on hosts and models that the tool's own fields name.
 TOOLS_RUN_BY_LITELLM = ("advisor", "file_search", "mcp")
@@ -50,11 +50,6 @@ def _responses_error_event(problem: Problem) -> Json:
     return {**error, **error["error"], "type": "error"}
 
 
-def _anthropic_error(problem: Problem) -> Json:
-    kind = ANTHROPIC_ERROR_TYPES.get(problem.status, "invalid_request_error" if problem.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": problem.message}}
-
-
 CHAT = Api(
     "acompletion",
     "messages stream stream_options tools tool_choice parallel_tool_calls functions function_call max_tokens "
@@ -84,8 +79,8 @@ MESSAGES = Api(
     "messages system stream tools tool_choice max_tokens temperature top_p top_k stop_sequences thinking "
     "output_config output_format cache_control context_management service_tier",
     ("messages", "max_tokens"),
-    _anthropic_error,
-    _anthropic_error,
+    apis.MESSAGES.error,
+    apis.MESSAGES.error,
     whole=answers.message,
 )
 

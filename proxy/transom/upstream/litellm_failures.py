@@ -8,18 +8,7 @@ from typing import Any
 
 from transom.config.schema import CREDENTIAL
 from transom.errors import Problem
-
-ANTHROPIC_ERROR_TYPES = {
-    400: "invalid_request_error",
-    401: "authentication_error",
-    402: "billing_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    504: "timeout_error",
-    529: "overloaded_error",
-}
+from transom.wire.messages.api import ERROR_TYPES
 
 WRAPPING = re.compile(r"^((litellm\.\w+|\w+Error): |\w+Exception (- )?)+")
 
@@ -29,7 +18,7 @@ class StreamError(Exception):
 
     def __init__(self, event: Mapping[str, Any]) -> None:
         error = event.get("error") or event
-        statuses = {kind: status for status, kind in ANTHROPIC_ERROR_TYPES.items()}
+        statuses = {kind: status for status, kind in ERROR_TYPES.items()}
         super().__init__(statuses.get(str(error.get("type")), 502), str(error.get("message")))
 
 

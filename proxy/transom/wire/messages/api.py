@@ -15,13 +15,16 @@ from transom.wire.messages.joiner import THINKING, MessagesJoiner
 from transom.wire.request import Request
 
 _MIN_THINKING = 1024
-_ERROR_TYPES = {
+ERROR_TYPES = {
+    400: "invalid_request_error",
     401: "authentication_error",
+    402: "billing_error",
     403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
     504: "timeout_error",
+    529: "overloaded_error",
 }
 
 
@@ -148,7 +151,7 @@ class Messages(Api):
         message["content"] = blocks or [{"type": "text", "text": NO_TEXT}]
 
     def error(self, problem: Problem) -> Json:
-        kind = _ERROR_TYPES.get(problem.status, "invalid_request_error" if problem.status < 500 else "api_error")
+        kind = ERROR_TYPES.get(problem.status, "invalid_request_error" if problem.status < 500 else "api_error")
         return {"type": "error", "error": {"type": kind, "message": problem.message}}
 
 
