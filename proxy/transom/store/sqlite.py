@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -88,9 +89,21 @@ class Sqlite:
         finally:
             self._writing.release()
 
+    async def _set(self, connection: aiosqlite.Connection, pragma: str) -> None:
+        """SQLite does not wait for a lock when it turns WAL on, which another process may be doing too."""
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                await connection.execute_fetchall(f"PRAGMA {pragma}")
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.01)
+
     async def _migrate(self, connection: aiosqlite.Connection) -> None:
         for pragma in _PRAGMAS:
-            await connection.execute_fetchall(f"PRAGMA {pragma}")
+            await self._set(connection, pragma)
         await connection.execute("BEGIN IMMEDIATE")
         await connection.execute(META)
         version = next((int(row[0]) for row in await connection.execute_fetchall(VERSION)), 0)
