@@ -18,7 +18,7 @@ from pathlib import Path
 
 from transom.config.routes import route_for
 from transom.config.sources import load_settings
-from transom.conversation.steps import Usage
+from transom.history.steps import Usage
 from transom.replay.model import pieces_of
 from transom.replay.player import open_player
 from transom.replay.recording import Recording
@@ -43,7 +43,7 @@ async def errors(saved):
     falls = (n for n, (a, b) in enumerate(pairwise(reports), 1) if b["prompt_tokens"] < a["prompt_tokens"] / 2)
     trusts_completions = "completion_tokens in these logs is unreliable" not in saved["notes"]
     found, stand_in = [], []
-    async with open_player(route_for(load_settings(None, UNTOUCHED, {}), saved["model"]), CHAT) as player:
+    with open_player(route_for(load_settings(None, UNTOUCHED, {}), saved["model"]), CHAT) as player:
         if saved["messages"][0]["role"] != "system":
             first = pieces_of(as_sent(saved, reports[0]["message"] - 1, []).whole, player.meter)
             missing = reports[0]["prompt_tokens"] - sum(tokens for _, tokens in first)
@@ -51,7 +51,7 @@ async def errors(saved):
         for report in reports[: next(falls, None)]:
             recording, true = as_sent(saved, report["message"], stand_in), report["prompt_tokens"]
             reply = recording.replies[-1]
-            used = (await player.prepare(recording, reply)).plan.used
+            used = (await player.preview(recording, reply)).used
             completion = report["completion_tokens"] if trusts_completions else 0
             played = await player.play(recording, reply, Usage(true, report["cached_tokens"], completion))
             assert played.events == ("untouched",)

@@ -10,8 +10,8 @@ import time
 from itertools import cycle
 from pathlib import Path
 
-from transom.conversation.items import Call, Item, Role
-from transom.conversation.search import Index
+from transom.history.items import Call, Item, Role
+from transom.search.index import Index
 from transom.tokens import load_tokenizer
 
 CONVERSATIONS = Path(__file__).resolve().parents[2] / "shared" / "conversations"

@@ -8,11 +8,11 @@ from typing import Annotated, Literal, Union, get_args, get_origin
 
 from typer.main import get_command
 
-from transom.budget.settings import Budget
 from transom.cli.main import make_app
 from transom.config import schema
 from transom.config.export import toml_value
 from transom.config.sources import variables
+from transom.window.settings import Budget
 
 MARK = "<!-- `make docs` writes the rest of this page from the code. -->"
 FOLDER = Path(__file__).parent

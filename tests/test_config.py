@@ -7,11 +7,11 @@ from importlib.resources import files
 import pytest
 
 from tests.cli import ROOT, transom
-from transom.budget.limits import limits_for
 from transom.config import routes
 from transom.config.routes import read_catalog, route_for
 from transom.config.sources import load_settings
 from transom.errors import SetupError
+from transom.window.limits import limits_for
 
 LAYERED = """
 [upstream]

@@ -14,7 +14,10 @@ from tests.harness import Reply, calls, profile
 SMALL = profile(context_window=6000)
 KEYS = {"keys": {"operator": {"key_env": "ADMIN_KEY", "admin": True}, "ci": {"key_env": "PLAIN_KEY"}}}
 SECRETS = {"ADMIN_KEY": "key-of-the-operator", "PLAIN_KEY": "key-of-the-build"}
-ASSETS = ["/ui", *(f"/ui/{file.name}" for file in (files("transom.web") / "ui").iterdir() if file.name != "index.html")]
+ASSETS = [
+    "/ui",
+    *(f"/ui/{file.name}" for file in (files("transom.server") / "ui").iterdir() if file.name != "index.html"),
+]
 
 
 @pytest.fixture(scope="module")

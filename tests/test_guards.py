@@ -10,7 +10,7 @@ from tests.harness.moves import use
 from tests.plain import asking, call, eventually
 from transom.config.schema import Config
 from transom.errors import SetupError
-from transom.web.guards import Guards, check_exposure
+from transom.server.guards import Guards, check_exposure
 
 MODEL = profile("allowed-model", context_window=8000)
 KEYS = {name: f"tk-{name}-{'0f3a' * 8}" for name in ("ann", "bob", "narrow", "admin")}

@@ -12,9 +12,9 @@ from tests.plain import asking, call
 from transom.config.schema import Config
 from transom.config.sources import Settings
 from transom.errors import SetupError
+from transom.server.guards import check_exposure
 from transom.upstream.http import Nowhere
 from transom.upstream.pool import Pool
-from transom.web.guards import check_exposure
 
 KEY, UPSTREAM_KEY = "tk-narrow-5d41402abc4b2a76", "sk-operator-7d793037a0760186"
 

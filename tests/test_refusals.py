@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from transom.budget.refusal import Cause, Refusal
 from transom.upstream.refusals import read_refusal
+from transom.window.inputs import Cause, Refusal
 
 SAMPLES = Path(__file__).parents[2] / "shared" / "upstream_errors.json"
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench import recall
-from transom.conversation.items import Call, Item, Role
-from transom.conversation.search import Index
+from transom.history.items import Call, Item, Role
+from transom.search.index import Index
 
 FILLER = [f"Step {n}: the build ran and the tests in the file passed." for n in range(40)]
 PADDING = "Nothing of note happened here. " * 100

@@ -14,10 +14,10 @@ from tests.harness import Conversation, check_fits, profile
 from tests.harness.moves import proceed, use
 from tests.plain import asking, call, eventually
 from tests.stores import FORMATS, RECORDED_CONFIG, ask, opened, restore
-from transom.conversation.steps import Gauge, Lineage, Note, Reading, Step, Turn, Usage, Window
 from transom.errors import SetupError
+from transom.history.steps import Gauge, Lineage, Note, Reading, Step, Turn, Usage, Window
 from transom.store import database
-from transom.store.keeper import Keeper
+from transom.store.store import Store
 from transom.store.tables import Entry, Link
 
 MODEL = profile(context_window=8000)
@@ -53,12 +53,12 @@ async def counts(tables):
 
 @asynccontextmanager
 async def keeping(tables):
-    keeper = Keeper(tables, False, 30, 2**20)
-    keeper.start()
+    store = Store(tables, asyncio.get_running_loop(), False, 30, 2**20)
+    store.start(lambda: None, lambda: None)
     try:
-        yield keeper
+        yield store
     finally:
-        await keeper.close()
+        await store.close()
 
 
 class TestAnyDatabase:
@@ -131,25 +131,25 @@ class TestAnyDatabase:
 
     async def test_a_conversation_does_not_expire_under_a_request(self, url):
         now, old = int(time.time()), entry(1, time=int(time.time()) - 29 * DAY)
-        async with opened(url) as tables, keeping(tables) as keeper:
+        async with opened(url) as tables, keeping(tables) as store:
             await tables.add([old, entry(2, "other", time=old.time)])
-            window = await keeper.window_after(old.step)
+            window = await store.window_after(old.step)
             assert await tables.expire(before=now - 28 * DAY) == 1
-            await keeper.add(entry(3, link=1, time=now), window)
+            await store.add(entry(3, link=1, time=now), window)
             assert [step.id for step in await tables.line(3)] == [1, 3]
 
     async def test_a_running_server_expires_and_does_not_go_on_from_memory(self, url):
         async with opened(url) as tables:
             await tables.add([entry(1)])
-            async with keeping(tables) as keeper, asyncio.timeout(30):
+            async with keeping(tables) as store, asyncio.timeout(30):
                 while await counts(tables) != [0] * 4:
                     await asyncio.sleep(0.02)
-                assert await keeper.window_after(entry(1).step) is None
+                assert await store.window_after(entry(1).step) is None
 
     async def test_steps_that_hold_nothing_are_written_by_the_close(self, url):
         plain = Entry(replace(entry(2, link=1).step, turn=None), [2], "ann", "chat", int(time.time()))
-        async with opened(url) as tables, keeping(tables) as keeper:
-            await keeper.add(plain, Window("thread"))
+        async with opened(url) as tables, keeping(tables) as store:
+            await store.add(plain, Window("thread"))
         async with opened(url) as tables:
             assert await tables.find([2]) == [(2, plain.step)]
 

@@ -1,1 +1,32 @@
-"""Transom: a reverse proxy that gives any client an endless conversation."""
+"""Transom gives any client of a model API an endless conversation."""
+
+import logging
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transom.asgi.middleware import TransomMiddleware
+    from transom.config.schema import Config
+    from transom.engine.report import Report
+    from transom.engine.transom import Transom
+    from transom.sdk import wrap
+
+__all__ = ["Config", "Report", "Transom", "TransomMiddleware", "wrap"]
+
+# Each name is imported when it is first used, so that the `transom` command starts quickly.
+_HOMES = {
+    "Config": "config.schema",
+    "Report": "engine.report",
+    "Transom": "engine.transom",
+    "TransomMiddleware": "asgi.middleware",
+    "wrap": "sdk",
+}
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"transom has no {name}. It exports {', '.join(__all__)}.")
+        return getattr(import_module(f"transom.{_HOMES[name]}"), name)

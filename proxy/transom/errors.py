@@ -1,4 +1,7 @@
-"""The two ways in which Transom itself says no."""
+"""The ways in which Transom itself says no."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Problem(Exception):
@@ -12,8 +15,24 @@ class Problem(Exception):
         self.param = param
 
 
-class SetupError(Exception):
-    """A command cannot start. The message names the cause and the fix."""
+class HostError(Problem):
+    """Carries an exception of the host's own app or HTTP client through the engine. The door raises its cause again."""
+
+    def __init__(self) -> None:
+        super().__init__(502, "upstream_unavailable", "The call of the model failed.")
+
+
+class SetupError(ValueError):
+    """A command or an engine cannot start. The message names the cause and the fix."""
+
+
+@contextmanager
+def host_errors() -> Iterator[None]:
+    try:
+        yield
+    except HostError as carrier:
+        error = carrier.__cause__ or carrier
+        raise error from error.__cause__
 
 
 def invalid(message: str, param: str | None = None) -> Problem:

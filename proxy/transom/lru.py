@@ -1,9 +1,11 @@
 """Bounded caches that the event loop and its worker threads may share."""
 
-from collections import OrderedDict
 from collections.abc import Hashable
+from operator import itemgetter
 from threading import Lock
 from typing import Generic, TypeVar
+
+from cachetools import LRUCache
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -13,35 +15,28 @@ class Lru(Generic[K, V]):
     """Forgets the least recently used values once their sizes add up to more than `capacity`."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.size = 0
-        self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
+        self._entries = LRUCache[K, tuple[V, int]](capacity, itemgetter(1))
         self._lock = Lock()
 
     def get(self, key: K) -> V | None:
-        try:
-            self._entries.move_to_end(key)
-            return self._entries[key][0]
-        except KeyError:
-            return None
+        with self._lock:
+            return self._entries[key][0] if key in self._entries else None
 
     def put(self, key: K, value: V, size: int = 1) -> None:
+        """A value that is larger than the whole cache is not kept."""
         with self._lock:
-            self.size += size - self._entries.pop(key, (None, 0))[1]
-            self._entries[key] = (value, size)
-            while self.size > self.capacity:
-                self.size -= self._entries.popitem(last=False)[1][1]
+            if size <= self._entries.maxsize:
+                self._entries[key] = value, size
+            else:
+                self._entries.pop(key, None)
 
     def pop(self, key: K) -> V | None:
         with self._lock:
-            value, size = self._entries.pop(key, (None, 0))
-            self.size -= size
-            return value
+            return self._entries.pop(key, (None, 0))[0]
 
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
-            self.size = 0
 
 
 class Memo(dict[K, V]):

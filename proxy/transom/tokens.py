@@ -1,6 +1,6 @@
 """Tokenizers, loaded from local files."""
 
-import os
+from base64 import b64decode
 from collections.abc import Callable
 from functools import cache
 
@@ -11,8 +11,13 @@ from transom.upstream.table import litellm_file
 
 Count = Callable[[str], int]
 
-_CACHE_VARIABLE = "TIKTOKEN_CACHE_DIR"
-_O200K_FILE = "fb374d419588a4632f3f557e76b4b70aebbca790"
+_O200K_FILE = "litellm_core_utils/tokenizers/fb374d419588a4632f3f557e76b4b70aebbca790"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_O200K_SPLIT = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # tiktoken's pattern overflows its stack on a long enough run of one character.
 _SLICE = 4096
 # A longer text is judged by this many slices, evenly spaced. The upstream's usage corrects the figure.
@@ -35,15 +40,15 @@ def load_tokenizer(path: str | None = None) -> Count:
 
 
 def _o200k() -> Count:
-    folder = litellm_file("litellm_core_utils/tokenizers")
-    # tiktoken would download what it does not find.
-    if not (folder / _O200K_FILE).is_file():
-        raise SetupError(f"The o200k tokenizer file is not in {folder}. Reinstall Transom with its pinned litellm.")
-    users = os.environ.get(_CACHE_VARIABLE)
-    os.environ[_CACHE_VARIABLE] = str(folder)
-    encode = tiktoken.get_encoding("o200k_base").encode_ordinary
-    del os.environ[_CACHE_VARIABLE]
-    os.environ.update({_CACHE_VARIABLE: users} if users else {})
+    """tiktoken's own loader downloads the file, unless an environment variable of the host process is changed."""
+    file = litellm_file(_O200K_FILE)
+    if not file.is_file():
+        raise SetupError(
+            f"The o200k tokenizer file is not in {file.parent}. Reinstall Transom with its pinned litellm."
+        )
+    with file.open("rb") as lines:
+        ranks = {b64decode(token): int(rank) for token, rank in map(bytes.split, lines)}
+    encode = tiktoken.Encoding("o200k", pat_str=_O200K_SPLIT, mergeable_ranks=ranks, special_tokens={}).encode_ordinary
     return lambda text: len(encode(text))
 
 

@@ -11,9 +11,9 @@ from tests.harness import Model, Reply, read, sse, words
 from transom.config.schema import Config
 from transom.config.sources import Settings
 from transom.engine.caller import Caller
+from transom.engine.exchange import Exchange
 from transom.engine.services import Services
 from transom.errors import Problem
-from transom.exchange import Exchange
 from transom.store.tables import Tables
 from transom.upstream.pool import Pool
 from transom.wire.apis import CHAT, MESSAGES, RESPONSES
@@ -109,7 +109,7 @@ def _serve(requests, choice, answers, step=2**30):
         exchange = Exchange(services, target._replace(backend=upstream, server=None), request, Caller("t", []))
         try:
             await exchange.prepare()
-            if choice & 4 and request.demand.stream:
+            if choice & 4 and request.params.stream:
                 await client.send(exchange.joiner.heartbeat())
             await exchange.run(client)
         except Problem as problem:
@@ -120,12 +120,12 @@ def _serve(requests, choice, answers, step=2**30):
 
     async def serve_all():
         services = Services(config, Tables(_Database(), "salt"))
-        services.keeper.start()
+        services.store.start()
         try:
             return [await serve(request, services) for request in requests]
         finally:
-            await services.keeper.close()
-            assert not services.keeper.failure, services.keeper.failure
+            await services.store.close()
+            assert not services.store.failure, services.store.failure
 
     return _loop().run_until_complete(serve_all())
 
@@ -151,7 +151,7 @@ class _Upstream:
         self.request, self.answers, self.step = request, answers, step
 
     async def send(self, method, path, headers, body):
-        api, streamed = self.request.api, self.request.demand.stream
+        api, streamed = self.request.api, self.request.params.stream
         sent = json.loads(b"".join(body).decode(errors="replace"), parse_int=len)
         assert all(isinstance(message, dict) for message in sent[api.history_field])
         self.status, self.body = self.answers.pop(0) if self.answers else (200, _plain_reply(api.name, streamed))

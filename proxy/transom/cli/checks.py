@@ -1,6 +1,5 @@
 """What `transom doctor` checks before it turns to one model."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
 from difflib import get_close_matches
 from urllib.parse import urlsplit
@@ -10,13 +9,14 @@ from transom.cli.trial import KEY_FIX, Finding, try_model
 from transom.config.routes import Route
 from transom.config.schema import DEFAULT_UPSTREAM
 from transom.config.sources import Settings, read_secret, variables
+from transom.engine.transom import meter_for
 from transom.errors import Problem, SetupError
+from transom.server.guards import Guards, check_exposure
 from transom.store.tables import open_tables
-from transom.upstream.backend import Headers, read_body
+from transom.upstream.backend import Headers, fetch_json
 from transom.upstream.http import Http
 from transom.upstream.pool import Pool
-from transom.web.guards import Guards, check_exposure
-from transom.wire.codec import as_object, as_text, decode, objects
+from transom.wire.codec import as_object, as_text, objects
 
 _LIST_SECONDS = 15
 _MOST_NAMED = 8
@@ -30,6 +30,7 @@ async def examine(
     yield await _store(settings)
     try:
         pool = Pool(settings, environment)
+        meter_for(pool.target(model or "").route.settings.tokenizer)
         given = read_secret(key_env, "--key-env", environment) if key_env else None
     except SetupError as error:
         yield Finding("fail", "upstream", str(error))
@@ -101,25 +102,17 @@ def _upstreams_to_ask(settings: Settings, pool: Pool, model: str | None) -> list
 async def _upstream(server: Http, headers: Headers) -> tuple[Finding, list[str]]:
     url, fix = server.base_url, "Check that the server runs, and that --upstream is its address."
     try:
-        async with asyncio.timeout(_LIST_SECONDS):
-            response = await server.send("GET", "/models", headers, [])
-            try:
-                body = await read_body(response)
-            finally:
-                response.close()
+        status, listing = await fetch_json(server.send("GET", "/models", headers, []), _LIST_SECONDS)
     except Problem as problem:
         return Finding("fail", "upstream", problem.message, fix), []
     except TimeoutError:
         return Finding("fail", "upstream", f"{url} did not answer in {_LIST_SECONDS} seconds.", fix), []
-    if response.status == 401:
+    if status == 401:
         return Finding("fail", "upstream", f"{url} wants a key, or refuses this one (401).", KEY_FIX), []
-    try:
-        models = [as_text(entry.get("id")) for entry in objects(as_object(decode(body)).get("data"))]
-    except (ValueError, RecursionError):
-        models = []
+    models = [as_text(entry.get("id")) for entry in objects(as_object(listing).get("data"))]
     if not models:
         fix = "If requests fail too, check the URL's path, and that the server has a model."
-        return Finding("warn", "upstream", f"{url}/models lists no model (status {response.status}).", fix), []
+        return Finding("warn", "upstream", f"{url}/models lists no model (status {status}).", fix), []
     return Finding("ok", "upstream", f"{url} lists {counted(len(models), 'model')}."), models
 
 

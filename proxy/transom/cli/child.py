@@ -17,8 +17,8 @@ from transom.cli.terminal import plain
 from transom.config.schema import Config
 from transom.config.sources import Settings
 from transom.errors import SetupError
-from transom.web.observer import set_up_logging
-from transom.web.server import address_of, listen, open_server, tune_process
+from transom.server.observer import set_up_logging
+from transom.server.process import address_of, listen, open_server, tune_process
 
 _PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")

@@ -22,7 +22,7 @@ def new(
     """
     import tomli_w
 
-    from transom.web.guards import key_digest
+    from transom.server.guards import key_digest
 
     if not re.fullmatch(r"\w[\w.@-]{0,63}", name):
         raise SetupError("A key's name is up to 64 letters, digits and any of _ . @ -, such as ci or team-a.")

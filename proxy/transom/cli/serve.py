@@ -28,6 +28,6 @@ def serve(
     flags = {"upstream": upstream, "host": host, "port": port, "store": store, "workers": workers}
     settings = settings_from(config, context_window=context_window, work_budget=work_budget, **flags)
 
-    from transom.web import server
+    from transom.server import process
 
-    server.serve(settings)
+    process.serve(settings)

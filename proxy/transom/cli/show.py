@@ -6,7 +6,7 @@ from transom.cli.options import ConfigFile, Store, settings_from
 from transom.cli.terminal import open_console, plain
 
 if TYPE_CHECKING:
-    from transom.conversation.steps import Step
+    from transom.history.steps import Step
     from transom.store.tables import Conversation, Tables
 
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from transom.cli.terminal import counted, plain, table
-from transom.conversation.steps import Cut, Quirk, Step, Turn, Window
+from transom.history.steps import Cut, Quirk, Step, Turn, Window
 from transom.store.tables import Conversation
 
 Addition = tuple[str, str]

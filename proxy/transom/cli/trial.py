@@ -3,20 +3,17 @@
 import asyncio
 import tempfile
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from transom.budget.fragments import is_openai_hosted
-from transom.budget.limits import limits_for
-from transom.config.schema import Config, Store
-from transom.conversation.steps import Quirk
+from transom.config.routes import Route
+from transom.config.schema import Config
 from transom.engine.caller import Caller
-from transom.engine.services import Services
-from transom.errors import Problem
-from transom.exchange import Exchange
-from transom.store.tables import open_tables
-from transom.upstream.backend import Headers
-from transom.upstream.pool import Target
+from transom.engine.report import Report
+from transom.engine.transom import Transom
+from transom.history.steps import Quirk
+from transom.upstream.backend import Headers, Target
+from transom.window.fragments import is_openai_hosted
+from transom.window.limits import limits_for
 from transom.wire.apis import CHAT, MESSAGES, RESPONSES
 from transom.wire.codec import as_object, as_text, encode, parse_object
 
@@ -38,19 +35,6 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-@dataclass
-class _Answer:
-    started: bool = False
-    status: int = 0
-    body: bytes = b""
-
-    async def send(self, data: bytes) -> None:
-        self.body += data
-
-    async def end(self, status: int, data: bytes, streamed: bool) -> None:
-        self.status, self.body = status, self.body + data
-
-
 async def try_model(config: Config, target: Target, model: str, name: str, headers: Headers) -> AsyncIterator[Finding]:
     if not target.route.settings.enabled:
         text = f"enabled = false ({target.route.sources['enabled']}): requests pass through, and no reminder comes."
@@ -59,29 +43,23 @@ async def try_model(config: Config, target: Target, model: str, name: str, heade
     api, length = _APIS[name]
     length = "max_completion_tokens" if api is CHAT and is_openai_hosted(target.route.model) else length
     body = encode({"model": model, api.history_field: [{"role": "user", "content": _QUESTION}], length: _MAX_TOKENS})
-    caller, answer = Caller("doctor", [*headers, ("content-type", "application/json")]), _Answer()
-    with tempfile.TemporaryDirectory() as folder:
-        services = Services(config, await open_tables(Store(url=f"{folder}/trial.db")))
-        services.keeper.start()
+    with tempfile.TemporaryDirectory() as folder, Transom(config, store=f"{folder}/trial.db") as transom:
+        request, caller = await transom.read(api, body), Caller("doctor", headers)
+        before = await transom.preview(request, target, caller)
+        yield _window(before, target.route)
+        yield _budget(before, target.route)
         try:
-            exchange = Exchange(services, target, await services.read(api, body), caller)
-            await exchange.prepare()
-            yield _window(exchange)
-            yield _budget(exchange)
             async with asyncio.timeout(_SECONDS):
-                await exchange.run(answer)
-            for finding in _reply(exchange, answer):
-                yield finding
-        except Problem as problem:
-            yield Finding("fail", "reply", problem.message)
+                report, answer = await transom.collect(request, target, caller)
         except TimeoutError:
             yield Finding("fail", "reply", f"No reply came in {_SECONDS} seconds.", "See the model server's log.")
-        finally:
-            await services.keeper.close()
+        else:
+            for finding in _reply(report, answer):
+                yield finding
 
 
-def _window(exchange: Exchange) -> Finding:
-    found, budget = exchange.found, exchange.plan.budget
+def _window(report: Report, route: Route) -> Finding:
+    found, budget = report.found, route.settings
     fix = "Set the size that the server has loaded: --context-window, or context_window in a [models] table."
     if found is None:
         text = "unknown: the upstream does not report it, and LiteLLM's model table does not have this name."
@@ -92,19 +70,18 @@ def _window(exchange: Exchange) -> Finding:
     return Finding("ok", "window", text)
 
 
-def _budget(exchange: Exchange) -> Finding:
-    plan = exchange.plan
-    if plan.untouched_because:
+def _budget(report: Report, route: Route) -> Finding:
+    if report.untouched_because:
         fix = "Load the model with a larger window, or lower output_reserve."
-        return Finding("warn", "budget", f"Requests go untouched, with no reminder: {plan.untouched_because}.", fix)
-    limits = limits_for(plan.budget, plan.context_window, plan.base, None)
+        return Finding("warn", "budget", f"Requests go untouched, with no reminder: {report.untouched_because}.", fix)
+    limits = limits_for(route.settings, report.context_window, report.base, None)
     if limits is None:
         text = "Tokens left are unknown: no reminder comes, and no rollover until the upstream reports an overflow."
         return Finding("warn", "budget", text)
-    if not plan.tools:
-        key = "engage" if plan.budget.tools else "tools"
-        what = "The first window has" if plan.budget.tools else "Windows have"
-        source = exchange.target.route.sources.get(key)
+    if not report.tools:
+        key = "engage" if route.settings.tools else "tools"
+        what = "The first window has" if route.settings.tools else "Windows have"
+        source = route.sources.get(key)
         text = (
             f"{what} no reminder and no tools, by `{key}` in {source}. The rollover comes at {limits.limit:,} tokens."
         )
@@ -117,29 +94,28 @@ def _budget(exchange: Exchange) -> Finding:
     return Finding("ok", "budget", text)
 
 
-def _reply(exchange: Exchange, answer: _Answer) -> Iterator[Finding]:
-    plan = exchange.plan
-    if answer.status in (401, 403):
+def _reply(report: Report, answer: bytes) -> Iterator[Finding]:
+    if report.status in (401, 403):
         # Such an error may quote the key.
-        yield Finding("fail", "reply", f"The upstream refuses the key ({answer.status}).", KEY_FIX)
+        yield Finding("fail", "reply", f"The upstream refuses the key ({report.status}).", KEY_FIX)
         return
-    if exchange.reading is None:
-        text = answer.body.decode(errors="replace")
+    if not report.delivered:
+        text = answer.decode(errors="replace")
         error = as_object(parse_object(text)).get("error")
         said = as_text(as_object(error).get("message") or error) or text
-        yield Finding("fail", "reply", f"The upstream answered {answer.status}: {said[:400]}")
+        yield Finding("fail", "reply", said if report.error else f"The upstream answered {report.status}: {said[:400]}")
         return
-    if prompt := exchange.calls.billed.prompt:
+    if prompt := report.billed.prompt:
         yield Finding("ok", "reply", f"The model answers, and the upstream reports usage ({prompt:,}).")
     else:
         fix = "If the model's tokenizer is far from tiktoken's, set `tokenizer`."
         yield Finding("warn", "reply", "The model answers, but with no usage, so all counts are estimates.", fix)
-    if Quirk.NO_TOOLS in plan.quirks:
+    if Quirk.NO_TOOLS in report.quirks:
         text = "The upstream refuses tools. Conversations still roll over, but with no reminder, notes or search."
         fix = "Turn them on (llama.cpp: --jinja; vLLM: --enable-auto-tool-choice), or set tools = false."
         yield Finding("warn", "tools", text, fix)
-    elif exchange.calls.answered > 1:
+    elif report.calls > 1:
         yield Finding("ok", "tools", "The model called Transom's tool when it was asked to.")
-    elif plan.tools:
+    elif report.tools:
         text = "The upstream takes tools, but the model did not call one when asked. Rollovers do not depend on that."
         yield Finding("warn", "tools", text, "For notes and search, use a model and a chat template that have tools.")

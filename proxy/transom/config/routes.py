@@ -11,9 +11,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from transom.budget.settings import Budget
 from transom.config.schema import DEFAULT_UPSTREAM, Config, Model
 from transom.config.sources import Settings
+from transom.window.settings import Budget
 
 log = logging.getLogger("transom")
 

@@ -1,4 +1,4 @@
-"""Every table of the config file but `[budget]`, which `budget/settings.py` owns."""
+"""Every table of the config file but `[budget]`, which `window/settings.py` owns."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 from platformdirs import user_state_path
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from transom.budget.settings import Budget, Lower, Natural, Positive, Table
+from transom.window.settings import Budget, Lower, Natural, Positive, Table
 
 DEFAULT_UPSTREAM = "default"
 

@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -11,10 +11,10 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from transom.budget.settings import Budget
 from transom.config import schema
 from transom.config.schema import Config
 from transom.errors import SetupError
+from transom.window.settings import Budget
 
 Location = tuple[str, ...]
 
@@ -61,15 +61,48 @@ class Settings:
     """The flag or variable behind each value that has one."""
 
 
-def load_settings(file: Path | None, flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
+def library_settings(
+    config: Config | Settings | str | os.PathLike[str] | None,
+    store: str | os.PathLike[str] | None,
+    budget: Mapping[str, Any],
+    environment: Mapping[str, str],
+) -> Settings:
+    """Keywords stand where flags do. A `Config` is taken as it is, whatever the environment says."""
+    if isinstance(config, Settings):
+        return config
+    for name in budget.keys() - Budget.model_fields.keys():
+        raise SetupError(f"{name}: unknown setting. {_suggest(('budget', name), ['store', 'config'])}")
+    keywords = {**budget, "store": store and os.fspath(store)}
+    if isinstance(config, Config):
+        return _settings(config.model_dump(exclude_unset=True, warnings=False), None, keywords, {}, str)
+    if not isinstance(config, str | os.PathLike | None):
+        raise SetupError("config: give the path of a TOML file, or a transom.Config(...).")
+    return load_settings(Path(config) if config else None, keywords, environment, str)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def load_settings(
+    file: Path | None, flags: Mapping[str, Any], environment: Mapping[str, str], spell: Callable[[str], str] = _flag
+) -> Settings:
     if file is None and environment.get("TRANSOM_CONFIG"):
         file = Path(environment["TRANSOM_CONFIG"])
-    data = _read(Path(os.path.expanduser(file))) if file else {}
+    return _settings(_read(Path(os.path.expanduser(file))) if file else {}, file, flags, environment, spell)
+
+
+def _settings(
+    data: dict[str, Any],
+    file: Path | None,
+    flags: Mapping[str, Any],
+    environment: Mapping[str, str],
+    spell: Callable[[str], str],
+) -> Settings:
     overrides: dict[Location, str] = {}
     for variable, (table, key) in variables().items():
         name = variable.removeprefix("TRANSOM_").lower()
-        value: Any = flags.get(name)
-        source = f"--{name.replace('_', '-')}"
+        source, value = spell(name), flags.get(name)
         if value is None:
             source, value = variable, environment.get(variable)
             if value is None or not (value or key in _BLANK_IS_A_VALUE):
@@ -131,11 +164,11 @@ def _heading(table: str) -> str:
     return f"[{table}.NAME]" if table in _NAMED_TABLES else f"[{table}]"
 
 
-def _suggest(location: Location) -> str:
+def _suggest(location: Location, also: Sequence[str] = ()) -> str:
     key = location[-1].lower().replace("-", "_")
-    known = list((TABLES[location[0]] if len(location) > 1 else Config).model_fields)
+    known = [*(TABLES[location[0]] if len(location) > 1 else Config).model_fields, *also]
     if key not in known and (home := next((name for name, table in TABLES.items() if key in table.model_fields), None)):
-        return f"It belongs under {_heading(home)}."
+        return f"It belongs under {_heading(home)}{' in the config' if also else ''}."
     close = get_close_matches(key, known, 1)
     if close:
         return f"Did you mean {close[0]}?"

@@ -1,1 +1,1 @@
-"""What an exchange needs that lasts longer than a request, or touches the store."""
+"""The engine behind every door: the exchange loop, and all that outlives a request."""

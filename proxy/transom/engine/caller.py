@@ -1,9 +1,11 @@
-"""Who a request is from, and where its reply goes."""
+"""Who a request is from."""
 
-from dataclasses import dataclass
-from typing import Protocol
+import time
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
 
-from transom.upstream.backend import Headers
+from transom.history.clients import all_clients
+from transom.upstream.backend import FRAMING, Headers
 
 
 @dataclass(slots=True)
@@ -11,20 +13,30 @@ class Caller:
     tenant: str
     """The name of a key, or a digest of one."""
     headers: Headers
-    """Those that go upstream."""
+    """The headers that go upstream."""
     query: str = ""
     session: str = ""
     parent_session: str = ""
     rollout: str = ""
     agent: str = ""
+    off: bool = False
+    """It has asked that this request be passed through."""
+    checked_model: bool = False
+    """Its model was checked against a list, so the upstream must not find a second `model` in the body."""
+    may_reach_stored: bool = True
+    """It may use the conversations that the provider stores under the upstream's key."""
+    began: float = field(default_factory=time.perf_counter)
 
 
-class Outlet(Protocol):
-    """The client's side of an exchange. Its status and headers go out with the first bytes."""
-
-    started: bool
-
-    async def send(self, data: bytes) -> None:
-        """Events of a stream."""
-
-    async def end(self, status: int, data: bytes, streamed: bool) -> None: ...
+def make_caller(tenant: str, headers: Mapping[str, str], query: bytes, withheld: Set[str] = FRAMING) -> Caller:
+    known = all_clients()
+    return Caller(
+        tenant,
+        [header for header in headers.items() if header[0] not in withheld and not header[0].startswith("x-transom")],
+        f"?{query.decode('latin-1')}" if query else "",
+        next(filter(None, map(headers.get, known.session_headers)), ""),
+        next(filter(None, map(headers.get, known.parent_headers)), ""),
+        headers.get("x-transom-rollout", ""),
+        headers.get("x-transom-agent", ""),
+        headers.get("x-transom", "").lower() == "off",
+    )

@@ -1,44 +1,63 @@
 """The upstream calls of one request, and what they cost."""
 
+import asyncio
 import time
+from typing import NamedTuple
 
-from transom.budget.plan import Plan
-from transom.budget.situation import Reply
-from transom.budget.view import View
-from transom.conversation.steps import Usage
-from transom.engine.caller import Caller, Outlet
-from transom.engine.hearing import Failure, hear
+from transom.engine.caller import Caller
+from transom.engine.downstream import Downstream
 from transom.engine.rollouts import Account, Rollouts
 from transom.errors import Problem
-from transom.upstream.backend import Headers
-from transom.upstream.pool import Target
+from transom.history.steps import Usage
+from transom.upstream.backend import MAX_ANSWER_BYTES, Headers, Response, Target, read_body, too_large
+from transom.window.inputs import Reply
+from transom.window.state import WindowState
+from transom.window.view import View
 from transom.wire.codec import Json
 from transom.wire.joiner import Joiner
 from transom.wire.render import render
 from transom.wire.request import Request
 
+# After its last event a server ends the body, and only then can the connection be used again.
+_GRACE_SECONDS = 0.25
+
+
+class Failure(NamedTuple):
+    """An error of the upstream's own. Its status is 200 if it came inside an answer."""
+
+    status: int
+    body: bytes
+
 
 class Calls:
-    def __init__(self, request: Request, target: Target, caller: Caller, plan: Plan, rollouts: Rollouts) -> None:
-        self._request, self._target, self._caller, self._plan, self._rollouts = request, target, caller, plan, rollouts
+    def __init__(
+        self, request: Request, target: Target, caller: Caller, state: WindowState, rollouts: Rollouts
+    ) -> None:
+        self._request, self._target, self._caller, self._state, self._rollouts = (
+            request,
+            target,
+            caller,
+            state,
+            rollouts,
+        )
         self.made = self.answered = 0
         self.billed = Usage()
         self.seconds = 0.0
         self.headers: Headers = []
-        """Those of the newest response."""
+        """The headers of the newest response."""
         self.account: Account | None = None
 
     def bill(self) -> Json | None:
-        """For `usage.transom`."""
+        """The value of `usage.transom`."""
         if self.answered <= 1:
             return None
         prompt, cached, completion = self.billed.prompt, self.billed.cached, self.billed.completion
         return dict(rounds=self.answered, prompt_tokens=prompt, cached_tokens=cached, completion_tokens=completion)  # noqa: C408
 
-    async def round(self, view: View, joiner: Joiner, outlet: Outlet) -> Reply | Failure:
-        last = self._plan.last_round
+    async def round(self, view: View, joiner: Joiner, downstream: Downstream) -> Reply | Failure:
+        last = self._state.is_last_round
         joiner.begin(view.tools)
-        if view.tools and (last or self._request.demand.structured):
+        if view.tools and (last or self._request.params.structured):
             # Whether this round's text may reach the client is known only once it has ended.
             listener, tape = self._listener(view), list[bytes]()
             failure = await self._call(view, listener, None, tape)
@@ -46,17 +65,17 @@ class Calls:
             if reply and (reply.goes_on or (last and reply.spells_out_a_call(view.tools))):
                 return await self._paid(reply)
             if not failure or failure.status == 200:
-                await outlet.send(joiner.feed(b"".join(tape))) if tape else joiner.take(listener.body)
+                await downstream.send(joiner.feed(b"".join(tape))) if tape else joiner.take(listener.body)
         else:
-            failure = await self._call(view, joiner, outlet, None)
+            failure = await self._call(view, joiner, downstream, None)
         if failure:
             return failure
         reply, output = joiner.close(last)
         await self._paid(reply)
-        await outlet.send(output)
+        await downstream.send(output)
         return reply
 
-    async def unheard(self, view: View) -> Reply | None:
+    async def hidden_round(self, view: View) -> Reply | None:
         """A round of which nothing reaches the client, not even its failure."""
         listener = self._listener(view)
         try:
@@ -65,8 +84,16 @@ class Calls:
         except Problem:
             return None
 
+    async def pass_on(self, failure: Failure, joiner: Joiner, downstream: Downstream) -> None:
+        if failure.status == 200:
+            return await downstream.end(200, joiner.refused(), joiner.streaming)
+        body = self._request.api.explain(failure.status, failure.body)
+        return await downstream.end(
+            failure.status, joiner.failure(body) if downstream.started else body, downstream.started
+        )
+
     async def _call(
-        self, view: View, joiner: Joiner, outlet: Outlet | None, tape: list[bytes] | None
+        self, view: View, joiner: Joiner, downstream: Downstream | None, tape: list[bytes] | None
     ) -> Failure | None:
         request, headers = self._request, self._caller.headers
         body = render(request, view, self._target.route.model)
@@ -80,12 +107,12 @@ class Calls:
         try:
             response = await self._target.backend.send("POST", request.api.path + self._caller.query, headers, body)
             self.headers, status = response.headers, response.status
-            return await hear(response, joiner, outlet.send if outlet else None, tape)
+            return await _read_answer(response, joiner, downstream, tape)
         finally:
             self.seconds += time.perf_counter() - began
             if self.account and status == 200 and not (joiner.complete or joiner.error):
                 # The provider bills a call that broke off or was left.
-                await self._rollouts.spend(self.account, self._plan.used)
+                await self._rollouts.spend(self.account, self._state.used)
 
     def _listener(self, view: View) -> Joiner:
         listener = self._request.api.joiner(self._request)
@@ -97,5 +124,51 @@ class Calls:
         self.answered += 1
         self.billed += usage
         if self.account:
-            await self._rollouts.spend(self.account, usage.prompt + usage.completion or self._plan.used)
+            await self._rollouts.spend(self.account, usage.prompt + usage.completion or self._state.used)
         return reply
+
+
+async def _read_answer(
+    response: Response, joiner: Joiner, downstream: Downstream | None, tape: list[bytes] | None
+) -> Failure | None:
+    """What the joiner lets through goes to the client. What the upstream sent goes on the `tape`."""
+    try:
+        if not 200 <= response.status < 300:
+            return Failure(response.status, await read_body(response))
+        if response.streamed or (joiner.request.params.stream and not _is_json(response)):
+            await _read_stream(response, joiner, downstream, tape)
+        else:
+            joiner.take(await read_body(response))
+    finally:
+        response.close()
+    if joiner.error:
+        return Failure(200, joiner.error)
+    if not joiner.complete:
+        raise Problem(502, "upstream_unavailable", "The upstream's stream ended before its reply was finished.")
+    return None
+
+
+def _is_json(response: Response) -> bool:
+    return any(name == "content-type" and "json" in value for name, value in response.headers)
+
+
+async def _read_stream(
+    response: Response, joiner: Joiner, downstream: Downstream | None, tape: list[bytes] | None
+) -> None:
+    size, grace = 0, None
+    try:
+        async for chunk in response.chunks():
+            if (size := size + len(chunk)) > MAX_ANSWER_BYTES:
+                raise too_large()
+            if tape is not None:
+                tape.append(chunk)
+            if (output := joiner.feed(chunk)) and downstream:
+                await downstream.send(output)
+            if joiner.done and grace is None:
+                grace = asyncio.get_running_loop().call_later(_GRACE_SECONDS, response.close)
+    except Problem:
+        if not (joiner.done or joiner.error):
+            raise
+    finally:
+        if grace:
+            grace.cancel()

@@ -1,18 +1,18 @@
 """Chains of responses by `previous_response_id`, whose items the client does not send again."""
 
-from transom.conversation.canonical import digest
-from transom.conversation.items import Role
-from transom.conversation.proofs import Match
+from transom.history.canonical import digest
+from transom.history.items import Role
+from transom.history.proofs import Match
 from transom.lru import Lru
-from transom.store.keeper import Keeper
+from transom.store.store import Store
 from transom.store.tables import Link
 from transom.wire.codec import Json, encode
 from transom.wire.request import Request, join_fields
 
 
 class Chains:
-    def __init__(self, keeper: Keeper, cache_bytes: int) -> None:
-        self._keeper = keeper
+    def __init__(self, store: Store, cache_bytes: int) -> None:
+        self._store = store
         self._items: Lru[str, tuple[int, tuple[bytes, ...]]] = Lru(cache_bytes)
         self._linked: Lru[int, bool] = Lru(50_000)
 
@@ -22,16 +22,16 @@ class Chains:
 
     async def resolve(self, request: Request, tenant: str, previous: str) -> tuple[int, bytes] | None:
         """The step of that response, and the request with its whole history. None if the id is not Transom's."""
-        name, tables = _name(tenant, previous), self._keeper.tables
+        name, tables = _name(tenant, previous), self._store.tables
         known = self._items.get(name)
         if known is None:
-            step = await self._keeper.attempt(lambda: tables.response(name)) or 0
-            pieces = await self._keeper.attempt(lambda: tables.chain(step)) if step else None
+            step = await self._store.attempt(lambda: tables.response(name)) or 0
+            pieces = await self._store.attempt(lambda: tables.chain(step)) if step else None
             if not (step and pieces):
                 return None
             self._items.put(name, known := (step, tuple(pieces)), sum(map(len, pieces)))
         step, earlier = known
-        if not await self._keeper.hold(step):
+        if not await self._store.hold(step):
             return None
         items = _joined(*earlier, request.span(0, len(request.history)))
         others = {key: raw for key, raw in request.fields.items() if key not in ("input", "previous_response_id")}
@@ -51,7 +51,7 @@ class Chains:
         earlier = self._items.pop(_name(tenant, request.continues)) if request.continues else None
         if earlier and earlier[0] == parent:
             self._items.put(name, (step, (*earlier[1], items)), sum(map(len, earlier[1])) + len(items))
-        elif not parent or self._keeper.failure:
+        elif not parent or self._store.failure:
             whole = _joined(request.span(0, len(history)), added) if parent else items
             self._items.put(name, (step, (whole,)), len(whole))
         return Link(name, parent, items)
@@ -64,7 +64,7 @@ class Chains:
         if history.roles[match.echo.stop : match.echo.stop + 1] == bytes([Role.ASIDE]):
             return False
         return bool(
-            self._linked.get(step.id) or await self._keeper.attempt(lambda: self._keeper.tables.has_response(step.id))
+            self._linked.get(step.id) or await self._store.attempt(lambda: self._store.tables.has_response(step.id))
         )
 
 

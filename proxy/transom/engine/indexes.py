@@ -3,10 +3,10 @@
 from array import array
 from dataclasses import dataclass, field
 
-from transom.conversation.history import History
-from transom.conversation.items import Role
-from transom.conversation.search import Hit, Index
+from transom.history.history import History
+from transom.history.items import Role
 from transom.lru import Lru
+from transom.search.index import Hit, Index
 
 _HITS = 5
 

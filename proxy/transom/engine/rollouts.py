@@ -5,11 +5,11 @@ import time
 from dataclasses import dataclass
 
 from transom.config import schema
-from transom.conversation.canonical import digest
 from transom.engine.caller import Caller
 from transom.errors import Problem
+from transom.history.canonical import digest
 from transom.lru import Lru
-from transom.store.keeper import Keeper
+from transom.store.store import Store
 
 _REMEMBERED = 10_000
 
@@ -37,9 +37,9 @@ class Account:
 
 
 class Rollouts:
-    def __init__(self, settings: schema.Rollout, keeper: Keeper) -> None:
+    def __init__(self, settings: schema.Rollout, store: Store) -> None:
         self._settings = settings
-        self._keeper = keeper
+        self._store = store
         self._roots: Lru[tuple[str, str], str] = Lru(_REMEMBERED)
         self._spent: Lru[tuple[str, str], int] = Lru(_REMEMBERED)
         """By root. With `_roots`, it stands in for a store that fails."""
@@ -53,7 +53,7 @@ class Rollouts:
             return None
         member = _name(caller.session or conversation or through)
         name = _name(through) if through else member
-        if stored := await self._keeper.attempt(lambda: self._keeper.tables.rollout(tenant, name)):
+        if stored := await self._store.attempt(lambda: self._store.tables.rollout(tenant, name)):
             root, spent = stored
             spent += self._owed.get((tenant, root)) or 0
             self._roots.put((tenant, name), root)
@@ -75,10 +75,10 @@ class Rollouts:
         key = account.tenant, account.root
 
         async def write() -> bool:
-            await self._keeper.tables.spend(*key, account.member, tokens, int(time.time()))
+            await self._store.tables.spend(*key, account.member, tokens, int(time.time()))
             return True
 
-        if not await self._keeper.attempt(write):
+        if not await self._store.attempt(write):
             self._owed.put(key, tokens + (self._owed.get(key) or 0))
 
 

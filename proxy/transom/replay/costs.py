@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-from transom.budget.meter import Meter
-from transom.conversation.steps import Usage
+from transom.history.steps import Usage
 from transom.replay.model import pieces_of
 from transom.replay.player import Played
 from transom.replay.recording import Recording
+from transom.window.counting import Meter
 
 CACHE_READ, CACHE_WRITE = 0.1, 1.25
 
@@ -30,11 +30,11 @@ class Comparison:
 
     @property
     def transom(self) -> list[Usage]:
-        return [heard.usage for turn in self.turns for heard in turn.heard]
+        return [counted.usage for turn in self.turns for counted in turn.counted]
 
     @property
     def handoffs(self) -> list[Usage]:
-        return [heard.usage for turn in self.turns for heard in turn.heard if heard.handoff]
+        return [counted.usage for turn in self.turns for counted in turn.counted if counted.handoff]
 
 
 def compare(

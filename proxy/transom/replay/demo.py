@@ -9,17 +9,16 @@ from tempfile import TemporaryDirectory
 
 from aiohttp import ClientSession, web
 
-from transom.budget.limits import limits_for
-from transom.budget.meter import Meter
-from transom.budget.settings import Budget
 from transom.config.sources import load_settings
+from transom.engine.transom import meter_for
 from transom.replay.costs import Comparison, compare
 from transom.replay.model import ScriptedModel
 from transom.replay.player import Played
 from transom.replay.recording import Recording
 from transom.replay.story import TOOLS, Story
-from transom.tokens import load_tokenizer
-from transom.web.server import address_of, listen, open_server
+from transom.server.process import address_of, listen, open_server
+from transom.window.limits import limits_for
+from transom.window.settings import Budget
 from transom.wire.apis import CHAT
 
 CONTEXT_WINDOW = 16_384
@@ -31,7 +30,7 @@ class Demo:
         self.url = ""
         self.answer = ""
         """The newest reply, as the client got it."""
-        self._story, self._meter = Story(), Meter(load_tokenizer())
+        self._story, self._meter = Story(), meter_for(None)
         self._model = ScriptedModel(CHAT, self._meter)
         self._turns: list[Played] = []
         self.recording = Recording(CHAT, {"model": "scripted-demo", "tools": TOOLS}, self._story.messages)
@@ -66,7 +65,7 @@ class Demo:
                     self.answer = (await response.json())["choices"][0]["message"]["content"]
                 window = int(response.headers["x-transom-window"])
                 events = tuple(response.headers.get("x-transom-events", "").replace(",", " ").split())
-                self._turns.append(Played(reply.start, window, events, self._model.heard))
+                self._turns.append(Played(reply.start, window, events, self._model.counted))
                 yield self._turns[-1]
 
     def comparison(self) -> Comparison:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
-from transom.budget.meter import Meter
-from transom.conversation.steps import Usage
+from transom.history.steps import Usage
 from transom.upstream.backend import Body, Headers
+from transom.window.counting import Meter
 from transom.wire.api import Api
 from transom.wire.codec import Json, encode, objects
 from transom.wire.reader import Reader
@@ -19,7 +19,7 @@ Script = Callable[[Request], list[Json]]
 _READER_BYTES = 32 * 1024**2
 
 
-class Heard(NamedTuple):
+class Counted(NamedTuple):
     """One upstream request, as the model counted it."""
 
     usage: Usage
@@ -54,7 +54,7 @@ class ScriptedModel:
     def cue(self, script: Script, report: Usage | None = None) -> None:
         """Begins a turn. A `report` takes the place of the model's own counts in its answers."""
         self._script, self._report = script, report
-        self.heard: list[Heard] = []
+        self.counted: list[Counted] = []
 
     async def send(self, method: str, path: str, headers: Headers, body: Body) -> _Answer:
         return _Answer(self.answer(b"".join(body)))
@@ -68,16 +68,16 @@ class ScriptedModel:
             cached=sum(tokens for (_, tokens), _ in shared),
             completion=sum(self._meter.item(self._api.item(message)) for message in messages),
         )
-        self.heard.append(Heard(usage, asks_for_handoff(request)))
+        self.counted.append(Counted(usage, asks_for_handoff(request)))
         self._cache, self.last_body, self._answers = prompt, body, self._answers + 1
         answer = _ENVELOPES[self._api.name](messages, self._report or usage)
-        return encode({"id": f"scripted-{self._answers}", "model": request.demand.model, **answer})
+        return encode({"id": f"scripted-{self._answers}", "model": request.params.model, **answer})
 
 
 def pieces_of(request: Request, meter: Meter) -> list[tuple[int, int]]:
     """A digest and the tokens of the tools, of the system field and of each message."""
-    history, demand = request.history, request.demand
-    fields = [(hash(text), meter.constant(text)) for text in (demand.tools, demand.system)]
+    history, params = request.history, request.params
+    fields = [(hash(text), meter.constant(text)) for text in (params.tools, params.system)]
     return fields + [(digest, meter.message(history, index)) for index, digest in enumerate(history.digests)]
 
 

@@ -1,26 +1,22 @@
 """The real engine, in this process, with a store that is thrown away."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from transom.budget.meter import Meter
 from transom.config.routes import Route
-from transom.config.schema import Config, Store
-from transom.conversation.steps import Usage
+from transom.config.schema import Config
 from transom.engine.caller import Caller
-from transom.engine.services import Services
+from transom.engine.report import Report
+from transom.engine.transom import Transom, meter_for
 from transom.errors import Problem
-from transom.exchange import Exchange
-from transom.replay.model import Heard, ScriptedModel, asks_for_handoff
+from transom.history.steps import Usage
+from transom.replay.model import Counted, ScriptedModel, asks_for_handoff
 from transom.replay.recording import Recording
-from transom.store.tables import open_tables
-from transom.tokens import load_tokenizer
-from transom.upstream.pool import Target
+from transom.upstream.backend import Target
 from transom.wire.api import Api
-from transom.wire.codec import Json
+from transom.wire.codec import Json, as_object, as_text, decode
 from transom.wire.request import Request
 
 HANDOFF_TOKENS = 1000
@@ -34,62 +30,47 @@ class Played(NamedTuple):
     """The length of its history."""
     window: int
     events: tuple[str, ...]
-    heard: list[Heard]
+    counted: list[Counted]
 
     @property
     def seen(self) -> int:
         """The tokens from which the model wrote its reply."""
-        return self.heard[-1].usage.prompt
-
-
-class _Discard:
-    started = False
-
-    async def send(self, data: bytes) -> None:
-        pass
-
-    async def end(self, status: int, data: bytes, streamed: bool) -> None:
-        if status != 200:
-            raise Problem(status, "replay_failed", data.decode(errors="replace"))
+        return self.counted[-1].usage.prompt
 
 
 class Player:
-    def __init__(self, services: Services, route: Route, api: Api) -> None:
-        self.meter = Meter(load_tokenizer(route.settings.tokenizer))
+    def __init__(self, transom: Transom, route: Route, api: Api) -> None:
+        self.meter = meter_for(route.settings.tokenizer)
         self.model = ScriptedModel(api, self.meter)
-        self._services = services
-        self._target = Target(route, self.model, None, self.meter)
+        self._transom, self._target = transom, Target(route, self.model)
 
-    async def prepare(self, recording: Recording, reply: range) -> Exchange:
-        """The exchange for the history before `reply`, recognised and planned."""
-        request = await self._services.read(recording.api, recording.body(reply.start))
-        exchange = Exchange(self._services, self._target, request, Caller("replay", []))
-        await exchange.prepare()
-        return exchange
+    async def preview(self, recording: Recording, reply: range) -> Report:
+        """How the request before `reply` stands."""
+        request = await self._transom.read(recording.api, recording.body(reply.start))
+        return await self._transom.preview(request, self._target, Caller("replay", []))
 
     async def play(self, recording: Recording, reply: range, report: Usage | None = None) -> Played:
         def script(request: Request) -> list[Json]:
             if asks_for_handoff(request):
-                return [{"role": "assistant", "content": self._handoff(request.demand.max_tokens)}]
+                return [{"role": "assistant", "content": self._handoff(request.params.max_tokens)}]
             return [recording.whole.message(index) for index in reply] or [{"role": "assistant", "content": "Done."}]
 
         self.model.cue(script, report)
-        exchange = await self.prepare(recording, reply)
-        await exchange.run(_Discard())
-        return Played(reply.start, exchange.plan.window.number, tuple(exchange.plan.events), self.model.heard)
+        request = await self._transom.read(recording.api, recording.body(reply.start))
+        outcome, body = await self._transom.collect(request, self._target, Caller("replay", []))
+        if not outcome.delivered:
+            raise Problem(outcome.status, "replay_failed", as_text(as_object(decode(body).get("error")).get("message")))
+        return Played(reply.start, outcome.window, outcome.events, self.model.counted)
 
     def _handoff(self, allowed: int | None) -> str:
         """Transom allows a handoff about three times the length that it asks for."""
         return self.meter.front(_HANDOFF_LINE * HANDOFF_TOKENS, min(HANDOFF_TOKENS, (allowed or 2**30) // 3))
 
 
-@asynccontextmanager
-async def open_player(route: Route, api: Api) -> AsyncIterator[Player]:
-    with TemporaryDirectory(prefix="transom-replay-") as folder:
-        config = Config(store=Store(url=str(Path(folder) / "replay.db")))
-        services = Services(config, await open_tables(config.store))
-        services.keeper.start()
-        try:
-            yield Player(services, route, api)
-        finally:
-            await services.keeper.close()
+@contextmanager
+def open_player(route: Route, api: Api) -> Iterator[Player]:
+    with (
+        TemporaryDirectory(prefix="transom-replay-") as folder,
+        Transom(Config(), store=f"{folder}/replay.db") as transom,
+    ):
+        yield Player(transom, route, api)

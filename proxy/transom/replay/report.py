@@ -7,7 +7,7 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
-from transom.conversation.steps import Usage
+from transom.history.steps import Usage
 from transom.replay.costs import CACHE_READ, CACHE_WRITE, Comparison, cost
 from transom.replay.player import Played
 
@@ -55,7 +55,7 @@ def totals(comparison: Comparison) -> Group:
 
 
 def rollover(turn: Played) -> str:
-    last = turn.heard[0]
+    last = turn.counted[0]
     who = "Transom asks for a handoff" if last.handoff else "the model hands off"
     return f"At {last.usage.prompt:,} tokens {who}. Window {turn.window} opens at {turn.seen:,}."
 

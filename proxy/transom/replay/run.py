@@ -18,20 +18,20 @@ class Outcome(NamedTuple):
 
 
 async def run_replay(recording: Recording, settings: Settings, turns: int, advance: Callable[[], None]) -> Outcome:
-    route = route_for(settings, recording.whole.demand.model)
+    route = route_for(settings, recording.whole.params.model)
     if not route.settings.enabled:
         raise SetupError(f"{route.sources['enabled']} has enabled = false, so Transom would change nothing.")
-    async with open_player(route, recording.api) as player:
+    with open_player(route, recording.api) as player:
         played = []
         try:
-            plan = (await player.prepare(recording, recording.replies[0])).plan
-            if plan.limits is None:
-                why = plan.untouched_because or "the model's context window is not known"
+            first = await player.preview(recording, recording.replies[0])
+            if first.limits is None:
+                why = first.untouched_because or "the model's context window is not known"
                 raise SetupError(f"Nothing would roll over: {why}. Set --context-window, such as 32k.")
             for reply in recording.replies[:turns]:
                 played.append(await player.play(recording, reply))
                 advance()
         except Problem as problem:
             raise SetupError(f"Turn {len(played) + 1} cannot be replayed: {problem.message}") from None
-        comparison = compare(recording, played, player.meter, plan.context_window, plan.limits.limit)
+        comparison = compare(recording, played, player.meter, first.context_window, first.limits.limit)
         return Outcome(comparison, player.model.last_body)

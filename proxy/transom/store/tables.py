@@ -8,8 +8,8 @@ from typing import NamedTuple
 import msgspec
 
 from transom.config import schema
-from transom.conversation.steps import Step
 from transom.errors import SetupError
+from transom.history.steps import Step
 from transom.store.database import Database, Statement, StoreFailure
 from transom.store.sqlite import Sqlite
 

@@ -1,11 +1,22 @@
 """The seam between the exchange and whatever answers it."""
 
-from collections.abc import AsyncIterator, Sequence
-from typing import Protocol
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple, Protocol
 
+from transom.config.routes import Route
 from transom.errors import Problem
+from transom.wire.codec import decode
 
 MAX_ANSWER_BYTES = 128 * 1024**2
+JSON = ("content-type", "application/json")
+KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+FRAMING = frozenset(
+    {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer", "transfer-encoding"}
+    | {"upgrade", "expect", "content-length", "content-encoding", "accept-encoding", "content-md5", "etag"}
+)
+"""Headers that describe one hop, or the bytes of one body, and so never pass through."""
 
 Headers = list[tuple[str, str]]
 """Names are in lower case."""
@@ -34,6 +45,36 @@ class Backend(Protocol):
         """`path` follows `/v1`, query included. Raises `transom.errors.Problem` if no answer comes."""
 
 
+class ModelServer(Protocol):
+    """A back end that can be asked about its models."""
+
+    base_url: str
+
+    async def call(self, method: str, url: str, headers: Headers, body: Body) -> Response: ...
+
+
+class Target(NamedTuple):
+    """Where a request for one model goes."""
+
+    route: Route
+    backend: Backend
+    server: ModelServer | None = None
+
+
+def offered_keys(headers: Mapping[str, str]) -> list[str]:
+    given = [(name, headers[name].strip()) for name in KEY_HEADERS if name in headers]
+    return [value.split(" ", 1)[-1].strip() if name == "authorization" else value for name, value in given]
+
+
+def merged(headers: Headers, overrides: Headers) -> Headers:
+    """A client's headers for a call that it did not make, which must not use up its idempotency key."""
+    return [header for header in (dict(headers) | dict(overrides)).items() if header[0] != "idempotency-key"]
+
+
+def is_event_stream(headers: Headers) -> bool:
+    return "text/event-stream" in dict(headers).get("content-type", "").lower()
+
+
 async def read_body(response: Response) -> bytes:
     pieces, size = [], 0
     async for chunk in response.chunks():
@@ -41,6 +82,17 @@ async def read_body(response: Response) -> bytes:
         if (size := size + len(chunk)) > MAX_ANSWER_BYTES:
             raise too_large()
     return b"".join(pieces)
+
+
+async def fetch_json(call: Awaitable[Response], seconds: float) -> tuple[int, Any]:
+    """The status, and the body if it is JSON. Raises Problem or TimeoutError if no answer comes."""
+    async with asyncio.timeout(seconds):
+        with closing(await call) as response:
+            body = await read_body(response)
+    try:
+        return response.status, decode(body)
+    except (ValueError, RecursionError):
+        return response.status, None
 
 
 def too_large() -> Problem:

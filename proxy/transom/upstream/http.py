@@ -15,9 +15,10 @@ from yarl import URL
 
 from transom.config.schema import Upstream
 from transom.errors import Problem, SetupError
-from transom.upstream.backend import Body, Headers, read_body
+from transom.upstream.backend import KEY_HEADERS, Body, Headers, is_event_stream, read_body
 
-KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+# Clients would send cookies back, and an upstream's word on origins or protocols is not Transom's.
+_NOT_RELAYED = ("set-cookie", "date", "server", "alt-svc", "strict-transport-security")
 _ACCOUNT_HEADERS = ("openai-organization", "openai-project")
 _ERROR = re.compile(rb'"error"\s*:\s*[{"]')
 # A shorter key is a placeholder, and may be an ordinary word.
@@ -75,10 +76,11 @@ class HttpResponse:
         self._response = response
         self._origin = origin
         self.status = response.status
+        headers = ((name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in response.raw_headers)
         self.headers = [
-            (name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in response.raw_headers
+            one for one in headers if one[0] not in _NOT_RELAYED and not one[0].startswith("access-control-")
         ]
-        self.streamed = "text/event-stream" in dict(self.headers).get("content-type", "").lower()
+        self.streamed = is_event_stream(self.headers)
 
     async def chunks(self) -> AsyncIterator[bytes]:
         """Some servers quote the key in their errors, and it is the operator's. A reply that holds it is left alone."""

@@ -1,31 +1,20 @@
 """The upstreams of a config, and which of them serves a model."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from transom.budget.meter import Meter
-from transom.config.routes import Route, route_for
+from transom.config.routes import route_for
 from transom.config.schema import DEFAULT_UPSTREAM, Upstream
 from transom.config.sources import Settings, read_secret
 from transom.lru import Memo
-from transom.tokens import load_tokenizer
-from transom.upstream.backend import Backend
+from transom.upstream.backend import Target
 from transom.upstream.http import Http, Nowhere
-from transom.upstream.translated import Translated
-
-
-class Target(NamedTuple):
-    route: Route
-    backend: Backend
-    server: Http | None
-    """The upstream itself, if it can be asked about its models."""
-    meter: Meter
+from transom.upstream.litellm.backend import Translated
 
 
 class Pool:
     def __init__(self, settings: Settings, environment: Mapping[str, str]) -> None:
         config = settings.config
-        self._settings = settings
+        self.config, self._settings = config, settings
         self._upstreams: dict[str, Upstream] = {DEFAULT_UPSTREAM: config.upstream, **config.upstreams}
         self.keys = {
             name: read_secret(upstream.api_key_env, f"{_table(name)}.api_key_env", environment)
@@ -35,8 +24,6 @@ class Pool:
         self.servers = {name: Http(upstream, self.keys.get(name)) for name, upstream in self._upstreams.items()}
         if not config.has_default_upstream:
             self.servers[DEFAULT_UPSTREAM] = Nowhere(config.upstream, None)
-        tokenizers = {None, config.budget.tokenizer, *(model.tokenizer for model in config.models.values())}
-        self._meters = {path: Meter(load_tokenizer(path)) for path in tokenizers}
         self._targets: Memo[str, Target] = Memo(1000)
 
     def target(self, model: str) -> Target:
@@ -49,15 +36,15 @@ class Pool:
     def _resolve(self, model: str) -> Target:
         route = route_for(self._settings, model)
         settings, server, upstream = route.settings, self.servers[route.upstream], self._upstreams[route.upstream]
-        meter, key = self._meters[settings.tokenizer], self.keys.get(route.upstream)
+        key = self.keys.get(route.upstream)
         if not settings.litellm or (settings.litellm is True and isinstance(server, Nowhere)):
-            return Target(route, server, server, meter)
+            return Target(route, server, server)
         options, timeout = settings.litellm_options, upstream.idle_timeout
         if settings.litellm is True:
-            return Target(route, Translated(route.model, server.base_url, key, options, timeout, True), server, meter)
+            return Target(route, Translated(route.model, server.base_url, key, options, timeout, True), server)
         # The default upstream's address and key are another provider's.
         url, key = (upstream.url, key) if settings.upstream else (None, None)
-        return Target(route, Translated(settings.litellm, url, key, options, timeout, False), None, meter)
+        return Target(route, Translated(settings.litellm, url, key, options, timeout, False), None)
 
 
 def _table(name: str) -> str:

@@ -6,8 +6,8 @@ decides, so errors that only resemble a repairable one come first.
 
 import re
 
-from transom.budget.refusal import Cause, Refusal
 from transom.upstream.wording import own_words
+from transom.window.inputs import Cause, Refusal
 
 # Credentials, payment, time-outs and rate limits.
 _NOT_THE_REQUEST = frozenset({401, 402, 403, 407, 408, 429})

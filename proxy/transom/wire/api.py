@@ -4,11 +4,12 @@ import re
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from transom.budget.prompts import Schema
-from transom.budget.situation import Demand
-from transom.budget.view import View
-from transom.conversation.items import Call, Item
 from transom.errors import Problem
+from transom.history.items import Call, Item
+from transom.window.inputs import Params
+from transom.window.prompts import Schema
+from transom.window.tools import Tool
+from transom.window.view import View
 from transom.wire import content
 from transom.wire.codec import Json, encode
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from transom.wire.joiner import Joiner
     from transom.wire.request import Request
 
-MAX_TOOLS = 128
+MOST_CLIENT_TOOLS = 128 - len(Tool)
 
 _NO_ROUTE = re.compile(
     rb'^\s*$|<html|(?:^|")\s*(?:404:? )?(?:page |file )?not found\W*(?:$|")|/v1/|\b(?:route|endpoint|url)\b',
@@ -41,7 +42,7 @@ class Api(ABC):
         """Raises ValueError with what is wrong."""
 
     @abstractmethod
-    def demand(self, request: "Request") -> Demand: ...
+    def params(self, request: "Request") -> Params: ...
 
     @abstractmethod
     def joiner(self, request: "Request") -> "Joiner": ...

@@ -1,9 +1,33 @@
-"""The APIs that Transom manages, by their paths under `/v1`."""
+"""The APIs that Transom manages, and their paths."""
+
+from typing import NamedTuple
 
 from transom.wire.api import Api
 from transom.wire.chat.api import Chat
 from transom.wire.messages.api import Messages
+from transom.wire.request import Request
 from transom.wire.responses.api import Responses
 
 CHAT, RESPONSES, MESSAGES = Chat(), Responses(), Messages()
 APIS: dict[str, Api] = {api.path: api for api in (CHAT, RESPONSES, MESSAGES)}
+COUNT_TOKENS = "/messages/count_tokens"
+
+
+class Place(NamedTuple):
+    api: Api
+    prefix: str
+    count_only: bool
+
+
+def api_at(path: str) -> Place | None:
+    """The API that a path ends in, under any prefix."""
+    path = path.rstrip("/")
+    for ending, api in (*APIS.items(), (COUNT_TOKENS, MESSAGES)):
+        if path.endswith(ending):
+            return Place(api, path.removesuffix(ending), ending == COUNT_TOKENS)
+    return None
+
+
+def is_model_call(request: Request) -> bool:
+    """Apps and providers have other routes whose paths end in `/messages` or `/responses`."""
+    return bool(request.params.model) or request.api is CHAT

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from transom.conversation.canonical import digest
+from transom.history.canonical import digest
 from transom.wire.codec import Json, as_object, as_text, encode, objects
 from transom.wire.media import media_tokens
 

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from transom.budget.situation import NO_TEXT, Reply
-from transom.conversation.items import Call, Item, open_calls
-from transom.conversation.steps import Usage
 from transom.errors import Problem
+from transom.history.items import Call, Item, open_calls
+from transom.history.steps import Usage
+from transom.window.inputs import NO_TEXT, Reply
 from transom.wire.codec import Events, Json, data_of, decode, encode, parse_object
 from transom.wire.request import Request
 
@@ -21,7 +21,7 @@ class Joiner(ABC):
         self.request = request
         self.api = request.api
         self.spoken = False
-        self.streaming = request.demand.stream
+        self.streaming = request.params.stream
         self.shown: list[Json] = []
         """What the client has been given, or will be, in the API's own form."""
         self._held: list[bytes] = []

@@ -13,10 +13,10 @@ import msgspec
 from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
-from transom.conversation.canonical import measure
-from transom.conversation.history import LEANING, SIGNED, Facts, Outline
-from transom.conversation.items import Item
 from transom.errors import Problem, invalid
+from transom.history.canonical import measure
+from transom.history.history import LEANING, SIGNED, Facts, Outline
+from transom.history.items import Item
 from transom.lru import Lru, Memo
 from transom.wire.api import Api
 from transom.wire.codec import decode, encode, mend
@@ -81,7 +81,9 @@ class Reader:
 
     def reading(self, api: Api, body: bytes, known: Parsed | None = None) -> Iterator[Request | None]:
         """Yields None after each fraction of a millisecond of work, and then the request."""
-        yield (yield from self._read(api, body, known))
+        request = yield from self._read(api, body, known)
+        request.body = body
+        yield request
 
     def _read(self, api: Api, body: bytes, known: Parsed | None = None) -> Generator[None, None, Request]:
         name = api.history_field

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
-from transom.budget.cutting import cut_item
-from transom.budget.tools import schemas
-from transom.budget.view import Answer, Edit, Keep, Part, Replay, Say, View
-from transom.conversation.items import Role
-from transom.conversation.steps import Quirk
+from transom.history.items import Role
+from transom.history.steps import Quirk
+from transom.window.cutting import cut_item
+from transom.window.prompts import prompts
+from transom.window.tools import Tool
+from transom.window.view import Answer, Edit, Keep, Part, Replay, Say, View
 from transom.wire import content
 from transom.wire.api import DROP, Api
 from transom.wire.codec import Json, decode, encode
@@ -19,7 +20,7 @@ Piece = bytes | memoryview
 def render(request: Request, view: View, model: str) -> list[Piece]:
     api, history = request.api, request.history
     changes = api.options(request, view)
-    if model != request.demand.model:
+    if model != request.params.model:
         changes["model"] = model
     fields = dict(request.fields)
     for name, value in changes.items():
@@ -57,7 +58,7 @@ def render(request: Request, view: View, model: str) -> list[Piece]:
 
 @lru_cache(maxsize=64)
 def own_tools(api: Api, names: tuple[str, ...]) -> bytes:
-    return encode([api.tool(name, schema) for name, schema in schemas(names)])[1:-1]
+    return encode([api.tool(name, prompts().tools[Tool.named(name)]) for name in names])[1:-1]
 
 
 def _extended_field(request: Request, name: str, preamble: str) -> bytes:

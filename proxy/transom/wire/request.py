@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from transom.budget.situation import Demand
-from transom.conversation.history import History, Outline
-from transom.conversation.items import Item
 from transom.errors import invalid
+from transom.history.history import History, Outline
+from transom.history.items import Item
 from transom.lru import Lru
+from transom.window.inputs import Params
 from transom.wire.api import Api
 from transom.wire.codec import Json, as_object, as_text, decode, encode, objects
 
@@ -63,22 +63,24 @@ class Request:
     ) -> None:
         self.api = api
         self.parsed = parsed
+        self.body = parsed.body
+        """As the client sent it. `parsed.body` may be another form of the same request."""
         self.fields = fields
         """All but the history, whose place an empty value holds."""
         self.derived = derived
         self.continues: str | None = None
         """The `previous_response_id` that Transom has resolved."""
         self.history = history_of(api, parsed, loaded)
-        self._demand: Demand | None = None
+        self._params: Params | None = None
 
     @property
-    def demand(self) -> Demand:
-        if self._demand is None:
+    def params(self) -> Params:
+        if self._params is None:
             fields, history = self.fields, self.history
             head = history.outline.fingerprints[: history.head]
             key = self.api, *fields, *map(xxh3_64_intdigest, fields.values()), *head
-            self._demand = self.remembered(key, lambda: self.api.demand(self), sum(map(len, fields.values())))
-        return self._demand
+            self._params = self.remembered(key, lambda: self.api.params(self), sum(map(len, fields.values())))
+        return self._params
 
     def value(self, name: str, kind: Any) -> Any:
         return field_value(self.fields, name, kind)

@@ -13,7 +13,7 @@ def report(*_):
     gc.collect()
     held = {
         "tasks": len(asyncio.all_tasks()),
-        "exchanges": sum(type(one).__name__ in ("Exchange", "Outgoing") for one in gc.get_objects()),
+        "exchanges": sum(type(one).__name__ in ("Exchange", "Streaming") for one in gc.get_objects()),
         "blocks": sys.getallocatedblocks(),
     }
     draft = Path(os.environ["PROBE_FILE"] + ".draft")

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from transom.budget.fragments import is_openai_hosted
-from transom.budget.prompts import Schema
-from transom.budget.situation import Demand
-from transom.budget.view import View
-from transom.conversation.items import Call, Item, Result, Role
-from transom.conversation.steps import Quirk
+from transom.history.items import Call, Item, Result, Role
+from transom.history.steps import Quirk
+from transom.window.fragments import is_openai_hosted
+from transom.window.inputs import Params
+from transom.window.prompts import Schema
+from transom.window.view import View
 from transom.wire import content
-from transom.wire.api import DROP, MAX_TOOLS, Api, in_call_order
+from transom.wire.api import DROP, MOST_CLIENT_TOOLS, Api, in_call_order
 from transom.wire.chat.calls import call_of, payload_of
 from transom.wire.chat.joiner import ChatJoiner
 from transom.wire.codec import Json, as_count, as_object, as_text, objects
@@ -71,7 +71,7 @@ class Chat(Api):
         reasoning = as_text(message.get("reasoning_content") or message.get("reasoning"))
         return Item(role, text, calls, (), media, reasoning, _is_signed(message))
 
-    def demand(self, request: Request) -> Demand:
+    def params(self, request: Request) -> Params:
         fields, tools = request.fields, request.tools()
         response_format = request.value("response_format", dict[str, Any]) or {}
         grammar = any(request.value(name, Any) for name in _GRAMMARS if name in fields)
@@ -81,14 +81,14 @@ class Chat(Api):
         bare = not tools.number and (structured or request.value("logprobs", Any) or request.value("audio", Any))
         choice = request.value("tool_choice", Any)
         thinking = as_object(request.value("thinking", Any)).get("budget_tokens")
-        return Demand(
+        return Params(
             model=request.value("model", str) or "",
             stream=bool(request.value("stream", bool)),
             max_tokens=request.tokens(*_MAX_TOKENS),
             user=request.value("safety_identifier", str) or request.value("user", str) or "",
             tools=tools.text + as_text(functions) + as_text(response_format.get("json_schema")),
             tool_names=tools.names,
-            takes_tools=not (several or functions or bare or tools.number > MAX_TOOLS - 4),
+            takes_tools=not (several or functions or bare or tools.number > MOST_CLIENT_TOOLS),
             steers_tools=choice == "none" or isinstance(choice, dict),
             structured=structured,
             thinking=as_count(thinking or as_object(request.value("reasoning", Any)).get("max_tokens")),
@@ -105,7 +105,7 @@ class Chat(Api):
 
     def options(self, request: Request, view: View) -> Json:
         changes: Json = {}
-        if request.demand.stream and Quirk.NO_STREAM_USAGE not in view.quirks:
+        if request.params.stream and Quirk.NO_STREAM_USAGE not in view.quirks:
             changes["stream_options"] = {
                 **(request.value("stream_options", dict[str, Any]) or {}),
                 "include_usage": True,
@@ -117,9 +117,9 @@ class Chat(Api):
         if view.forbid_calls:
             changes["tool_choice"] = "none"
         if view.max_tokens:
-            usual = _MAX_TOKENS[0 if is_openai_hosted(request.demand.model) else 1]
+            usual = _MAX_TOKENS[0 if is_openai_hosted(request.params.model) else 1]
             changes |= dict.fromkeys([name for name in _MAX_TOKENS if request.tokens(name)] or [usual], view.max_tokens)
-            if view.max_tokens <= request.demand.thinking:
+            if view.max_tokens <= request.params.thinking:
                 changes |= dict.fromkeys(("thinking", "reasoning"), DROP)
         return changes
 

@@ -3,7 +3,7 @@
 from collections.abc import Set
 from dataclasses import dataclass, field
 
-from transom.conversation.items import Call
+from transom.history.items import Call
 from transom.wire.codec import Json, as_object, as_text, parse_object
 
 

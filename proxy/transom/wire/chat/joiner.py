@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from transom.budget.situation import NO_TEXT, Reply
-from transom.conversation.canonical import digest
-from transom.conversation.steps import Usage
+from transom.history.canonical import digest
+from transom.history.steps import Usage
+from transom.window.inputs import NO_TEXT, Reply
 from transom.wire import content
 from transom.wire.chat.calls import Assembly, call_of, payload_of
 from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects, parse_object
@@ -109,7 +109,7 @@ class ChatJoiner(Joiner):
             number, delta = as_count(choice.get("index")), as_object(choice.get("delta"))
             message = self._choices.get(number)
             if message is None:
-                message = self._choices[number] = _Choice(self.request.demand.tool_names | set(self.hidden))
+                message = self._choices[number] = _Choice(self.request.params.tool_names | set(self.hidden))
             said = message.add(delta)
             if self._joined:
                 delta.pop("role", None)
@@ -237,7 +237,7 @@ class ChatJoiner(Joiner):
                 "id": name,
                 "object": "chat.completion.chunk",
                 "created": 0,
-                "model": self.request.demand.model,
+                "model": self.request.params.model,
             }
             self._joined, delta = True, {"role": "assistant"}
         self._emit(self._chunk(delta), output=False)

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from transom.budget.prompts import Schema
-from transom.budget.situation import NO_TEXT, Demand
-from transom.budget.view import View
-from transom.conversation.items import Call, Item, Result, Role
 from transom.errors import Problem, invalid
+from transom.history.items import Call, Item, Result, Role
+from transom.window.inputs import NO_TEXT, Params
+from transom.window.prompts import Schema
+from transom.window.view import View
 from transom.wire import content
 from transom.wire.api import DROP, Api, in_call_order
 from transom.wire.codec import Json, as_count, as_object, as_text, objects, parse_object
@@ -56,11 +56,11 @@ class Messages(Api):
         role = Role.SYSTEM if name == "system" else Role.TOOL if results and not text else Role.USER
         return Item(role, text, (), tuple(results), media)
 
-    def demand(self, request: Request) -> Demand:
+    def params(self, request: Request) -> Params:
         tools = request.tools()
         output = request.value("output_config", dict[str, Any]) or {}
         schema = output.get("format") or request.value("output_format", Any)
-        return Demand(
+        return Params(
             model=request.value("model", str) or "",
             stream=bool(request.value("stream", bool)),
             max_tokens=request.tokens("max_tokens"),
@@ -106,7 +106,7 @@ class Messages(Api):
             changes["tool_choice"] = {"type": "none"}
         if view.max_tokens:
             changes["max_tokens"] = view.max_tokens
-            if view.max_tokens <= request.demand.thinking:
+            if view.max_tokens <= request.params.thinking:
                 half = {**request.value("thinking", Any), "budget_tokens": view.max_tokens // 2}
                 fits = view.max_tokens >= 2 * _MIN_THINKING
                 changes |= {"thinking": half} if fits else {"thinking": DROP, "context_management": DROP}

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from transom.budget.situation import NO_TEXT, Reply
-from transom.conversation.items import Call
-from transom.conversation.steps import Usage
+from transom.history.items import Call
+from transom.history.steps import Usage
+from transom.window.inputs import NO_TEXT, Reply
 from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects, parse_object
 from transom.wire.joiner import Joiner, unreadable
 from transom.wire.request import Request

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from transom.budget.prompts import Schema
-from transom.budget.situation import Demand
-from transom.budget.view import View
-from transom.conversation.items import Call, Item, Role
-from transom.conversation.steps import Quirk
+from transom.history.items import Call, Item, Role
+from transom.history.steps import Quirk
+from transom.window.inputs import Params
+from transom.window.prompts import Schema
+from transom.window.view import View
 from transom.wire import content
-from transom.wire.api import DROP, MAX_TOOLS, Api, in_call_order
+from transom.wire.api import DROP, MOST_CLIENT_TOOLS, Api, in_call_order
 from transom.wire.codec import Json, as_text
 from transom.wire.request import Request
 from transom.wire.responses.items import read_item, rewrite_item
@@ -29,7 +29,7 @@ class Responses(Api):
     def item(self, message: Json) -> Item:
         return read_item(message)
 
-    def demand(self, request: Request) -> Demand:
+    def params(self, request: Request) -> Params:
         tools = request.tools()
         names = tools.names.union(*(request.tools_in(index).names for index in range(request.history.head)))
         shape = (request.value("text", dict[str, Any]) or {}).get("format")
@@ -39,7 +39,7 @@ class Responses(Api):
             structured or request.value("top_logprobs", Any) or request.value("prompt", Any)
         )
         choice = request.value("tool_choice", Any)
-        return Demand(
+        return Params(
             model=request.value("model", str) or "",
             stream=bool(request.value("stream", bool)),
             max_tokens=request.tokens("max_output_tokens"),
@@ -47,7 +47,7 @@ class Responses(Api):
             system=request.constant("instructions", str, as_text),
             tools=tools.text + (as_text(shape) if structured else ""),
             tool_names=names,
-            takes_tools=not (bare or tools.number > MAX_TOOLS - 4),
+            takes_tools=not (bare or tools.number > MOST_CLIENT_TOOLS),
             steers_tools=choice == "none" or isinstance(choice, dict),
             structured=structured,
         )

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from transom.conversation.canonical import digest
-from transom.conversation.items import Call, Item, Result, Role
+from transom.history.canonical import digest
+from transom.history.items import Call, Item, Result, Role
 from transom.wire import content
 from transom.wire.codec import Json, as_text, objects, parse_object
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from transom.budget.situation import Reply
-from transom.conversation.items import Call, Role
-from transom.conversation.steps import Usage
+from transom.history.items import Call, Role
+from transom.history.steps import Usage
+from transom.window.inputs import Reply
 from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects
 from transom.wire.joiner import Joiner, unreadable
 from transom.wire.request import Request

@@ -1,0 +1,1 @@
+"""Transom inside any ASGI server, on standard ASGI only."""

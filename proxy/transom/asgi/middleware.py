@@ -1,0 +1,125 @@
+"""Transom as middleware: its upstream is the app inside it."""
+
+import asyncio
+from collections import deque
+from typing import Any
+from urllib.parse import quote, unquote
+
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from transom.asgi.incoming import read_body, read_headers
+from transom.asgi.piped import Piped
+from transom.asgi.streaming import Streaming
+from transom.engine.caller import make_caller
+from transom.engine.transom import Transom, engine_for
+from transom.errors import Problem, host_errors
+from transom.upstream.backend import Body, Headers, Target, merged
+from transom.wire.apis import api_at, is_model_call
+
+_ORIGIN = "asgi://app"
+
+
+class TransomMiddleware:
+    """Manages the app's model calls. It takes `store`, `config` and the `[budget]` keys, or a shared `transom`."""
+
+    def __init__(self, app: ASGIApp, transom: Transom | None = None, **options: Any) -> None:
+        self.app = app
+        self.transom = engine_for(transom, options)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_once_written(message: Message) -> None:
+            # A server that ends on a signal runs no exit handlers.
+            if message["type"].startswith("lifespan.shutdown"):
+                await self.transom.services.store.written()
+            await send(message)
+
+        if scope["type"] == "lifespan":
+            return await self.app(scope, receive, send_once_written)
+        if scope["type"] != "http" or scope["method"] != "POST" or not (place := api_at(scope["path"])):
+            return await self.app(scope, receive, send)
+        transom, headers, (api, prefix, count_only) = self.transom, read_headers(scope), place
+        recorder, request = _Recorder(receive), None
+        try:
+            request = await transom.read(api, await read_body(recorder.record, headers, transom.config.server))
+            request = request if is_model_call(request) else None
+        except (Problem, ClientDisconnect):
+            request = None
+        if request is None:
+            # It may be a route of the app's own, and the app's authentication comes before any error.
+            return await self.app(scope, recorder.replay, send)
+        recorder.messages.clear()
+        caller, inner = (
+            make_caller(transom.tenant_of(headers), headers, scope["query_string"]),
+            _Inner(self.app, scope, prefix),
+        )
+        inner.headers, target = caller.headers, Target(transom.route(request.params.model), inner, inner)
+        try:
+            with host_errors(), Streaming(receive, send, transom.config.server) as downstream:
+                await transom.handle(request, target, caller, downstream, count_only)
+        finally:
+            await inner.wait()
+        return None
+
+
+class _Recorder:
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self.messages: deque[Message] = deque()
+
+    async def record(self) -> Message:
+        self.messages.append(message := await self._receive())
+        return message
+
+    async def replay(self) -> Message:
+        return self.messages.popleft() if self.messages else await self._receive()
+
+
+class _Inner:
+    """The app as an upstream. Each call is a request of its own, with the client's connection and credentials."""
+
+    def __init__(self, app: ASGIApp, scope: Scope, prefix: str) -> None:
+        self.base_url = _ORIGIN + quote(prefix)
+        self.headers: Headers = []
+        self._app, self._scope = app, scope
+        self._tasks: list[asyncio.Future[object]] = []
+
+    async def send(self, method: str, path: str, headers: Headers, body: Body) -> Piped:
+        response = self._open(method, self.base_url + path, headers, body)
+        self._tasks.append(response.task)
+        return await response.opened()
+
+    async def call(self, method: str, url: str, headers: Headers, body: Body) -> Piped:
+        return await self._open(method, url, merged(self.headers, headers), body).opened()
+
+    async def wait(self) -> None:
+        """The request lasts as long as the app's own work for it, and fails with the last call, as it would direct."""
+        outcomes = await asyncio.gather(*self._tasks, return_exceptions=True)
+        if outcomes and isinstance(outcomes[-1], Exception):
+            raise outcomes[-1]
+
+    def _open(self, method: str, url: str, headers: Headers, body: Body) -> Piped:
+        path, _, query = url.removeprefix(_ORIGIN).partition("?")
+        data = b"".join(body)
+        unread: list[Message] = [{"type": "http.request", "body": data, "more_body": False}]
+        scope = {
+            **self._scope,
+            "method": method,
+            "path": unquote(path),
+            "raw_path": path.encode(),
+            "query_string": query.encode("latin-1"),
+            "headers": [
+                (name.encode(), value.encode()) for name, value in (*headers, ("content-length", str(len(data))))
+            ],
+            "state": dict(self._scope.get("state", {})),
+            "extensions": {name: value for name, value in self._scope.get("extensions", {}).items() if name == "tls"},
+        }
+
+        async def receive() -> Message:
+            if unread:
+                return unread.pop()
+            await response.finished.wait()
+            return {"type": "http.disconnect"}
+
+        response = Piped(lambda send: self._app(scope, receive, send))
+        return response

@@ -1,1 +1,0 @@
-"""Pure: histories, their canonical form, the steps taken on them, and search."""

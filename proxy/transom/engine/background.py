@@ -1,0 +1,33 @@
+"""Work that does not belong on the caller's event loop."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from threading import Thread
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# Below this, a thread would cost more than the wait that it spares other requests.
+HEAVY_TOKENS = 20_000
+
+
+async def maybe_in_thread(heavy: bool, work: Callable[[], T]) -> T:
+    return await asyncio.to_thread(work) if heavy else work()
+
+
+class Background:
+    """An event loop in a thread of its own. The store lives on it, so callers may come from any loop, or have none."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._thread = Thread(target=self.loop.run_forever, name="transom", daemon=True)
+        self._thread.start()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def stop(self) -> None:
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+        self.loop.close()

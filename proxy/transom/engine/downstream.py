@@ -1,0 +1,83 @@
+"""The client's side of a request. Every door takes the reply as ASGI's two response messages."""
+
+from collections.abc import Callable
+
+from starlette.types import Send
+
+from transom.errors import Problem
+from transom.upstream.backend import FRAMING, JSON, Headers, Response
+from transom.wire.api import Api
+from transom.wire.codec import encode
+from transom.wire.joiner import Joiner
+
+_NO_BODY = (204, 304)
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+_PROBLEM_HEADERS = {429: [("x-should-retry", "false")], 401: [("www-authenticate", "Bearer")]}
+
+
+class Downstream:
+    """The status and the headers are held back until there are bytes to send."""
+
+    def __init__(self, send: Send, fixed_headers: Headers | None = None) -> None:
+        self.started = False
+        self.status = 499
+        self.headers: Callable[[], Headers] = list
+        """Called at the moment when the headers are sent."""
+        self.joiner: Joiner | None = None
+        """While a managed reply is open, it writes the heartbeats and the event that ends a broken stream."""
+        self._send, self._fixed = send, fixed_headers or []
+
+    async def start(self, status: int, streamed: bool, length: int | None = None) -> None:
+        self.started, self.status = True, status
+        headers = [header for header in self.headers() if header[0] not in FRAMING] + self._fixed
+        if streamed:
+            headers = [*(header for header in headers if header[0] not in _STREAM_HEADERS), *_STREAM_HEADERS.items()]
+        elif length is not None:
+            headers.append(("content-length", str(length)))
+        raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
+        await self._send({"type": "http.response.start", "status": status, "headers": raw})
+
+    async def send(self, data: bytes) -> None:
+        if data:
+            if not self.started:
+                await self.start(200, streamed=True)
+            await self._write(data, more=True)
+
+    async def end(self, status: int, data: bytes, streamed: bool) -> None:
+        self.joiner = None
+        if not self.started:
+            await self.start(status, streamed, None if streamed or status in _NO_BODY else len(data))
+        await self._write(data, more=False)
+
+    async def answer(self, status: int, value: object) -> None:
+        self.headers = lambda: [JSON, *_PROBLEM_HEADERS.get(status, ())]
+        await self.end(status, encode(value), streamed=False)
+
+    async def refuse(self, problem: Problem, api: Api) -> None:
+        """A passed-through answer that has begun is left unfinished, which breaks it off as the upstream did."""
+        if not self.started:
+            await self.answer(problem.status, api.error(problem))
+        elif self.joiner:
+            await self.end(problem.status, self.joiner.failure(encode(api.error(problem))), streamed=True)
+
+    async def pass_on(self, response: Response) -> None:
+        await self.pass_body(response, None)
+        await self.end(response.status, b"", response.streamed)
+
+    async def pass_body(self, response: Response, tape: list[bytes] | None) -> None:
+        try:
+            self.headers = lambda: response.headers
+            await self.start(response.status, response.streamed)
+            async for chunk in response.chunks():
+                if tape is not None:
+                    tape.append(chunk)
+                await self.send(chunk)
+        finally:
+            response.close()
+
+    async def _write(self, data: bytes, more: bool) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})

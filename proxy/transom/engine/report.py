@@ -1,0 +1,62 @@
+"""What became of a request. Logs, headers, metrics, commands and `on_report` all read this."""
+
+from msgspec import Struct
+
+from transom.history.proofs import Proof
+from transom.history.steps import Quirk, Reading, Usage
+from transom.upstream.backend import Headers
+from transom.upstream.discovery import Found
+from transom.window.inputs import Cause
+from transom.window.limits import Limits
+from transom.window.state import Event, RolloverCause
+
+
+class Report(Struct, frozen=True, gc=False):
+    """It holds no message text. For a request that was not managed, `conversation` and all after it are empty."""
+
+    api: str
+    tenant: str
+    status: int
+    """499 if the client left before it had one."""
+    seconds: float
+    error: str = ""
+    """The code of an error of Transom's own."""
+    conversation: str = ""
+    model: str = ""
+    added_seconds: float = 0
+    proof: Proof = Proof.NEW
+    window: int = 0
+    context_window: int | None = None
+    found: Found | None = None
+    """Where the context window came from."""
+    base: int = 0
+    limits: Limits | None = None
+    used: int = 0
+    remaining: int | None = None
+    received: int = 0
+    """An estimate of the tokens that the client sent."""
+    billed: Usage = Usage()
+    calls: int = 0
+    """The upstream calls that were answered."""
+    delivered: bool = False
+    tools: tuple[str, ...] = ()
+    events: tuple[Event, ...] = ()
+    rollovers: tuple[RolloverCause, ...] = ()
+    repairs: tuple[Cause, ...] = ()
+    quirks: tuple[Quirk, ...] = ()
+    untouched_because: str = ""
+    compacted: bool = False
+
+    def headers(self) -> Headers:
+        headers = [
+            ("x-transom-conversation", self.conversation),
+            ("x-transom-window", str(self.window)),
+            ("x-transom-tokens-left", "unknown" if self.remaining is None else str(self.remaining)),
+        ]
+        return [*headers, ("x-transom-events", ", ".join(self.events))] if self.events else headers
+
+    def reading(self) -> Reading:
+        limit = self.limits.limit if self.limits else None
+        events = (*self.events, *(f"rollover:{cause}" for cause in self.rollovers))
+        counts = self.used, limit, self.received, self.billed, self.calls
+        return Reading(self.window, *counts, self.proof, events, self.untouched_because)

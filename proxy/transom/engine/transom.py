@@ -1,0 +1,180 @@
+"""The engine that every door enters through."""
+
+import asyncio
+import atexit
+import hashlib
+import os
+import time
+from collections.abc import Callable, Mapping
+from functools import cache, lru_cache, partial
+from threading import Lock
+from typing import Any, Self
+
+from transom.config.routes import route_for
+from transom.config.schema import Config
+from transom.config.sources import Settings, library_settings
+from transom.engine.caller import Caller
+from transom.engine.downstream import Downstream
+from transom.engine.exchange import Exchange
+from transom.engine.passthrough import pass_through, refuse_stored
+from transom.engine.report import Report
+from transom.engine.services import Services
+from transom.errors import HostError, Problem, SetupError
+from transom.tokens import load_tokenizer
+from transom.upstream.backend import Target, offered_keys
+from transom.window.counting import Meter
+from transom.wire.api import Api
+from transom.wire.apis import RESPONSES
+from transom.wire.request import Request
+
+
+class Transom:
+    """Owns the store, the caches and the background work. Any thread and any event loop may use it.
+
+    `config` is a `Config`, or the path of a config file. `store` and the `[budget]` keys override it. `on_report` is
+    called with the `Report` of each request. It closes by itself when the process ends.
+    """
+
+    def __init__(
+        self,
+        config: Config | Settings | str | os.PathLike[str] | None = None,
+        *,
+        store: str | os.PathLike[str] | None = None,
+        on_report: Callable[[Report], object] | None = None,
+        **budget: Any,
+    ) -> None:
+        self.settings = settings = library_settings(config, store, budget, os.environ)
+        self.config = settings.config
+        self.on_report = on_report
+        self.on_store_failure: Callable[[], None] = lambda: None
+        self.route = lru_cache(1000)(partial(route_for, settings))
+        for table in (self.config.budget, *self.config.models.values()):
+            meter_for(table.tokenizer)
+        self._services: Services | None = None
+        self._opening = Lock()
+        # A store that cannot be opened shows now. It does not stay open, as hosts often fork after their set-up.
+        Services(self.config, lambda: None).close()
+
+    @property
+    def services(self) -> Services:
+        if (services := self._services) and services.process == os.getpid():
+            return services
+        with self._opening:
+            if not (self._services and self._services.process == os.getpid()):
+                self._services = Services(self.config, lambda: self.on_store_failure())
+                atexit.register(self.close)
+            return self._services
+
+    def close(self) -> None:
+        """Writes what is still unwritten, and closes the store. A later request opens it again."""
+        with self._opening:
+            services, self._services = self._services, None
+            atexit.unregister(self.close)
+        if services and services.process == os.getpid():
+            services.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def tenant_of(self, headers: Mapping[str, str]) -> str:
+        """A digest of the request's keys, or else of its cookies."""
+        if self.config.server.single_tenant:
+            return "default"
+        secrets = "\n".join(sorted(set(offered_keys(headers)))) or headers.get("cookie", "")
+        return hashlib.blake2b(
+            secrets.encode(), key=self.services.store.tables.salt.encode(), digest_size=12
+        ).hexdigest()
+
+    async def read(self, api: Api, body: bytes) -> Request:
+        """It reads in slices on the event loop. A thread would take the interpreter from it at each system call."""
+        reader = self.services.reader
+        reading = reader.reading(api, body, reader.known_start(api, body))
+        while (request := next(reading)) is None:
+            await asyncio.sleep(0)
+        return request
+
+    async def preview(self, request: Request, target: Target, caller: Caller) -> Report:
+        """How the request stands before any call. Nothing is recorded."""
+        return (await self._exchange(request, target, caller, 0)).report(200)
+
+    async def handle(
+        self, request: Request, target: Target, caller: Caller, downstream: Downstream, count_only: bool = False
+    ) -> Report:
+        """Answers the request, with its errors in the API's shape. Only the host's own exceptions are raised."""
+        api, exchange, error = request.api, None, ""
+        try:
+            managed = target.route.settings.enabled and not caller.off and not api.is_self_managed(request)
+            request, step = await self._with_chain(request, caller)
+            if api.reaches_stored(request):
+                managed = False
+                if not caller.may_reach_stored:
+                    raise refuse_stored(request)
+            if not managed or not len(request.history):
+                await pass_through(self.services.rollouts, request, target, caller, downstream, count_only)
+            elif count_only:
+                await (await self._exchange(request, target, caller, step)).count_tokens(downstream)
+            else:
+                exchange = await self._exchange(request, target, caller, step)
+                await exchange.run(downstream)
+        except Exception as failure:
+            error = failure.code if isinstance(failure, Problem) else "internal_error"
+            if isinstance(failure, HostError) or not isinstance(failure, Problem):
+                downstream.status = downstream.status if downstream.started else 500
+                raise
+            await downstream.refuse(failure, api)
+        finally:
+            downstream.headers = list
+            if exchange:
+                report = exchange.report(downstream.status, error)
+            else:
+                report = Report(api.name, caller.tenant, downstream.status, time.perf_counter() - caller.began, error)
+            if self.on_report:
+                self.on_report(report)
+        return report
+
+    async def collect(self, request: Request, target: Target, caller: Caller) -> tuple[Report, bytes]:
+        """Handles a request that has no client, and returns the body of the reply too."""
+        pieces: list[bytes] = []
+
+        async def keep(message: Mapping[str, Any]) -> None:
+            pieces.append(message.get("body", b""))
+
+        return await self.handle(request, target, caller, Downstream(keep)), b"".join(pieces)
+
+    async def _with_chain(self, request: Request, caller: Caller) -> tuple[Request, int]:
+        """Puts the history in place of a `previous_response_id` that Transom knows, and names the step that gave it."""
+        previous = request.value("previous_response_id", str) if request.api is RESPONSES else None
+        if not (previous and (chain := await self.services.chains.resolve(request, caller.tenant, previous))):
+            return request, 0
+        request = await self.read(request.api, chain[1])
+        request.continues = previous
+        return request, chain[0]
+
+    async def _exchange(self, request: Request, target: Target, caller: Caller, continues: int) -> Exchange:
+        exchange = Exchange(self.services, request, target, caller)
+        await exchange.prepare(meter_for(target.route.settings.tokenizer), continues)
+        return exchange
+
+
+@cache
+def meter_for(tokenizer: str | None) -> Meter:
+    return Meter(load_tokenizer(tokenizer))
+
+
+_BY_SETTINGS: dict[str, Transom] = {}
+
+
+def engine_for(transom: Transom | None, options: dict[str, Any]) -> Transom:
+    """The shared engine that a door was given, or else the one engine of this process that has these settings."""
+    if transom is not None:
+        if not isinstance(transom, Transom):
+            raise TypeError(f"transom must be a Transom, not {type(transom).__name__}. Give settings by name.")
+        if options:
+            raise SetupError(f"{', '.join(options)}: a shared Transom has its settings. Give this to Transom(...).")
+        return transom
+    settings = library_settings(options.pop("config", None), options.pop("store", None), options, os.environ)
+    key = f"{settings.config.model_dump(exclude_unset=True, warnings=False)}{settings.overrides}"
+    return _BY_SETTINGS.get(key) or _BY_SETTINGS.setdefault(key, Transom(settings))

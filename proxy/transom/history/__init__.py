@@ -1,0 +1,1 @@
+"""Pure: histories, their canonical form, and the steps taken on them."""

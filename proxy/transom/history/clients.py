@@ -1,0 +1,22 @@
+"""The table of known clients, `data/clients.toml`."""
+
+import tomllib
+from functools import cache
+from importlib.resources import files
+
+import msgspec
+
+
+class KnownClient(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    session_headers: tuple[str, ...] = ()
+    parent_headers: tuple[str, ...] = ()
+
+
+@cache
+def all_clients() -> KnownClient:
+    """The rows as one. Their marks are distinct enough that no request has to say which client it is from."""
+    rows = tomllib.loads((files("transom") / "data/clients.toml").read_text("utf-8")).values()
+    names = {name for row in rows for name in row}
+    return msgspec.convert(
+        {name: [entry for row in rows for entry in row.get(name, ())] for name in names}, KnownClient
+    )

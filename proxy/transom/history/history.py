@@ -1,0 +1,151 @@
+"""The messages that a client sent, seen through facts that are worked out once for each."""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, islice
+from typing import NamedTuple
+
+from transom.history.canonical import extend
+from transom.history.items import Item, Role
+
+SIGNED, LEANING = 1, 2
+_MOST_STANDING = 16
+_REPLYING = bytes([Role.ASSISTANT, Role.ASIDE])
+
+
+class Facts(NamedTuple):
+    role: int
+    digest: int
+    weight: int
+    fingerprint: int
+    """A hash of the message's exact bytes."""
+    calling: bool
+    signed: int
+    """SIGNED, else LEANING, else 0."""
+    marked: bool
+    """It holds a cache marker."""
+
+
+class Outline:
+    """The facts of a history in columns, so that growing it is a copy and scanning it runs in C."""
+
+    __slots__ = ("calling", "chain", "digests", "fingerprints", "head", "marked", "roles", "signed", "weights")
+
+    def __init__(self) -> None:
+        self.roles = self.calling = self.signed = self.marked = b""
+        self.digests = array("Q")
+        self.fingerprints = array("Q")
+        self.head = 0
+        """The number of leading system messages."""
+        self.chain = array("Q", [0])
+        """`chain[i]` is the digest of the messages from the head up to `i`."""
+        self.weights = array("Q", [0])
+        """`weights[i]` is the weight of the messages before `i`."""
+
+    def plus(self, facts: list[Facts]) -> "Outline":
+        if not facts:
+            return self
+        roles, digests, weights, fingerprints, calling, signed, marked = zip(*facts, strict=True)
+        new = Outline.__new__(Outline)
+        new.roles = self.roles + bytes(roles)
+        new.calling = self.calling + bytes(calling)
+        new.signed = self.signed + bytes(signed)
+        new.marked = self.marked + bytes(marked)
+        new.digests = self.digests + array("Q", digests)
+        new.fingerprints = self.fingerprints + array("Q", fingerprints)
+        new.head = len(new.roles) - len(new.roles.lstrip(bytes([Role.SYSTEM, Role.STANDING])))
+        in_head = max(0, new.head - len(self.roles))
+        chained = (0,) * in_head + digests[in_head:]
+        new.chain = self.chain + array("Q", accumulate(chained, extend, initial=self.chain[-1]))[1:]
+        new.weights = self.weights + array("Q", accumulate(weights, initial=self.weights[-1]))[1:]
+        return new
+
+
+class History:
+    """A reply is a run of assistant messages and asides. Windows begin only where one does."""
+
+    def __init__(self, outline: Outline, load: Callable[[int], Item], loaded: dict[int, Item]) -> None:
+        self.outline = outline
+        self.roles = outline.roles
+        self.digests = outline.digests
+        self.chain = outline.chain
+        self.head = outline.head
+        self.load = load
+        self._loaded = loaded
+
+    def __len__(self) -> int:
+        return len(self.roles)
+
+    def __getitem__(self, index: int) -> Item:
+        item = self._loaded.get(index)
+        if item is None:
+            item = self._loaded[index] = self.load(index)
+        return item
+
+    def is_reply(self, index: int) -> bool:
+        return 0 <= index < len(self.roles) and self.roles[index] in _REPLYING
+
+    def backwards(self, role: Role, stop: int, start: int = 0) -> Iterator[int]:
+        while (stop := self.roles.rfind(role, start, stop)) >= 0:
+            yield stop
+
+    def reply_before(self, stop: int) -> range | None:
+        """The newest reply that has an assistant message before `stop`."""
+        start = self.roles.rfind(Role.ASSISTANT, 0, stop)
+        if start < 0:
+            return None
+        while self._joins_next(start - 1):
+            start -= 1
+        return self.reply_from(start)
+
+    def reply_from(self, start: int) -> range:
+        last = start
+        while self._joins_next(last):
+            last += 1
+        return range(start, last + 1)
+
+    def pinned_before(self, stop: int) -> list[int]:
+        standing = {*islice(self.backwards(Role.STANDING, stop, self.head), _MOST_STANDING)}
+        standing |= {self.roles.find(Role.STANDING, self.head, stop), self.roles.rfind(Role.PINNED, 0, stop)}
+        return sorted(standing - {-1})
+
+    def has_calls(self, reply: range) -> bool:
+        return self.outline.calling.find(1, reply.start, reply.stop) >= 0
+
+    def echo_from(self, start: int, span: int) -> range:
+        """Where a reply of `span` assistant messages stands. An aside after the last of them may be the client's."""
+        stop = start
+        while span and self.is_reply(stop):
+            span -= self.roles[stop] == Role.ASSISTANT
+            stop += 1
+        return range(start, stop)
+
+    def echo_around(self, index: int, span: int) -> range:
+        """Where a reply of `span` assistant messages stands, given the index of one of them."""
+        start, seen = index, 1
+        while self.is_reply(start - 1) and (seen < span or self.roles[start - 1] == Role.ASIDE):
+            start -= 1
+            seen += self.roles[start] == Role.ASSISTANT
+        return self.echo_from(start, span)
+
+    def digest_of(self, indexes: Iterable[int]) -> int:
+        chain = 0
+        for index in indexes:
+            chain = extend(chain, self.digests[index])
+        return chain
+
+    @property
+    def head_digest(self) -> int:
+        return self.digest_of(range(self.head))
+
+    def weight(self, start: int, stop: int) -> int:
+        return self.outline.weights[stop] - self.outline.weights[start]
+
+    def _joins_next(self, index: int) -> bool:
+        """Two plain messages in a row are two replies, unless they may share a reasoning item."""
+        if not (self.is_reply(index) and self.is_reply(index + 1)):
+            return False
+        return (
+            any(self.outline.calling[index : index + 2])
+            or self.roles.find(Role.ASIDE, max(0, index - 8), index + 2) >= 0
+        )

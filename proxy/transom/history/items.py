@@ -1,0 +1,77 @@
+"""What the core knows of a message, whichever API carried it."""
+
+import json
+from collections.abc import Sequence
+from enum import IntEnum
+
+from msgspec import Struct
+
+
+class Role(IntEnum):
+    SYSTEM = 0
+    USER = 1
+    TOOL = 2
+    ASSISTANT = 3
+    ASIDE = 4
+    """Part of a reply that clients may drop or rewrite, such as a reasoning item. Comparisons skip it."""
+    PINNED = 5
+    """Opaque provider state, of which the newest outlives a rollover."""
+    STANDING = 6
+    """Tools or settings given as a message, which hold for the rest of the conversation."""
+
+
+class Call(Struct, frozen=True, array_like=True):
+    id: str
+    name: str
+    arguments: str
+    kind: str = ""
+    """The API's name for a call that is not of a function."""
+
+    @property
+    def takes_text(self) -> bool:
+        return self.kind in ("", "custom_tool_call")
+
+
+class Result(Struct, frozen=True):
+    call_id: str
+    text: str
+
+
+class Item(Struct, frozen=True):
+    role: Role
+    text: str = ""
+    calls: tuple[Call, ...] = ()
+    results: tuple[Result, ...] = ()
+    media: tuple[tuple[int, int], ...] = ()
+    """The digest and the billed tokens of each image, file or sound."""
+    reasoning: str = ""
+    signed: bool = False
+    """Its reasoning is valid only after the very prefix that it followed."""
+    leans: bool = False
+    """It cites, or completes, what a provider's own tool did in an earlier message."""
+    id: str = ""
+    """The provider's id for the message, by which a client may refer to it."""
+    is_reference: bool = False
+
+    def transcript(self) -> str:
+        """All its text, as search indexes it and the model reads it back."""
+        calls = [f"{call.name}({_unescaped(call.arguments)})" for call in self.calls]
+        return "\n".join(filter(None, [*(result.text for result in self.results), self.text, *calls]))
+
+
+def open_calls(reply: Sequence[Item]) -> tuple[Call, ...]:
+    """A provider's own tools come with their results."""
+    answered = {result.call_id for item in reply for result in item.results}
+    return tuple(call for item in reply for call in item.calls if call.id not in answered)
+
+
+def _unescaped(arguments: str) -> str:
+    """JSON arguments with each escape as its character, so that a file that was written reads as that file."""
+    if "\\" not in arguments or not arguments.lstrip().startswith("{"):
+        return arguments
+    body = arguments.replace("\\\\", "\\u005c").replace('\\"', '"').replace('"', '\\"')
+    try:
+        text: str = json.loads(f'"{body}"', strict=False)
+    except ValueError:
+        return arguments
+    return text.encode(errors="replace").decode()  # An escape may be half of a surrogate pair.

@@ -1,0 +1,282 @@
+"""What Transom remembers. These structures, as MessagePack, are the store's format: fields may be added, never changed.
+
+A step is the immutable record of one delivered reply. It holds either its whole window or one turn to add to the
+window of its `link`, so a window is the fold of a few steps, and a step that adds nothing holds neither.
+"""
+
+from enum import StrEnum
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from transom.history.items import Call
+
+MIN_SCALE, MAX_SCALE = 0.7, 4.0
+MAX_OVERHEAD = 250
+
+
+class Record(Struct, frozen=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Quirk(StrEnum):
+    """A form of request that works where this conversation's upstream refused the usual one."""
+
+    INLINE = "inline"
+    NO_TOOLS = "no-tools"
+    NO_TOOL_CHOICE = "no-tool-choice"
+    NO_STREAM_USAGE = "no-stream-usage"
+    NO_INCLUDE = "no-include"
+    NO_TOOLS_TO_FORBID_CALLS = "no-tools-to-forbid-calls"
+    FILL_REASONING = "fill-reasoning"
+    FILL_SIGNATURE = "fill-signature"
+
+
+class Cut(Record, frozen=True):
+    """How many characters of a message's texts are kept. None keeps all."""
+
+    index: int
+    digest: int
+    results: int | None = None
+    text: int | None = None
+    """For its own text, and for the arguments of its calls."""
+    media: bool = True
+    reader: str = ""
+    """The tool that the marker points to."""
+    spared: tuple[int, ...] = ()
+    """The positions of results that stay whole."""
+
+
+class Round(Record, frozen=True):
+    """One answer of the upstream, as it gave it, and Transom's results for its calls."""
+
+    messages: tuple[bytes, ...]
+    tokens: int
+    calls: tuple[Call, ...] = ()
+    results: tuple[str | None, ...] = ()
+    """None where the call is the client's."""
+    fragments: tuple[str, ...] = ()
+    spoke: bool = False
+    signed: bool = False
+
+
+class Note(Record, frozen=True):
+    name: str
+    text: str
+    append: bool = False
+
+
+class Handoff(Record, frozen=True):
+    text: str
+    window: int
+
+
+class Turn(Record, frozen=True):
+    """What Transom added between the end of a request's history, `at`, and the reply."""
+
+    at: int
+    span: int = 0
+    """The number of assistant messages in the reply as the client got it."""
+    echo: int = 0
+    """The digest of those messages."""
+    fragments: tuple[str, ...] = ()
+    rounds: tuple[Round, ...] = ()
+    reply: Round | None = None
+    """The last round as the upstream gave it, if the client got it joined or without its hidden calls."""
+    cuts: tuple[Cut, ...] = ()
+    notes: tuple[Note, ...] = ()
+    handoff: Handoff | None = None
+    guidance: str | None = None
+    reminded: bool = False
+    fell_back: bool = False
+    saved: bool = False
+
+
+class Opening(Record, frozen=True):
+    text: str
+    basis: int
+    """The digest of the history that it stands for."""
+    horizon: int
+    """The length of the history when it was written."""
+    allowances: tuple[int, ...]
+    """The tokens given to each part, so that it can be written again if the client edits what it quotes."""
+    record: str = ""
+    """The part of the text that quotes the handoff and the notes."""
+    media: tuple[int, ...] = ()
+    """The messages whose images and files it carries."""
+
+
+class Window(Record, frozen=True):
+    thread: str
+    number: int = 1
+    start: int = 0
+    """Where its tail begins; 0 in the first window."""
+    anchor: int = 0
+    """The digest of the message before the tail, by which the tail is found again after an edit."""
+    earlier_starts: tuple[int, ...] = ()
+    opening: Opening | None = None
+    preamble: str = ""
+    """The guidance and the identity lines."""
+    guidance: str = ""
+    """The newest guidance that the model has seen."""
+    tools: tuple[str, ...] = ()
+    """The names of Transom's tools. With none, the window has no fragments either."""
+    scale: float = 1.0
+    """The gauge's scale when the window opened. It fixes the base, so that the limit does not drift."""
+    opened_at: int = 0
+    """The tokens used when it opened."""
+    signed_from: int = 0
+    """Signed reasoning before this message was signed against another prefix."""
+    reasoning_from: int = 0
+    """The upstream has refused some reasoning before this message, signed or not."""
+    turns: tuple[Turn, ...] = ()
+    cuts: tuple[Cut, ...] = ()
+    notes: dict[str, str] = {}
+    handoff: Handoff | None = None
+    reminded: bool = False
+    fell_back: bool = False
+    saved: bool = False
+    """The model has written a note or a handoff since the reminder."""
+
+    def without_turns(self, before: int) -> "Window":
+        """The reasoning in a joined reply is valid only with the rounds that it came from."""
+        joined = any(turn.reply for turn in self.turns)
+        return replace(self, turns=(), signed_from=before, reasoning_from=before if joined else self.reasoning_from)
+
+    def after(self, turn: Turn) -> "Window":
+        notes = dict(self.notes) if turn.notes else self.notes
+        for note in turn.notes:
+            old = notes.get(note.name, "") if note.append else ""
+            notes[note.name] = f"{old}\n{note.text}" if old else note.text
+            if not notes[note.name]:
+                del notes[note.name]
+        turns = self.turns
+        if turn.fragments or turn.rounds or turn.reply:
+            turns += (Turn(turn.at, turn.span, turn.echo, turn.fragments, turn.rounds, turn.reply),)
+        return replace(
+            self,
+            turns=turns,
+            cuts=self.cuts + turn.cuts,
+            notes=notes,
+            handoff=turn.handoff or self.handoff,
+            guidance=self.guidance if turn.guidance is None else turn.guidance,
+            reminded=self.reminded or turn.reminded,
+            fell_back=self.fell_back or turn.fell_back,
+            saved=self.saved or turn.saved,
+        )
+
+
+class Gauge(Record, frozen=True):
+    """Ties Transom's estimates to what the upstream reported."""
+
+    used: int = 0
+    estimate: int = 0
+    """Transom's own count of the same tokens."""
+    scale: float = 1.0
+
+    @staticmethod
+    def of(reported: int, estimate: int) -> "Gauge":
+        """The first tokens of an excess are put down to the server's template, which does not grow with the text."""
+        scaled = reported - min(max(0, reported - estimate), MAX_OVERHEAD)
+        return Gauge(reported, estimate, min(max(round(scaled / max(1, estimate), 3), MIN_SCALE), MAX_SCALE))
+
+    def for_new_window(self) -> "Gauge":
+        return Gauge(self.overhead, 0, self.scale)
+
+    @property
+    def overhead(self) -> int:
+        return min(self.read(0), MAX_OVERHEAD)
+
+    def read(self, estimate: int) -> int:
+        return max(0, self.used + int((estimate - self.estimate) * self.scale))
+
+
+class Usage(Struct, frozen=True, array_like=True, gc=False):
+    prompt: int = 0
+    cached: int = 0
+    completion: int = 0
+    reasoning: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.prompt + other.prompt,
+            self.cached + other.cached,
+            self.completion + other.completion,
+            self.reasoning + other.reasoning,
+        )
+
+
+class Lineage(Struct, frozen=True, array_like=True, gc=False):
+    """What a later request must show in order to continue a step."""
+
+    at: int
+    span: int
+    echo: int
+    history: int
+    """The digest of the history with the reply."""
+    system: int
+    head: int
+    """The digest of the leading system messages alone."""
+    session: int
+    first: int
+    """The digest of the first message after the system prompt."""
+    recent: tuple[int, ...]
+    """Short digests of the assistant messages before the reply, newest first."""
+    depth: int
+    delivered: int
+    """The characters of all the replies on this line."""
+
+
+class Reading(Struct, frozen=True, array_like=True, gc=False):
+    """The part of a request's report that is stored, for `transom show` and the dashboard."""
+
+    window: int
+    used: int
+    limit: int | None
+    received: int
+    """An estimate of the whole history."""
+    billed: Usage
+    calls: int
+    proof: str
+    events: tuple[str, ...]
+    untouched_because: str = ""
+
+
+class Step(Record, frozen=True):
+    id: int
+    """A later step has a larger id."""
+    conversation: str
+    model: str
+    lineage: Lineage
+    gauge: Gauge
+    size: int
+    """The unscaled tokens of its window after the base, the reply included."""
+    reading: Reading
+    parent: int = 0
+    link: int = 0
+    """The nearest ancestor that holds a window or a turn."""
+    window: Window | None = None
+    turn: Turn | None = None
+    reasoning: int = 0
+    """Tokens that count only if the client sends the reply's reasoning back."""
+    developer: bool = False
+    """Fragments travel as developer messages."""
+    quirks: tuple[Quirk, ...] = ()
+    ceiling: int | None = None
+    """A window size guessed from an overflow that named none."""
+    rollover_asked: bool = False
+    rollout_warned: bool = False
+
+    @property
+    def holds_something(self) -> bool:
+        return self.window is not None or self.turn is not None
+
+
+def fold(steps: list[Step]) -> Window | None:
+    """The window after a step and its links, oldest first. None if some of them are gone."""
+    window = None
+    for step in steps:
+        window = step.window or window
+        if window and step.turn:
+            window = window.after(step.turn)
+    return window

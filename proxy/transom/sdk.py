@@ -1,0 +1,250 @@
+"""Transom inside an OpenAI or Anthropic client: its upstream is the client's own HTTP client."""
+
+import asyncio
+import sys
+import time
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache, partial
+from queue import SimpleQueue
+from typing import Any, TypeVar, cast
+
+from transom.asgi.piped import Piped
+from transom.engine.caller import make_caller
+from transom.engine.downstream import Downstream
+from transom.engine.transom import Transom, engine_for
+from transom.errors import HostError, Problem, host_errors
+from transom.upstream.backend import Body, Headers, Target, is_event_stream, merged
+from transom.wire.apis import api_at, is_model_call
+
+T = TypeVar("T")
+
+_CLIENTS = {
+    ("openai", "OpenAI"),
+    ("openai", "AsyncOpenAI"),
+    ("anthropic", "Anthropic"),
+    ("anthropic", "AsyncAnthropic"),
+}
+
+
+def wrap(client: T, transom: Transom | None = None, **options: Any) -> T:
+    """A copy of `client` whose conversations are endless. The two share their connections.
+
+    It takes `store`, `config` and the `[budget]` keys, or a shared `transom`.
+    """
+    if _CLIENTS.isdisjoint(map(_origin, type(client).__mro__)):
+        raise TypeError(
+            f"wrap takes an OpenAI, AsyncOpenAI, Anthropic or AsyncAnthropic client, not {type(client).__name__}. "
+            "For any other, run `transom serve` and point the client's base URL at it."
+        )
+    http = cast(Any, client)._client
+    http = getattr(http, "unwrapped", http)
+    # The SDKs run on httpx or on httpx2, and check which one a client is from.
+    base = next(kind for kind in type(http).__mro__ if _origin(kind)[0] in ("httpx", "httpx2"))
+    wrapper = _wrapper_class(base)(http, engine_for(transom, options))
+    return cast(T, cast(Any, client).copy(http_client=wrapper))
+
+
+def _origin(kind: type) -> tuple[str, str]:
+    return kind.__module__.partition(".")[0], kind.__name__
+
+
+@cache
+def _wrapper_class(base: Any) -> Any:
+    httpx: Any = sys.modules[_origin(base)[0]]
+    call = _AsyncCall if issubclass(base, httpx.AsyncClient) else _SyncCall
+    stream = type("Stream", (call, httpx.AsyncByteStream if call is _AsyncCall else httpx.SyncByteStream), {})
+
+    class Wrapper(base):  # type: ignore[misc]
+        def __init__(self, http: Any, transom: Transom) -> None:
+            super().__init__(transport=httpx.BaseTransport(), timeout=http.timeout, trust_env=False)
+            self.unwrapped, self._transom, self.build_request = http, transom, http.build_request
+            self.__dict__.update({name: getattr(http, name) for name in ("close", "aclose") if hasattr(http, name)})
+
+        @property
+        def is_closed(self) -> bool:
+            return bool(self.unwrapped.is_closed)
+
+        def send(self, request: Any, **options: Any) -> Any:
+            if request.method != "POST" or not api_at(request.url.path):
+                return self.unwrapped.send(request, **options)
+            return stream(httpx, self.unwrapped, self._transom, request, options).respond()
+
+    return Wrapper
+
+
+class _Call:
+    """One request of the SDK. It is the engine's upstream, and the body of the response that the SDK gets."""
+
+    def __init__(self, httpx: Any, http: Any, transom: Transom, request: Any, options: dict[str, Any]) -> None:
+        self._httpx, self._http, self._transom, self._request, self._options = httpx, http, transom, request, options
+        self._began = time.perf_counter()
+
+    async def send(self, method: str, path: str, headers: Headers, body: Body) -> "_Answer":
+        return await self._send(method, self.base_url + path, headers, body)
+
+    async def call(self, method: str, url: str, headers: Headers, body: Body) -> "_Answer":
+        return await self._send(method, url, merged(self._headers, headers), body)
+
+    async def _send(self, method: str, url: str, headers: Headers, body: Body) -> "_Answer":
+        headers = [*headers, ("accept-encoding", self._request.headers.get("accept-encoding", "identity"))]
+        request = self._httpx.Request(
+            method, url, headers=headers, content=b"".join(body), extensions=self._request.extensions
+        )
+        return await self._upstream(partial(self._http.send, request, **self._options | {"stream": True}))
+
+    async def _upstream(self, send: Callable[[], Any]) -> "_Answer":
+        raise NotImplementedError
+
+    async def _open(self) -> Piped | None:
+        """None if the request is not one that Transom can read."""
+        transom, url, headers = self._transom, self._request.url, dict(self._request.headers)
+        place = api_at(url.raw_path.partition(b"?")[0].decode())
+        try:
+            if not (place and is_model_call(request := await transom.read(place.api, self._request.content))):
+                return None
+        except (Problem, self._httpx.RequestNotRead):
+            return None
+        self.base_url = f"{url.scheme}://{url.netloc.decode()}{place.prefix}"
+        caller, target = (
+            make_caller(transom.tenant_of(headers), headers, url.query),
+            Target(transom.route(request.params.model), self, self),
+        )
+        self._headers = caller.headers
+        return await Piped(
+            lambda send: transom.handle(request, target, caller, Downstream(send), place.count_only)
+        ).opened()
+
+    def _response(self, reply: Piped) -> Any:
+        self._reply = reply
+        response = self._httpx.Response(reply.status, headers=reply.headers, stream=self, request=self._request)
+        response.elapsed = timedelta(seconds=time.perf_counter() - self._began)
+        return response
+
+
+class _Answer:
+    """An httpx response as the engine reads it."""
+
+    def __init__(self, response: Any, read: Callable[[], Awaitable[bytes | None]], close: Callable[[], object]) -> None:
+        self.status: int = response.status_code
+        self.headers = [
+            (name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in response.headers.raw
+        ]
+        self.streamed = is_event_stream(self.headers)
+        self._read, self._close = read, close
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        while (chunk := await _hosted(self._read())) is not None:
+            yield chunk
+
+    def close(self) -> None:
+        self._close()
+
+
+async def _hosted(work: Awaitable[T]) -> T:
+    try:
+        return await work
+    except Exception as error:
+        raise HostError from error
+
+
+class _AsyncCall(_Call):
+    async def respond(self) -> Any:
+        self._closing: list[asyncio.Future[object]] = []
+        with host_errors():
+            reply = await self._open()
+        if reply is None:
+            return await self._http.send(self._request, **self._options)
+        response = self._response(reply)
+        weakref.finalize(response, _close_from_any_thread, reply).atexit = False
+        if not self._options.get("stream"):
+            await response.aread()
+        return response
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            with host_errors():
+                async for chunk in self._reply.chunks():
+                    yield chunk
+        finally:
+            self._reply.close()
+
+    async def aclose(self) -> None:
+        self._reply.close()
+        await asyncio.wait([self._reply.task])
+        await asyncio.gather(*self._closing, return_exceptions=True)
+
+    async def _upstream(self, send: Callable[[], Any]) -> _Answer:
+        def close() -> None:
+            if not response.is_closed:
+                self._closing.append(asyncio.ensure_future(response.aclose()))
+
+        response = await _hosted(send())
+        return _Answer(response, partial(anext, response.aiter_bytes(), None), close)
+
+
+class _SyncCall(_Call):
+    """The exchange runs on the engine's own loop, and hands each blocking call to the thread that waits for it.
+
+    So Ctrl-C, context variables and hooks behave as they do in a client that is not wrapped.
+    """
+
+    def respond(self) -> Any:
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._background, self._responses = self._transom.services.background, list[Any]()
+        if (reply := self._wait(self._open())) is None:
+            return self._http.send(self._request, **self._options)
+        response = self._response(reply)
+        weakref.finalize(response, _close_from_any_thread, reply).atexit = False
+        if not self._options.get("stream"):
+            response.read()
+        return response
+
+    def __iter__(self) -> Iterator[bytes]:
+        chunks = self._reply.chunks()
+
+        async def read() -> bytes | None:
+            return await anext(chunks, None)
+
+        try:
+            yield from iter(lambda: self._wait(read()), None)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        _close_from_any_thread(self._reply)
+        for response in self._responses:
+            response.close()
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        done = self._background.submit(work)
+        done.add_done_callback(lambda _: self._jobs.put(None))
+        try:
+            for job, outcome in iter(self._jobs.get, None):
+                if outcome.set_running_or_notify_cancel():
+                    try:
+                        outcome.set_result(job())
+                    except Exception as error:  # noqa: BLE001  The engine raises it again.
+                        outcome.set_exception(error)
+        finally:
+            done.cancel()
+        with host_errors():
+            return done.result()
+
+    def _in_callers_thread(self, job: Callable[[], T]) -> asyncio.Future[T]:
+        self._jobs.put((job, outcome := Future[T]()))
+        return asyncio.wrap_future(outcome)
+
+    async def _upstream(self, send: Callable[[], Any]) -> _Answer:
+        self._responses.append(response := await _hosted(self._in_callers_thread(send)))
+        read = partial(self._in_callers_thread, partial(next, response.iter_bytes(), None))
+        return _Answer(response, read, lambda: self._jobs.put((response.close, Future())))
+
+
+def _close_from_any_thread(reply: Piped) -> None:
+    with suppress(RuntimeError):
+        if not reply.finished.is_set():
+            reply.task.get_loop().call_soon_threadsafe(reply.close)

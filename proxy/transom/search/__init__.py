@@ -1,0 +1,1 @@
+"""Pure: finding what a history says about a query."""

@@ -1,0 +1,1 @@
+"""The `transom serve` process: guards, routes, metrics and the dashboard."""

@@ -1,0 +1,108 @@
+"""The ASGI application."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from transom.asgi.incoming import read_headers
+from transom.config.sources import Settings
+from transom.engine.transom import Transom
+from transom.errors import Problem
+from transom.server.connection import request_open
+from transom.server.dashboard import dashboard_routes
+from transom.server.gateway import Gateway
+from transom.server.guards import Guards
+from transom.server.observer import Observer
+from transom.upstream.pool import Pool
+from transom.wire.apis import CHAT, MESSAGES
+
+_EXPOSED = "x-transom-conversation, x-transom-window, x-transom-tokens-left, x-transom-events"
+
+
+class App:
+    """Every request passes the browser guards here. `/v1` then skips Starlette's router, for speed."""
+
+    def __init__(self, settings: Settings, environment: Mapping[str, str]) -> None:
+        self.guards = Guards(settings.config, environment)
+        self._pool, self._observer = Pool(settings, environment), Observer()
+        self._transom = Transom(settings, on_report=self._observer.request)
+        self._transom.on_store_failure = self._observer.store_failures.inc
+        self._store = self._transom.services.store
+        self._gateway = Gateway(self._transom, self.guards, self._pool, self._observer)
+        self._pages = Starlette(
+            routes=[
+                Route("/healthz", self._health),
+                Route("/readyz", self._ready),
+                Route("/metrics", self._metrics),
+                *dashboard_routes(self._store, self.guards),
+            ],
+            exception_handlers={Problem: _problem_page, HTTPException: _problem_page},
+            lifespan=self._lifespan,
+        )
+
+    async def close(self) -> None:
+        await self._pool.close()
+        self._transom.close()
+
+    @asynccontextmanager
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        yield
+        await self.close()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._pages(scope, receive, send)
+        with request_open(scope["client"], scope["server"]):
+            return await self._route(scope, receive, send)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, path = read_headers(scope), scope["path"]
+        try:
+            origin = self.guards.check_browser(headers)
+        except Problem as problem:
+            return await _problem_page(Request(scope), problem)(scope, receive, send)
+        cors = []
+        if origin:
+            cors = [
+                ("access-control-allow-origin", origin),
+                ("access-control-expose-headers", _EXPOSED),
+                ("vary", "origin"),
+            ]
+            if scope["method"] == "OPTIONS":
+                asked = headers.get("access-control-request-headers", "")
+                allowed = {"access-control-allow-headers": asked, "access-control-allow-methods": "GET, POST, DELETE"}
+                return await Response(status_code=204, headers={**dict(cors), **allowed})(scope, receive, send)
+        scope["state"] = {"headers": headers, "cors": cors}
+        # Anthropic's SDKs add their own `/v1` to a base URL that may have one.
+        if path.startswith("/v1/v1/"):
+            scope["path"] = path[3:]
+        return await (self._gateway if path.startswith("/v1/") else self._pages)(scope, receive, send)
+
+    async def _health(self, _: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def _ready(self, _: Request) -> Response:
+        """It needs no key, so the log has the cause and this does not."""
+        status = "store failing" if self._store.failure else "ok"
+        return JSONResponse({"status": status}, 200 if status == "ok" else 503)
+
+    async def _metrics(self, request: Request) -> Response:
+        if self.guards.has_keys:
+            self.guards.check_admin(request.state.headers)
+        return Response(self._observer.exposition(), media_type="text/plain; version=0.0.4")
+
+
+def _problem_page(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        hint = " The API is under /v1: end the client's base URL with it." if error.status_code == 404 else ""
+        error = Problem(error.status_code, "no_such_route", f"{error.detail}.{hint}")
+    assert isinstance(error, Problem)
+    api = MESSAGES if request.scope["path"].startswith("/v1/messages") else CHAT
+    challenge = {"www-authenticate": 'Basic realm="Transom: any name, and an admin key as the password"'}
+    return JSONResponse(api.error(error), error.status, challenge if error.status == 401 else None)

@@ -1,0 +1,155 @@
+"""Who may ask, and for what."""
+
+import hashlib
+import hmac
+from base64 import b64decode
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import parse_qsl, urlsplit
+
+from transom.config.routes import matches
+from transom.config.schema import CREDENTIAL, Config, Key
+from transom.config.sources import read_secret
+from transom.errors import Problem, SetupError
+from transom.upstream.backend import offered_keys
+from transom.upstream.http import is_loopback
+from transom.wire.request import Fields, field_value
+
+_NAMES_A_MODEL = ("model", "models", "fallbacks")
+MAX_MODEL_NAME = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Client:
+    tenant: str
+    """The name of its key. Without `[keys]` it is empty, and the engine derives the tenant."""
+    key: Key
+
+    def may_use(self, model: str) -> bool:
+        return self.key.models is None or any(matches(model, pattern) for pattern in self.key.models)
+
+    def check_query(self, query: str) -> None:
+        if self.key.models is not None and any(name.casefold() in _NAMES_A_MODEL for name, _ in parse_qsl(query)):
+            raise Problem(403, "model_not_allowed", "This key may not name a model in the query.", "model")
+
+    def check_models(self, fields: Fields) -> str:
+        """Returns the request's model. Some servers read fields in any letter case, and some take fallbacks."""
+        model: str = field_value(fields, "model", str) or ""
+        if len(model) > MAX_MODEL_NAME:
+            raise Problem(400, "invalid_request", f"Invalid 'model': it has over {MAX_MODEL_NAME} characters.", "model")
+        if self.key.models is not None:
+            others = [name for name in fields if name.casefold() in _NAMES_A_MODEL and name != "model"]
+            if others or not self.may_use(model):
+                what = f"set '{others[0]}'" if others else f"use the model '{model}'"
+                raise Problem(403, "model_not_allowed", f"This key may not {what}.", "model")
+        return model
+
+
+_ANYONE = Client("", Key.model_construct(admin=True))
+
+
+def key_digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def check_exposure(config: Config) -> None:
+    """Raises SetupError for an open relay, and for an upstream that is this server."""
+    server, upstreams = config.server, [config.upstream, *config.upstreams.values()]
+    holds_key = any(upstream.api_key_env or upstream.url_secrets for upstream in upstreams) or any(
+        isinstance(model.litellm, str) or any(map(CREDENTIAL.search, model.litellm_options))
+        for model in config.models.values()
+    )
+    if holds_key and not is_loopback(server.host) and not config.keys:
+        raise SetupError(
+            f"Transom holds an upstream key and would listen on {server.host}, so anyone could spend it. "
+            "Add a [keys] table (`transom key new NAME`), or listen on 127.0.0.1."
+        )
+    for parts in (urlsplit(upstream.url) for upstream in upstreams):
+        here = parts.hostname == server.host or (parts.hostname == "localhost" and is_loopback(server.host))
+        if parts.port == server.port and (here or (server.host == "0.0.0.0" and is_loopback(parts.hostname or ""))):
+            raise SetupError("The upstream is Transom's own address. Set --upstream to the model server.")
+
+
+class Guards:
+    def __init__(self, config: Config, environment: Mapping[str, str]) -> None:
+        self._server = config.server
+        self._loopback = is_loopback(config.server.host)
+        self._origins = {origin.lower().rstrip("/") for origin in config.server.allowed_origins}
+        self._hosts = {_host_name(host) for host in config.server.allowed_hosts}
+        self._keys: dict[str, Client] = {}
+        for name, key in config.keys.items():
+            secret = key.sha256 or key_digest(read_secret(key.key_env or "", f"keys.{name}.key_env", environment))
+            if secret in self._keys:
+                raise SetupError(
+                    f"keys.{name}: it is the same key as keys.{self._keys[secret].tenant}. Make a new one."
+                )
+            self._keys[secret] = Client(name, key)
+        self.has_keys = bool(self._keys)
+
+    def check_browser(self, headers: Mapping[str, str]) -> str | None:
+        """A web page must not reach a local daemon. Returns the origin if it is a listed one."""
+        host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
+        if self._loopback and not (is_loopback(name := _host_name(host)) or name in self._hosts):
+            raise Problem(403, "host_not_allowed", "This Host is not allowed. List it under [server] allowed_hosts.")
+        if origin in self._origins:
+            return headers["origin"]
+        # A page's plain GET carries no Origin, but browsers say where it is from.
+        embedded = (
+            headers.get("sec-fetch-site") in ("cross-site", "same-site") and headers.get("sec-fetch-dest") != "document"
+        )
+        if origin.partition("://")[2] != host if origin else embedded:
+            raise Problem(
+                403, "origin_not_allowed", "This Origin is not allowed. List it under [server] allowed_origins."
+            )
+        return None
+
+    def identify(self, headers: Mapping[str, str]) -> Client:
+        if not self._keys:
+            return _ANYONE
+        offered = offered_keys(headers)
+        client = None
+        for given in map(key_digest, offered):
+            for known, owner in self._keys.items():
+                if hmac.compare_digest(given, known):
+                    client = owner
+        if client is None:
+            raise Problem(
+                401,
+                "invalid_api_key",
+                "Transom does not know this API key." if offered else "Transom needs an API key.",
+            )
+        return client
+
+    def check_admin(self, headers: Mapping[str, str]) -> None:
+        """Without keys, only a server on loopback shows what its users wrote."""
+        if not self._keys and not self._loopback:
+            raise Problem(403, "admin_only", "Beyond loopback this needs an admin key. Add one with `transom key new`.")
+        scheme, _, credentials = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "basic":
+            # How a browser logs in. It is for these pages only: a browser would send it along with any request.
+            with suppress(ValueError):
+                headers = {"x-api-key": b64decode(credentials).decode().partition(":")[2]}
+        if not self.identify(headers).key.admin:
+            # Only a 401 makes a browser ask again.
+            raise Problem(
+                401 if scheme.lower() == "basic" else 403, "admin_only", "This needs a key with admin = true."
+            )
+
+    def check_route(self, method: str, path: str) -> None:
+        """Checks a route that is to be passed through. `path` follows `/v1/`."""
+        if {".", ".."} & set(path.replace("\\", "/").split("/")) or "%2" in path.lower():
+            raise Problem(400, "invalid_request", "The path must not have dot segments, or be encoded twice.")
+        if not self.passes(path):
+            message = f"Transom does not pass /v1/{path} through for its keys ([server] passthrough_routes)."
+            raise Problem(403, "route_not_allowed", message)
+        if self._keys and path.startswith("models/") and method not in ("GET", "HEAD"):
+            raise Problem(403, "route_not_allowed", "Transom's keys may read models, not change them.")
+
+    def passes(self, path: str) -> bool:
+        routes = [route.strip("/").removeprefix("v1/") for route in self._server.passthrough_routes]
+        return not self._keys or any(path == route or path.startswith(f"{route}/") for route in routes)
+
+
+def _host_name(host: str) -> str:
+    return host.lower() if host.endswith("]") else host.lower().rsplit(":", 1)[0]

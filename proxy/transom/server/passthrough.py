@@ -1,0 +1,83 @@
+"""The routes under `/v1` that are not a model API."""
+
+import asyncio
+import re
+from contextlib import suppress
+from urllib.parse import quote
+
+from transom.config.schema import DEFAULT_UPSTREAM
+from transom.engine.caller import Caller
+from transom.engine.downstream import Downstream
+from transom.engine.passthrough import with_model
+from transom.errors import Problem
+from transom.server.guards import Client
+from transom.upstream.backend import KEY_HEADERS, Target, fetch_json
+from transom.upstream.pool import Pool
+from transom.wire.codec import Json, as_object, as_text, objects
+from transom.wire.reader import split_fields
+
+_LIST_SECONDS = 10
+_FORM_MODEL = re.compile(rb'(; name="model"\r\n(?:[^\r]{1,200}\r\n){0,4}\r\n)([^\r]{1,512})(?=\r\n)')
+
+
+async def pass_other_route(
+    pool: Pool, client: Client, caller: Caller, method: str, path: str, body: bytes, downstream: Downstream
+) -> None:
+    config, model = pool.config, path.removeprefix("/models/") if path.startswith("/models/") else ""
+    is_routed = config.upstreams or any(table.model or table.litellm for table in config.models.values())
+    if method == "GET" and (model or path == "/models") and (is_routed or caller.checked_model):
+        listing = await _merged_models(pool, client, caller)
+        answer = next((entry for entry in listing["data"] if entry["id"] == model), None) if model else listing
+        if answer is None:
+            raise Problem(404, "model_not_found", "There is no such model for this key.", "model")
+        return await downstream.answer(200, answer)
+    target, body = _aim(pool, client, body, "multipart" not in dict(caller.headers).get("content-type", "").lower())
+    backend = pool.servers[target.route.upstream] if target.server else target.backend
+    return await downstream.pass_on(
+        await backend.send(method, quote(path, safe="/:@") + caller.query, caller.headers, [body])
+    )
+
+
+def _aim(pool: Pool, client: Client, body: bytes, is_json: bool) -> tuple[Target, bytes]:
+    """The upstream of the body's model, and the body with that model's name there."""
+    fields = {}
+    if is_json and body:
+        with suppress(Problem):
+            fields = {name: bytes(raw) for name, raw in split_fields(body).items()}
+    model = client.check_models(fields) if body else ""
+    if not is_json and (named := _FORM_MODEL.search(body)):
+        target = pool.target(named[2].decode(errors="replace"))
+        return target, b"".join((body[: named.end(1)], target.route.model.encode(), body[named.end(2) :]))
+    target = pool.target(model)
+    if fields and (target.route.model != model or client.key.models is not None):
+        body = with_model(body, target.route.model if model else "")
+    return target, body
+
+
+async def _merged_models(pool: Pool, client: Client, caller: Caller) -> Json:
+    """Each upstream's models that a request would be routed to, and the config's own names."""
+
+    async def listed(name: str) -> list[Json] | Problem:
+        # Only a request for one of its models may take the client's key to another upstream.
+        headers = [header for header in caller.headers if name == DEFAULT_UPSTREAM or header[0] not in KEY_HEADERS]
+        try:
+            status, listing = await fetch_json(pool.servers[name].send("GET", "/models", headers, []), _LIST_SECONDS)
+        except (Problem, TimeoutError):
+            status, listing = 502, None
+        if status in (401, 403) and name == DEFAULT_UPSTREAM:
+            return Problem(status, "invalid_api_key", "The upstream refused the API key.")
+        if listing is None:
+            return Problem(502, "upstream_unavailable", f"The upstream '{name}' did not list its models.")
+        entries = objects(as_object(listing).get("data"))
+        return [entry for entry in entries if pool.target(as_text(entry.get("id"))).route.upstream == name]
+
+    lists = await asyncio.gather(*map(listed, pool.config.listed_upstreams))
+    models = {as_text(entry.get("id")): entry for entries in lists if isinstance(entries, list) for entry in entries}
+    for name in pool.config.models:
+        if not set(name) & set("*?["):
+            real = models.get(pool.target(name).route.model, {"object": "model", "created": 0, "owned_by": "transom"})
+            models.setdefault(name, {**real, "id": name})
+    for problem in lists:
+        if isinstance(problem, Problem) and (problem.status != 502 or not models):
+            raise problem
+    return {"object": "list", "data": [entry for name, entry in models.items() if client.may_use(name)]}

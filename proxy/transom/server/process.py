@@ -1,0 +1,168 @@
+"""Listening, in one process or several."""
+
+import asyncio
+import errno
+import gc
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from typing import Any, cast
+
+import uvicorn
+from uvicorn.supervisors import Multiprocess
+
+from transom.config import schema
+from transom.config.sources import Settings
+from transom.errors import SetupError
+from transom.server.app import App
+from transom.server.connection import timed_protocol
+from transom.server.guards import check_exposure
+from transom.server.observer import set_up_logging
+
+log = logging.getLogger("transom")
+
+# A worker thread that reads a long history must hand the interpreter back at once when a small request needs it.
+_SWITCH_SECONDS = 0.0001
+_RESPAWN_SECONDS = 5
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host.strip("[]"), port), family=family, backlog=4096)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SetupError(
+                f"Port {port} on {host} is in use. Stop what is using it, or choose another --port."
+            ) from None
+        raise SetupError(f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port.") from None
+
+
+def address_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """Leaves signals to its caller."""
+
+    def stop(self, *_: object) -> None:
+        """Lets open requests finish. A second call does not."""
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+def _uvicorn_config(make_app: Callable[[], App], settings: schema.Server) -> uvicorn.Config:
+    return uvicorn.Config(
+        make_app,
+        factory=True,
+        workers=settings.workers,
+        http=cast(Any, partial(timed_protocol, settings.client_timeout)),
+        ws="none",
+        lifespan="on" if settings.workers > 1 else "off",
+        interface="asgi3",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        # Longer than clients and load balancers keep an idle connection, so that they close it first.
+        timeout_keep_alive=120,
+        timeout_graceful_shutdown=max(1, round(settings.drain_seconds)),
+        # A worker that reads a very large body can be slow to answer its supervisor.
+        timeout_worker_healthcheck=60,
+    )
+
+
+@asynccontextmanager
+async def open_server(settings: Settings) -> AsyncIterator[Server]:
+    app = App(settings, os.environ)
+    try:
+        yield Server(_uvicorn_config(lambda: app, settings.config.server))
+    finally:
+        await app.close()
+
+
+def serve(settings: Settings) -> None:
+    async def main() -> None:
+        async with open_server(settings) as server:
+            if options.workers == 1:
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    signal.signal(number, server.stop)
+                _announce(settings, address_of(listener))
+                await server.serve([listener])
+
+    options = settings.config.server
+    check_exposure(settings.config)
+    with listen(options.host, options.port) as listener:
+        set_up_logging(options.log_level)
+        config = _uvicorn_config(partial(_worker_app, settings, address_of(listener)), options)
+        # With several workers this only checks that the app can start.
+        with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
+            runner.run(main())
+        if options.workers > 1:
+            _supervise(config, listener)
+
+
+def tune_process() -> None:
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
+    if sys.platform != "win32":
+        import resource
+
+        # Each open stream takes two descriptors, and the usual soft limit is 1,024.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _announce(settings: Settings, address: str) -> None:
+    tune_process()
+    log.info("Listening on %s/v1, before %s", address, settings.config.upstream.base_url)
+
+
+def _worker_app(settings: Settings, address: str) -> App:
+    def orphaned(sentinel: int) -> None:
+        loop.remove_reader(sentinel)
+        signal.raise_signal(signal.SIGTERM)
+
+    set_up_logging(settings.config.server.log_level)
+    try:
+        app = App(settings, os.environ)
+    except SetupError as error:
+        log.error("A worker cannot start: %s", error)
+        time.sleep(_RESPAWN_SECONDS)
+        sys.exit(2)
+    # A worker must not outlive a supervisor that was killed.
+    if (parent := multiprocessing.parent_process()) and sys.platform != "win32":
+        loop = asyncio.get_running_loop()
+        loop.add_reader(parent.sentinel, orphaned, parent.sentinel)
+    _announce(settings, address)
+    return app
+
+
+def _supervise(config: uvicorn.Config, listener: socket.socket) -> None:
+    def stop(*_: object) -> None:
+        """uvicorn's own handler would go on accepting connections, and ignore a second signal."""
+        listener.close()
+        for worker in multiprocessing.active_children() if supervisor.should_exit.is_set() else ():
+            worker.kill()
+        supervisor.should_exit.set()
+
+    with tempfile.TemporaryDirectory(prefix="transom-metrics-") as folder:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        supervisor = Multiprocess(config, sockets=[listener])
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, stop)
+        supervisor.run()

@@ -1,0 +1,219 @@
+"""The store as the engine uses it: remembered in memory, written in batches, and survived when it fails."""
+
+import asyncio
+import logging
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
+from threading import Lock
+from typing import Any, TypeVar
+
+from transom.history.steps import Step, Window, fold
+from transom.lru import Lru
+from transom.store.database import StoreFailure
+from transom.store.tables import STEPS_PER_KEY, Entry, Tables
+
+T = TypeVar("T")
+log = logging.getLogger("transom")
+
+_WRITE_DELAY = 0.2
+_CHECK_SECONDS = 1
+_EXPIRY_SECONDS = 600
+_STEP_BYTES = 1200
+_ID_NOISE_BITS = 11
+
+
+class Store:
+    """Any event loop may call it. The database is reached only from `loop`, on which the tables were opened.
+
+    While `failure` is set, requests leave the database alone and a watcher retries it.
+    """
+
+    def __init__(
+        self, tables: Tables, loop: asyncio.AbstractEventLoop, shared: bool, retention_days: float, cache_bytes: int
+    ) -> None:
+        self.tables, self._loop = tables, loop
+        self.shared = shared or tables.database.shared
+        """Another process may serve the next request, so memory alone is never enough."""
+        self.failure: str | None = None
+        self._retention = retention_days * 86400
+        self._by_key: Lru[int, tuple[Step, ...]] = Lru(cache_bytes // 2)
+        self._windows: Lru[int, Window] = Lru(cache_bytes // 2)
+        self._unwritten: deque[tuple[Entry, int]] = deque()
+        """Entries and their sizes, which stay here until they are committed."""
+        self._unwritten_bytes, self._most_unwritten = 0, cache_bytes
+        self._waiting: list[asyncio.Future[None]] = []
+        self._wake = asyncio.Event()
+        self._write_is_due = False
+        self._tasks: list[asyncio.Task[None]] = []
+        self._last_id = 0
+        self._lock = Lock()
+
+    def start(self, on_failure: Callable[[], None], on_deletion: Callable[[], None]) -> None:
+        self._on_failure, self._on_deletion = on_failure, on_deletion
+        self._loop.call_soon_threadsafe(
+            self._tasks.extend, map(self._loop.create_task, (self._write_forever(), self._watch()))
+        )
+
+    async def close(self) -> None:
+        """Runs on the store's own loop."""
+        await self._wait_for_writer()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.tables.database.close()
+
+    def new_id(self) -> int:
+        """The time in microseconds, followed by random bits that tell replicas apart."""
+        now = time.time_ns() // 1000 << _ID_NOISE_BITS | random.getrandbits(_ID_NOISE_BITS)
+        with self._lock:
+            self._last_id = max(self._last_id + 1, now)
+            return self._last_id
+
+    def remembered(self, keys: Sequence[int]) -> dict[int, list[Step]]:
+        return {key: list(steps) for key in keys if (steps := self._by_key.get(key))}
+
+    async def find(self, keys: Sequence[int]) -> dict[int, list[Step]]:
+        stored = await self.attempt(lambda: self.tables.find(keys))
+        found = self.remembered(keys)
+        for key, step in stored or ():
+            if all(step.id != known.id for known in found.setdefault(key, [])):
+                found[key].append(step)
+        return found
+
+    async def hold(self, step: int) -> bool:
+        """Keeps an old step's conversation from expiring under the request that continues it. False if it has."""
+        now = time.time()
+        if now - (step >> _ID_NOISE_BITS) / 1e6 < self._retention / 2:
+            return True
+        await self.written()
+        return await self.attempt(lambda: self.tables.renew(step, int(now))) is not False
+
+    async def window_after(self, step: Step) -> Window | None:
+        if not await self.hold(step.id):
+            return None
+        holder = step.id if step.holds_something else step.link
+        window = self._windows.get(holder)
+        if window is None:
+            if step.link and (before := self._windows.get(step.link)) and step.turn:
+                window = before.after(step.turn)
+            else:
+                await self.written()
+                links = await self.attempt(lambda: self.tables.line(step.link)) if step.link else None
+                window = fold([*(links or ()), step])
+            if window:
+                self._windows.put(holder, window, _size(window))
+        return window
+
+    async def add(self, entry: Entry, window: Window) -> None:
+        """Returns once the step is safe to deliver."""
+        step = entry.step
+        size = _STEP_BYTES + (_size(window) if step.holds_something else 0)
+        for key in entry.keys:
+            steps = (step, *(self._by_key.get(key) or ())[: STEPS_PER_KEY - 1])
+            self._by_key.put(key, steps, size * len(steps))
+        if step.holds_something:
+            self._windows.put(step.id, window, size)
+        size += len(entry.link.items) if entry.link else 0
+        if self.failure and self._unwritten_bytes + size > self._most_unwritten:
+            return
+        with self._lock:
+            self._unwritten.append((entry, size))
+            self._unwritten_bytes += size
+        if self.shared or step.holds_something or step.rollover_asked or entry.link:
+            await self.written()
+        elif not (self._write_is_due or self.failure):
+            self._write_is_due = True
+            self._loop.call_soon_threadsafe(self._loop.call_later, _WRITE_DELAY, self._wake.set)
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs a query of `tables` on the store's loop. It is the one method that raises StoreFailure."""
+        if asyncio.get_running_loop() is self._loop:
+            return await work
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def attempt(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T | None:
+        if self.failure:
+            return None
+        try:
+            return await self.run(work())
+        except StoreFailure as error:
+            self._failed(error)
+            return None
+
+    async def written(self) -> None:
+        if self._unwritten and not self.failure:
+            await self.run(self._wait_for_writer())
+
+    async def _wait_for_writer(self) -> None:
+        if self._unwritten and not self.failure:
+            self._waiting.append(waiter := self._loop.create_future())
+            self._wake.set()
+            await waiter
+
+    async def _write_forever(self) -> None:
+        while True:
+            await self._wake.wait()
+            self._wake.clear()
+            waiting, self._waiting, self._write_is_due = self._waiting, [], False
+            with self._lock:
+                batch = [entry for entry, _ in self._unwritten]
+            try:
+                if batch:
+                    await self.tables.add(batch)
+                    self._recovered()
+            except StoreFailure as error:
+                batch, waiting, self._waiting = [], waiting + self._waiting, []
+                self._failed(error)
+            except Exception as error:
+                # Requests wait for this task, so it must outlive a step that cannot be written.
+                log.exception("Steps could not be written, and are kept in memory only.")
+                self._failed(StoreFailure(type(error).__name__))
+            with self._lock:
+                self._unwritten_bytes -= sum(self._unwritten.popleft()[1] for _ in batch)
+            for waiter in waiting:
+                if not waiter.done():
+                    waiter.set_result(None)
+
+    async def _watch(self) -> None:
+        deletion, next_expiry = None, 0.0
+        while True:
+            try:
+                before, deletion = deletion, await self.tables.last_deletion()
+                if before not in (None, deletion):
+                    await self.written()
+                    self._by_key.clear()
+                    self._windows.clear()
+                    self._on_deletion()
+                if self._unwritten:
+                    self._wake.set()
+                elif self.failure:
+                    # A store that can be read may still be full or locked.
+                    await self.tables.database.write([("UPDATE meta SET value = value WHERE name = $1", [("salt",)])])
+                    self._recovered()
+                if time.monotonic() >= next_expiry and not self.failure:
+                    next_expiry = time.monotonic() + min(_EXPIRY_SECONDS, self._retention / 4)
+                    await self.tables.expire(int(time.time() - self._retention))
+            except StoreFailure as error:
+                self._failed(error)
+            await asyncio.sleep(_CHECK_SECONDS)
+
+    def _failed(self, error: StoreFailure) -> None:
+        self._on_failure()
+        if not self.failure:
+            log.error("The store has failed, and requests are served from memory: %s", error)
+        self.failure = str(error) or "unknown failure"
+
+    def _recovered(self) -> None:
+        if self.failure:
+            log.warning("The store works again.")
+        self.failure = None
+
+
+def _size(window: Window) -> int:
+    """Windows of one conversation share their texts, so this overstates them."""
+    rounds = [one for turn in window.turns for one in (*turn.rounds, turn.reply) if one]
+    hidden = sum(300 + sum(map(len, one.messages)) + sum(len(text or "") for text in one.results) for one in rounds)
+    texts = len(window.opening.text) * 2 if window.opening else 0
+    return 1500 + texts + hidden + sum(map(len, window.notes.values())) + 300 * (len(window.turns) + len(window.cuts))

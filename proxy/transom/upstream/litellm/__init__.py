@@ -1,0 +1,1 @@
+"""Upstreams that do not speak the client's API, reached through the litellm library."""

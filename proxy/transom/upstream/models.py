@@ -1,0 +1,98 @@
+"""What is known of each model at each upstream: its window, and what its answers have taught."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from transom.errors import Problem
+from transom.history.steps import Quirk
+from transom.lru import Lru
+from transom.upstream.backend import JSON, KEY_HEADERS, Headers, Target, fetch_json
+from transom.upstream.discovery import Found, discover
+from transom.upstream.table import listed_window
+
+TABLE = "LiteLLM's model table"
+LESSON_SECONDS = 3600
+_FOUND_SECONDS = 300
+_NOT_FOUND_SECONDS = 30
+_TIMEOUTS = {"GET": 5, "POST": 300}
+
+
+@dataclass(slots=True)
+class ModelFacts:
+    """Kept for each tenant, since one tenant's key may have other limits than another's."""
+
+    found: Found | None = None
+    found_until: float = 0
+    named: int | None = None
+    """A limit that an overflow error named."""
+    named_until: float = 0
+    scale: float = 1.0
+    quirks: tuple[Quirk, ...] = ()
+    quirks_until: float = 0
+    asking: dict[asyncio.AbstractEventLoop, asyncio.Lock] = field(default_factory=dict)
+
+
+class Models:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._known: Lru[tuple[str, str, str], ModelFacts] = Lru(10_000)
+
+    def facts(self, tenant: str, target: Target) -> ModelFacts:
+        key = tenant, f"{target.route.upstream} {target.server and target.server.base_url}", target.route.model
+        known = self._known.get(key)
+        if known is None:
+            self._known.put(key, known := ModelFacts())
+        if known.quirks and known.quirks_until < self._clock():
+            known.quirks = ()
+        return known
+
+    async def window(self, known: ModelFacts, target: Target, headers: Headers) -> Found | None:
+        """The setting, else the server's word, else LiteLLM's table; but never more than an error has named."""
+        if tokens := target.route.settings.context_window:
+            found: Found | None = Found(tokens, target.route.sources["context_window"])
+        else:
+            if known.found_until < self._clock():
+                # Requests on one event loop share the asking. A lock cannot be shared between loops.
+                async with known.asking.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+                    if known.found_until < self._clock():
+                        await self._ask(known, target, headers)
+                known.asking.clear()
+            found = known.found
+        if known.named and known.named_until > self._clock() and (found is None or known.named < found.tokens):
+            return Found(known.named, "an overflow error")
+        return found
+
+    def learn_limit(self, known: ModelFacts, limit: int) -> None:
+        known.named, known.named_until, known.found_until = limit, self._clock() + LESSON_SECONDS, 0
+
+    def learn_quirks(self, known: ModelFacts, quirks: tuple[Quirk, ...]) -> None:
+        """Only those that do not depend on the request."""
+        general = tuple(quirk for quirk in quirks if quirk in (Quirk.INLINE, Quirk.NO_STREAM_USAGE, Quirk.NO_INCLUDE))
+        known.quirks, known.quirks_until = general, self._clock() + LESSON_SECONDS
+
+    async def _ask(self, known: ModelFacts, target: Target, headers: Headers) -> None:
+        route, server = target.route, target.server
+        own = [header for header in headers if header[0] in (*KEY_HEADERS, "anthropic-version", "user-agent")]
+
+        async def fetch(method: str, url: str, body: bytes | None) -> Any:
+            assert server
+            try:
+                status, value = await fetch_json(
+                    server.call(method, url, [*own, JSON], [body or b""]), _TIMEOUTS[method]
+                )
+                return value if status == 200 else None
+            except (Problem, TimeoutError):
+                return None
+
+        found = await discover(fetch, server.base_url, route.model) if server else None
+        lasts = _NOT_FOUND_SECONDS if found is None else 0 if found.provisional else _FOUND_SECONDS
+        # A server that fails to answer once has not changed its window.
+        if found is None and known.found and known.found.source != TABLE:
+            found = known.found
+        if found is None:
+            name = route.settings.litellm if isinstance(route.settings.litellm, str) else route.model
+            listed = await asyncio.to_thread(listed_window, name)
+            found = Found(listed, TABLE) if listed else None
+        known.found, known.found_until = found, self._clock() + lasts

@@ -1,0 +1,70 @@
+"""Taking the middle out of what is too long."""
+
+import json
+from typing import Any
+
+from msgspec.structs import replace
+
+from transom.history.items import Call, Item, Result
+from transom.history.steps import Cut
+from transom.window.prompts import prompts
+
+# About the length of a marker: a smaller cut would save nothing.
+_WORTH_CUTTING = 100
+
+
+def shorten(text: str, keep: int | None, index: int, reader: str, offset: int = 0) -> str:
+    """`offset` is where the text begins in the message as the model reads it back."""
+    if keep is None or len(text) <= keep + _WORTH_CUTTING:
+        return text
+    front = keep * 3 // 5
+    template = prompts().cut_readable.replace("context_history", reader) if reader else prompts().cut
+    marker = template.format(n_characters=len(text) - keep, id=index, offset=offset + front)
+    return f"{text[:front]}\n{marker}\n{text[len(text) - (keep - front) :]}"
+
+
+def cut_item(item: Item, cut: Cut) -> Item:
+    results, offset = [], 0
+    for position, result in enumerate(item.results):
+        keep = None if position in cut.spared else cut.results
+        results.append(Result(result.call_id, shorten(result.text, keep, cut.index, cut.reader, offset)))
+        offset += len(result.text) + 1 if result.text else 0
+    text = shorten(item.text, cut.text, cut.index, cut.reader, offset)
+    if item.media and not cut.media:
+        marker = prompts().media_cut.format(id=cut.index)
+        if results and not text:
+            results[-1] = Result(results[-1].call_id, f"{results[-1].text}\n{marker}".lstrip())
+        else:
+            text = f"{text}\n{marker}".lstrip()
+    return replace(
+        item,
+        text=text,
+        results=tuple(results),
+        reasoning=item.reasoning if item.signed else shorten(item.reasoning, cut.text, cut.index, ""),
+        calls=tuple(Call(call.id, call.name, _shorten_arguments(call.arguments, cut)) for call in item.calls),
+        media=item.media if cut.media else (),
+    )
+
+
+def _shorten_arguments(arguments: str, cut: Cut) -> str:
+    """The result is always a JSON object."""
+    keep = cut.text
+    if keep is None or len(arguments) <= keep + _WORTH_CUTTING:
+        return arguments
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: walk(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [walk(inner) for inner in value]
+        return shorten(value, keep, cut.index, "") if isinstance(value, str) else value
+
+    try:
+        parsed = json.loads(arguments)
+        if isinstance(parsed, dict):
+            shorter = json.dumps(walk(parsed), ensure_ascii=False).encode(errors="replace").decode()
+            if len(shorter) <= 3 * keep + 4 * _WORTH_CUTTING:
+                return shorter
+    except (ValueError, RecursionError):
+        pass
+    return json.dumps({"cut": shorten(arguments, keep, cut.index, "")}, ensure_ascii=False)

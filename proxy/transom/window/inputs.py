@@ -1,0 +1,113 @@
+"""What the core is told of a request, and of the upstream's answers to it, in no API's terms."""
+
+import re
+from collections.abc import Callable, Sequence
+from enum import StrEnum, auto
+
+from msgspec import Struct
+
+from transom.history.history import History
+from transom.history.items import Call, Item
+from transom.history.steps import Quirk, Usage
+from transom.window.counting import Meter
+from transom.window.settings import Budget
+
+_MIN_MAX_TOKENS = 16
+NO_TEXT = "(no text)"
+"""Replaces the content of an empty reply that is sent back, which some servers refuse."""
+
+
+class Params(Struct, frozen=True):
+    """A request's parameters: all but its history."""
+
+    model: str
+    stream: bool
+    max_tokens: int | None
+    user: str
+    system: str = ""
+    """The system prompt, where the API keeps it outside the history."""
+    tools: str = ""
+    """The client's tools, and its response schema, as JSON."""
+    tool_names: frozenset[str] = frozenset()
+    takes_tools: bool = True
+    steers_tools: bool = False
+    """Its `tool_choice` is none, or names a tool."""
+    structured: bool = False
+    thinking: int = 0
+    """A thinking budget, which max tokens must stay above."""
+    allows_developer: bool = True
+
+    def may_lower_to(self, max_tokens: int) -> bool:
+        return max(self.thinking + 1, _MIN_MAX_TOKENS) <= max_tokens < (self.max_tokens or 0)
+
+
+class Inputs(Struct, frozen=True):
+    """All that is fixed for the length of one request."""
+
+    history: History
+    params: Params
+    budget: Budget
+    meter: Meter
+    model: str
+    """The model's name at its upstream."""
+    context_window: int | None
+    tools_json: Callable[[tuple[str, ...]], bytes]
+    """Writes Transom's tools of these names as this API does."""
+    session: int = 0
+    agent: str = ""
+    seed_scale: float = 1.0
+    known_quirks: tuple[Quirk, ...] = ()
+    window_is_guessed: bool = False
+    """Neither the settings nor the server named the context window."""
+
+
+class Reply(Struct, frozen=True):
+    """One answer of the upstream, without the hidden calls that are not to be run."""
+
+    messages: Sequence[object]
+    """As JSON values, ready to be sent back."""
+    items: tuple[Item, ...]
+    calls: tuple[Call, ...]
+    usage: Usage | None
+    goes_on: bool
+    """All its calls are Transom's, so another round follows."""
+    measured: Usage | None
+    """The usage of the window alone. After a provider's own tool loop, `usage` is the sum of its passes."""
+    dropped: tuple[Call, ...] = ()
+
+    def spells_out_a_call(self, tools: tuple[str, ...]) -> bool:
+        """Under `tool_choice: none`, llama.cpp still shows the tools, and gives a call of one as text."""
+        return any(re.search(rf'["=>]{name}\b|\b{name}[({{]', self.text) for name in tools)
+
+    @property
+    def text(self) -> str:
+        return "".join(item.text for item in self.items).removesuffix(NO_TEXT)
+
+
+class Cause(StrEnum):
+    """Why an upstream refused a request."""
+
+    OVERFLOW = auto()
+    TOOLS = auto()
+    """Tools are refused, or there are too many, or the server cannot parse the model's call."""
+    TOOL_CHOICE = auto()
+    ROLE = auto()
+    """A role is unknown, or a system message is not where it must be."""
+    ROLE_ORDER = auto()
+    REASONING_MISSING = auto()
+    REASONING_INVALID = auto()
+    STREAM_OPTIONS = auto()
+    INCLUDE = auto()
+    """The Responses API's `include: reasoning.encrypted_content` is refused."""
+    OTHER = auto()
+
+
+class Refusal(Struct, frozen=True):
+    cause: Cause
+    limit: int | None = None
+    prompt_tokens: int | None = None
+    """The prompt's size, if the error gives it exactly."""
+    output_counts: bool = False
+    """The error blames prompt and max tokens together, and the prompt alone may fit."""
+    wants_signature: bool = False
+    """The reasoning that is missing is a signature, not a text."""

@@ -1,0 +1,84 @@
+"""What to try next when the upstream refuses a request. No remedy is tried twice, except for rolling over."""
+
+from collections.abc import Callable
+
+from transom.history.steps import Quirk
+from transom.window.inputs import Cause, Refusal
+from transom.window.limits import reply_space
+from transom.window.policy import can_roll_over, in_signed_exchange, rollover_due
+from transom.window.state import Remedy, RolloverCause, WindowState
+
+MAX_REPAIRS = 6
+
+Rule = Callable[[WindowState, Refusal], Remedy | None]
+
+
+def remedy_for(state: WindowState, refusal: Refusal) -> Remedy | None:
+    """None if another try would be no different."""
+    return next(filter(None, (rule(state, refusal) for rule in _RULES.get(refusal.cause, ()))), None)
+
+
+def _quirk(quirk: Quirk, applies: Callable[[WindowState], object]) -> Rule:
+    return lambda state, _: Remedy(quirk) if applies(state) and quirk not in state.quirks else None
+
+
+def _overflow(state: WindowState, refusal: Refusal) -> Remedy | None:
+    if refusal.limit:
+        space = reply_space(refusal.limit, state.used)
+        if state.params.may_lower_to(space) and not state.max_tokens_bound and not rollover_due(state):
+            return Remedy(max_tokens=space)
+    if not can_roll_over(state) or (state.last_reply is None and state.just_opened):
+        return _disengage(state, "a first request is never cut, and this one is too large with Transom's additions")
+    if not refusal.limit or state.just_opened:
+        ceiling = state.sent * 3 // 4
+        if state.fit_of(state.window, state.window_under(ceiling)).limits:
+            return Remedy(ceiling=ceiling, rollover=RolloverCause.OVERFLOW)
+        if state.just_opened:
+            return _disengage(state, "the window has no room for Transom's tools")
+    return None if state.limits is None and state.context_window else Remedy(rollover=RolloverCause.OVERFLOW)
+
+
+def _disengage(state: WindowState, because: str) -> Remedy | None:
+    return Remedy(disengage=because) if state.window.tools else None
+
+
+def _without_tools(state: WindowState, refusal: Refusal) -> Remedy | None:
+    return Remedy(Quirk.NO_TOOLS, disengage=f"the upstream refused {refusal.cause}") if state.tools else None
+
+
+def _without_calls(state: WindowState, _: Refusal) -> Remedy | None:
+    """A server that has taken the tools before has failed on one call of them, not on the tools."""
+    accepted = state.rounds or (state.parent and state.parent.model == state.inputs.model and not state.rewritten)
+    if not (accepted and state.tools) or state.is_last_round or state.params.tool_names:
+        return None
+    return Remedy(forbid_calls=True)
+
+
+def _fill_reasoning(state: WindowState, refusal: Refusal) -> Remedy | None:
+    quirk = Quirk.FILL_SIGNATURE if refusal.wants_signature else Quirk.FILL_REASONING
+    return Remedy(quirk) if (state.tools or state.window.opening) and quirk not in state.quirks else None
+
+
+def _drop_reasoning(state: WindowState, _: Refusal) -> Remedy | None:
+    if not (state.tools or state.window.opening or state.window.cuts or state.parent is None):
+        return None
+    if not state.just_opened and (in_signed_exchange(state) or any(hidden.signed for hidden in state.turn.rounds)):
+        return Remedy(rollover=RolloverCause.REASONING)
+    return (
+        Remedy(drop_reasoning=True) if state.window.reasoning_from < len(state.history) and state.last_reply else None
+    )
+
+
+_inline = _quirk(Quirk.INLINE, lambda state: state.developer and state.tools)
+
+_RULES: dict[Cause, tuple[Rule, ...]] = {
+    Cause.OVERFLOW: (_overflow,),
+    Cause.TOOLS: (_without_calls, _without_tools),
+    Cause.TOOL_CHOICE: (_quirk(Quirk.NO_TOOL_CHOICE, lambda state: state.is_last_round), _without_tools),
+    Cause.ROLE: (_inline, _without_tools),
+    Cause.ROLE_ORDER: (_inline, _without_tools),
+    Cause.REASONING_MISSING: (_fill_reasoning, _without_tools),
+    Cause.REASONING_INVALID: (_drop_reasoning, _without_tools),
+    Cause.STREAM_OPTIONS: (_quirk(Quirk.NO_STREAM_USAGE, lambda state: state.params.stream),),
+    Cause.INCLUDE: (_quirk(Quirk.NO_INCLUDE, lambda state: state.tools),),
+}

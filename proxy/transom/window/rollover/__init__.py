@@ -1,0 +1,1 @@
+"""Pure: what the next window holds."""

@@ -1,0 +1,226 @@
+"""Transom's tools. Every result is bounded, so that reading something back never fills the window."""
+
+import json
+import re
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import pairwise
+from typing import Any, assert_never
+
+from msgspec import Struct
+
+from transom.history.history import History
+from transom.history.items import Call
+from transom.history.steps import Handoff, Note, Turn, Window
+from transom.search.index import Hit
+from transom.window.counting import Meter
+from transom.window.prompts import escape, prompts
+
+MAX_NOTES = 100
+_NOTE_NAME = re.compile(r'[^<>"\x00-\x1f]{1,80}')
+_MIN_RESULT = 60
+_PREFIX = "transom_"
+
+Search = Callable[[str], list[Hit]]
+
+
+class BadArguments(Exception):
+    """Its message tells the model what to fix."""
+
+
+class Tool(StrEnum):
+    """Each has a table of this name in `data/prompts.toml`."""
+
+    REMAINING = "get_context_remaining"
+    NEW_WINDOW = "new_context_window"
+    NOTES = "context_notes"
+    HISTORY = "context_history"
+
+    @staticmethod
+    def named(name: str) -> "Tool":
+        return Tool(name.rpartition(_PREFIX)[2])
+
+    def name_in(self, names: tuple[str, ...]) -> str:
+        """Its name among a window's tools, or an empty string if the window does not have it."""
+        return next((name for name in names if name.endswith(self)), "")
+
+
+_MEMORY_TOOLS = (Tool.NOTES, Tool.HISTORY)
+
+
+class ToolResults(Struct, frozen=True):
+    texts: tuple[str | None, ...]
+    """One for each call of the reply; None where the call is the client's."""
+    notes: tuple[Note, ...] = ()
+    handoff: Handoff | None = None
+    rollover_asked: bool = False
+
+
+def tool_names(history_notes: bool, taken: Set[str]) -> tuple[str, ...]:
+    """A name that one of the client's tools has taken gets a prefix."""
+    names = []
+    for name in (tool.value for tool in Tool if history_notes or tool not in _MEMORY_TOOLS):
+        while name in taken:
+            name = _PREFIX + name
+        names.append(name)
+    return tuple(names)
+
+
+def remaining_text(remaining: int | None) -> str:
+    return prompts().results.remaining.format(n_remaining="unknown" if remaining is None else remaining)
+
+
+@dataclass(slots=True)
+class Toolbox:
+    """Answers the hidden calls of one round, and collects what they change."""
+
+    history: History
+    meter: Meter
+    window: Window
+    tools: tuple[str, ...]
+    search: Search
+    remaining: int | None
+    allowance: int
+    """Unscaled tokens for all the results together."""
+    rollover_refusal: str | None
+    notes: tuple[Note, ...] = ()
+    handoff: Handoff | None = None
+    rollover_asked: bool = False
+
+    def answer(self, calls: tuple[Call, ...]) -> ToolResults:
+        tools = [Tool.named(call.name) if call.name in self.tools else None for call in calls]
+        left, reads = self.allowance, sum(tool in _MEMORY_TOOLS for tool in tools)
+        texts: list[str | None] = []
+        for call, tool in zip(calls, tools, strict=True):
+            try:
+                text = self._run(tool, call.arguments, left // max(1, reads)) if tool else None
+            except BadArguments as error:
+                text = f"Error: {error}"
+            if tool in _MEMORY_TOOLS:
+                left, reads = left - self.meter.count(text or ""), reads - 1
+            texts.append(text)
+        return ToolResults(tuple(texts), self.notes, self.handoff, self.rollover_asked)
+
+    def _run(self, tool: Tool, arguments: str, most: int) -> str:
+        match tool:
+            case Tool.REMAINING:
+                return remaining_text(self.remaining)
+            case Tool.NEW_WINDOW:
+                return self._roll(arguments)
+            case Tool.NOTES:
+                return self._notes(arguments, most)
+            case Tool.HISTORY:
+                return self._history(arguments, most)
+            case _:
+                assert_never(tool)
+
+    def _roll(self, arguments: str) -> str:
+        handoff = _parse(arguments).get("handoff") or ""
+        if self.rollover_asked:
+            return prompts().results.rolled_already
+        if self.rollover_refusal:
+            return self.rollover_refusal
+        text = handoff.strip() if isinstance(handoff, str) else json.dumps(handoff, ensure_ascii=False)
+        self.handoff = Handoff(text, self.window.number) if text else None
+        self.rollover_asked = True
+        return prompts().results.rolled
+
+    def _notes(self, arguments: str, most: int) -> str:
+        given, notes = _parse(arguments), self.window.notes
+        action, name = _string(given, "action").strip().lower(), _string(given, "name").strip()
+        if action == "read":
+            if most < _MIN_RESULT:
+                return prompts().results.no_room
+            listing = "\n".join(f"{name} ({len(text)} characters)" for name, text in notes.items())
+            if name and name not in notes:
+                return self.meter.front(f"There is no note of that name. Notes:\n{listing or 'none'}", most)
+            return self.meter.abridged(notes[name] if name else listing or "There are no notes.", most)
+        if action not in ("write", "append"):
+            raise BadArguments('action must be "write", "append" or "read".')
+        if not _NOTE_NAME.fullmatch(name):
+            raise BadArguments('give the note a name of up to 80 characters, on one line, without <, > or ".')
+        if given.get("text") is None:
+            raise BadArguments("text is missing. Writing an empty text deletes the note.")
+        if name not in notes and len(notes) >= MAX_NOTES:
+            raise BadArguments(f"there are {MAX_NOTES} notes already. Delete one by writing an empty text to it.")
+        note = Note(name, _string(given, "text"), action == "append")
+        after = self.window.after(Turn(0, notes=(note,)))
+        if self.meter.count(after.notes.get(name, "")) > self.allowance:
+            raise BadArguments(f"a note holds up to {self.allowance} tokens. Shorten it, or split it across names.")
+        self.window = after
+        self.notes += (note,)
+        return f"Saved {name}." if name in after.notes else f"Deleted {name}."
+
+    def _history(self, arguments: str, most: int) -> str:
+        given = _parse(arguments)
+        query, index = _string(given, "query").strip(), _integer(given, "id")
+        if most < _MIN_RESULT:
+            return prompts().results.no_room
+        # Some models fill in every argument, also those that they have no use for.
+        if index is not None and not query:
+            return self._read(index, _integer(given, "offset") or 0, most)
+        return self._find(query, most) if query else self._windows(most)
+
+    def _read(self, index: int, offset: int, most: int) -> str:
+        if not 0 <= index < len(self.history):
+            raise BadArguments(f"id must be from 0 to {len(self.history) - 1}.")
+        item = self.history[index]
+        text = item.transcript()
+        if not 0 <= offset <= len(text):
+            raise BadArguments(f"offset must be from 0 to {len(text)}.")
+        page = self.meter.front(text[offset : offset + most * 8], most - 40) or text[offset : offset + 1]
+        stop = offset + len(page)
+        heading = f"#{index} {item.role.name.lower()}, characters {offset} to {stop} of {len(text)}"
+        more = f"; for more, use offset={stop}" if stop < len(text) else ""
+        return f"{heading}{more}{'; it also has an image or file' if item.media else ''}:\n{page}"
+
+    def _find(self, query: str, most: int) -> str:
+        hits = self.search(query)[: max(1, most // _MIN_RESULT)]
+        if not hits:
+            return "Nothing matches. Try other or fewer words."
+        lines = []
+        for hit in hits:
+            passage, share = hit.passage, most // len(hits) - 14
+            if excess := len(passage) - len(self.meter.front(passage, share)):
+                # The match is in the middle.
+                passage = passage[excess // 2 : len(passage) - excess + excess // 2]
+            lines.append(f"#{hit.id} {self.history[hit.id].role.name.lower()}, offset {hit.offset}: {escape(passage)}")
+        return "\n".join(lines)
+
+    def _windows(self, most: int) -> str:
+        starts = [*self.window.earlier_starts, self.window.start, len(self.history)][-(most // 20 + 1) :]
+        first = self.window.number - len(starts) + 2
+        lines = [
+            f"Window {first + n}: "
+            + (f"messages #{start} to #{stop - 1}" if start < stop else "no messages of its own")
+            for n, (start, stop) in enumerate(pairwise(starts))
+        ]
+        return "\n".join(lines) + " (current)"
+
+
+def _parse(arguments: str) -> dict[str, Any]:
+    try:
+        # The round trip through UTF-8 replaces halves of surrogate pairs, which nothing can store.
+        given = json.loads(json.dumps(json.loads(arguments or "{}"), ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError):
+        given = arguments
+    if given is not None and not isinstance(given, dict):
+        raise BadArguments("the arguments must be one valid JSON object.")
+    return given or {}
+
+
+def _string(given: dict[str, Any], name: str) -> str:
+    value = given.get(name)
+    if value is not None and not isinstance(value, str):
+        raise BadArguments(f"{name} must be a string.")
+    return value or ""
+
+
+def _integer(given: dict[str, Any], name: str) -> int | None:
+    value = given.get(name)
+    if value is None or value == "":
+        return None
+    if not (match := re.fullmatch(r"#?(-?\d{1,12})(?:\.0)?", str(value).strip())):
+        raise BadArguments(f"{name} must be a whole number.")
+    return int(match[1])

@@ -1,0 +1,169 @@
+"""What the model is to see, as edits that `wire/` applies to the client's own JSON."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from transom.history.history import History
+from transom.history.items import Call
+from transom.history.steps import Cut, Quirk, Round, Turn, Window
+
+
+class Keep(Struct, frozen=True):
+    start: int
+    stop: int
+
+
+class Edit(Struct, frozen=True):
+    """One of the client's messages, changed."""
+
+    index: int
+    cut: Cut | None = None
+    unsigned: bool = False
+    suffix: str = ""
+    marker: int | None = None
+
+
+class Say(Struct, frozen=True):
+    text: str
+    developer: bool = False
+    media: tuple[int, ...] = ()
+    marker: int | None = None
+    """A message that is left out, whose cache marker moves here."""
+
+
+class Replay(Struct, frozen=True):
+    """What the upstream said in a round."""
+
+    messages: tuple[bytes, ...]
+    unsigned: bool = False
+    marker: int | None = None
+
+
+class Answer(Struct, frozen=True):
+    """The results of a round's calls, in call order. Where one is None, it is among `theirs`."""
+
+    calls: tuple[Call, ...]
+    results: tuple[str | None, ...]
+    theirs: tuple[Edit, ...] = ()
+    suffix: str = ""
+    marker: int | None = None
+
+
+Part = Keep | Edit | Say | Replay | Answer
+
+
+class View(Struct, frozen=True):
+    parts: list[Part]
+    """All that follows the system prompt and the preamble."""
+    preamble: str = ""
+    developer: bool = False
+    tools: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    """Set where the client's must be replaced."""
+    forbid_calls: bool = False
+    handoff: bool = False
+    """The answer is for Transom, and must be plain text."""
+    quirks: tuple[Quirk, ...] = ()
+
+
+class Layout:
+    """Lays a window out on a history, up to message `stop`."""
+
+    def __init__(self, history: History, window: Window, stop: int, developer: bool) -> None:
+        self.parts: list[Part] = []
+        self._history = history
+        self._window = window
+        self._developer = developer
+        self._cuts = {cut.index: cut for cut in window.cuts}
+        self._next = window.start or history.head
+        if window.opening:
+            self.parts += (Keep(index, index + 1) for index in history.pinned_before(window.start))
+            marker = self._marker(history.head, window.start)
+            self.parts.append(Say(window.opening.text, media=window.opening.media, marker=marker))
+        for turn in window.turns:
+            if self._next <= turn.at <= stop:
+                self._copy(turn.at)
+                self._add_turn(turn, stop)
+        self._copy(stop)
+
+    def add_fragments(self, fragments: tuple[str, ...]) -> None:
+        for text in fragments:
+            if self._developer:
+                self.parts.append(Say(text, developer=True))
+            else:
+                self.append(text)
+
+    def mark_end(self) -> None:
+        """Gives the last part a cache marker of the newest messages, if those are left out."""
+        if isinstance(last := self.parts[-1], Edit | Say | Answer) and last.marker is None:
+            self.parts[-1] = replace(last, marker=self._marker(self._next, len(self._history)))
+
+    def append(self, text: str) -> None:
+        """Puts text at the end of the newest user message or tool result."""
+        text = f"\n\n{text}"
+        match self.parts.pop() if self.parts else None:
+            case Keep(start, stop):
+                if start < stop - 1:
+                    self.parts.append(Keep(start, stop - 1))
+                self.parts.append(Edit(stop - 1, suffix=text))
+            case Edit() | Answer() as last:
+                self.parts.append(replace(last, suffix=last.suffix + text))
+            case Say() as last:
+                self.parts.append(replace(last, text=last.text + text))
+            case last:
+                self.parts += [last, Say(text.lstrip())] if last else [Say(text.lstrip())]
+
+    def _add_turn(self, turn: Turn, stop: int) -> None:
+        history = self._history
+        self.add_fragments(turn.fragments)
+        for hidden in turn.rounds:
+            self.parts += (
+                Replay(hidden.messages, self._unsigned(turn.at, hidden.signed)),
+                Answer(hidden.calls, hidden.results),
+            )
+            self.add_fragments(hidden.fragments)
+        echo = history.echo_from(turn.at, turn.span)
+        if not (turn.reply and turn.at < echo.stop <= stop):
+            return
+        if history.digest_of(echo) == turn.echo:
+            self._restore(turn.reply, echo, stop, self._unsigned(turn.at, turn.reply.signed))
+        else:
+            # The client has edited a joined reply, whose reasoning belongs to rounds that it never had.
+            self.parts += (Edit(index, self._cuts.get(index), unsigned=True) for index in echo)
+            self._next = echo.stop
+
+    def _restore(self, reply: Round, echo: range, stop: int, unsigned: bool) -> None:
+        history = self._history
+        self.parts.append(Replay(reply.messages, unsigned, self._marker(echo.start, echo.stop)))
+        self._next = echo.stop
+        if any(result is not None for result in reply.results):
+            while self._next < stop and history[self._next].results:
+                self._next += 1
+            theirs = tuple(Edit(index, self._cuts.get(index)) for index in range(echo.stop, self._next))
+            self.parts.append(Answer(reply.calls, reply.results, theirs))
+
+    def _copy(self, stop: int) -> None:
+        start, signed = self._next, self._history.outline.signed
+        changed = {index for index in self._cuts if start <= index < stop}
+        if signed[start : (unsigned_stop := min(stop, self._window.signed_from))].strip(b"\0"):
+            changed.update(index for index in range(start, unsigned_stop) if signed[index])
+        changed.update(filter(self._history.is_reply, range(start, min(stop, self._window.reasoning_from))))
+        for index in sorted(changed):
+            if start < index:
+                self.parts.append(Keep(start, index))
+            self.parts.append(
+                Edit(
+                    index, self._cuts.get(index), self._history.is_reply(index) and self._unsigned(index, signed[index])
+                )
+            )
+            start = index + 1
+        if start < stop:
+            self.parts.append(Keep(start, stop))
+        self._next = max(self._next, stop)
+
+    def _unsigned(self, index: int, signed: int) -> bool:
+        return index < self._window.reasoning_from or bool(signed and index < self._window.signed_from)
+
+    def _marker(self, start: int, stop: int) -> int | None:
+        index = self._history.outline.marked.rfind(1, start, stop)
+        return index if index >= 0 else None
