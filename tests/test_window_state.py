@@ -1,0 +1,162 @@
+"""The window state and the policy on their own: this arrives, expect that."""
+
+import ast
+import json
+from pathlib import Path
+
+import pytest
+
+import transom.window
+from tests.harness import words
+from transom.engine.transom import meter_for
+from transom.history.items import Call, Item, Role
+from transom.history.proofs import Match, Proof, Sender, trace
+from transom.history.steps import Quirk, Usage
+from transom.window import policy
+from transom.window.inputs import Cause, Inputs, Refusal, Reply
+from transom.window.repairs import remedy_for
+from transom.window.rollover.handoff import handoff_view
+from transom.window.rollover.next_window import next_window
+from transom.window.settings import Budget
+from transom.window.state import Event, Remedy, RolloverCause, Send, WindowState
+from transom.window.tools import Tool
+from transom.wire.apis import CHAT
+from transom.wire.reader import Reader
+
+METER = meter_for(None)
+
+
+class Script:
+    """A conversation in a window whose limit is 9,000 and whose cap is 9,500."""
+
+    def __init__(self, tools=(), **settings):
+        self.budget = Budget(output_reserve=0, **settings)
+        self.fields = {"model": "m", "tools": [{"type": "function", "function": {"name": name}} for name in tools]}
+        self.messages, self.match, self.window = [], None, None
+
+    def arrives(self, size=5):
+        self.messages.append({"role": "user", "content": words(size, len(self.messages))})
+        request = Reader(0).read(CHAT, json.dumps({**self.fields, "messages": self.messages}).encode())
+        inputs = Inputs(request.history, request.params, self.budget, METER, "m", 10_000, lambda names: b"tools")
+        self.state = WindowState(inputs, self.match, self.window)
+        return self.state
+
+    def answered(self, size=5):
+        state, at = self.state, len(self.messages)
+        item = Item(Role.ASSISTANT, words(size, at))
+        state.count_reply(reply(state, item), None)
+        self.messages.append({"role": "assistant", "content": item.text})
+        lineage, _ = trace(Sender(1, 0, 0), state.history, [item], state.parent and state.parent.lineage)
+        step, self.window = state.step(at, "c", lineage, None)
+        self.match = Match(step, Proof.HISTORY, range(at, at + 1), True, True)
+
+    def reaches(self, used):
+        """The state of a request that begins with about so many tokens used."""
+        self.answered(used - self.arrives().used - 13)
+        return self.arrives()
+
+
+def reply(state, item):
+    usage = Usage(state.base + state.size, 0, METER.item(item))
+    return Reply([{}], (item,), item.calls, usage, bool(item.calls), usage)
+
+
+def call(state, name, /, **arguments):
+    made = reply(state, Item(Role.ASSISTANT, calls=(Call("1", name, json.dumps(arguments)),)))
+    spoken = state.count_reply(made, None)
+    state.add_round(made, spoken, results := policy.answer_calls(state, made, lambda query: []))
+    return results.texts[0]
+
+
+def test_nothing_is_due_in_an_empty_window():
+    assert policy.next_action(Script().arrives()) == Send()
+
+
+def test_the_reminder_is_due_until_it_is_added_and_then_never_again_in_that_window():
+    script = Script()
+    state = script.reaches(8000)
+    due = policy.next_action(state)
+    assert due.reminder.startswith("<context_reminder>") and str(state.remaining) in due.reminder
+    assert policy.next_action(state) == due
+    state.add_fragments(due)
+    assert (policy.next_action(state), state.events) == (Send(), (Event.REMINDER,))
+    script.answered()
+    assert policy.next_action(script.arrives()) == Send()
+
+
+def test_the_fallback_is_due_past_the_limit_and_a_rollover_past_the_cap():
+    assert policy.next_action(Script().reaches(9200)).fallback
+    assert policy.next_action(Script().reaches(9600)) == policy.RollOver(RolloverCause.LIMIT, ask_for_handoff=True)
+
+
+def test_a_rollover_frees_the_room_and_is_not_due_again():
+    state = Script().reaches(9600)
+    state.roll_over(next_window(state, RolloverCause.LIMIT, "Half done."))
+    assert (state.window.number, state.rollovers, policy.next_action(state)) == (2, (RolloverCause.LIMIT,), Send())
+    assert "Half done." in state.window.opening.text
+    assert state.remaining >= state.limits.room // 2
+
+
+def test_a_model_that_gives_its_handoff_is_not_asked_for_one():
+    state = Script().reaches(3000)
+    call(state, "new_context_window", handoff="Half done.")
+    assert policy.next_action(state) == policy.RollOver(RolloverCause.ASKED, ask_for_handoff=False)
+
+
+def test_a_tool_is_known_by_its_name_whatever_the_client_has_taken():
+    state = Script(tools=["get_context_remaining", "transom_get_context_remaining"]).arrives()
+    name = Tool.REMAINING.name_in(state.tools)
+    assert name == "transom_transom_get_context_remaining"
+    assert "tokens left" in call(state, name)
+    assert Tool.HISTORY.name_in(Script(history_notes=False).arrives().tools) == ""
+
+
+@pytest.mark.parametrize("cause", [Cause.ROLE, Cause.ROLE_ORDER])
+def test_remedies_come_mildest_first_and_then_run_out(cause):
+    state, tried = Script(carrier="developer").arrives(), []
+    while remedy := remedy_for(state, Refusal(cause)):
+        state.apply(remedy)
+        tried.append(remedy.quirk)
+    assert (tried, state.tools, state.developer) == ([Quirk.INLINE, Quirk.NO_TOOLS], (), False)
+
+
+def test_an_overflow_lowers_the_window_to_the_limit_that_it_names():
+    state, refusal = Script().reaches(6000), Refusal(Cause.OVERFLOW, limit=5000)
+    state.overflowed(refusal)
+    assert (state.context_window, remedy_for(state, refusal)) == (5000, Remedy(rollover=RolloverCause.OVERFLOW))
+
+
+@pytest.mark.parametrize("used", [1000, 8000, 9200, 9600])
+def test_asking_changes_nothing(used):
+    state = Script().reaches(used)
+    call(state, "context_notes", action="write", name="plan", text="Use red.")
+    note = reply(
+        state, Item(Role.ASSISTANT, calls=(Call("1", "context_notes", '{"action":"write","name":"a","text":"b"}'),))
+    )
+    before = repr(vars(state))
+    policy.next_action(state, rollout_left=5)
+    policy.next_view(state)
+    policy.spoilt_by_tools(state, note)
+    policy.answer_calls(state, note, lambda query: [])
+    handoff_view(state)
+    next_window(state, RolloverCause.LIMIT, "Half done.")
+    for cause in Cause:
+        remedy_for(state, Refusal(cause))
+    assert repr(vars(state)) == before
+
+
+def assignments_to_state(source):
+    return [
+        ast.unparse(node)
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Store)
+        and ast.unparse(node.value).endswith("state")
+    ]
+
+
+def test_no_other_module_assigns_to_the_state():
+    assert assignments_to_state("state.a, b = 1, 2\nself._state.c += 1") == ["self._state.c", "state.a"]
+    files = list(Path(transom.window.__file__).parents[1].rglob("*.py"))
+    assert len(files) > 50
+    assert [found for file in files for found in assignments_to_state(file.read_text("utf-8"))] == []
