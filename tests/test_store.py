@@ -15,7 +15,8 @@ from tests.harness.moves import proceed, use
 from tests.plain import asking, call, eventually
 from tests.stores import FORMATS, RECORDED_CONFIG, ask, opened, restore
 from transom.errors import SetupError
-from transom.history.steps import Gauge, Lineage, Note, Reading, Step, Turn, Usage, Window
+from transom.history.lineage import Lineage
+from transom.history.steps import Gauge, Note, Reading, Step, Turn, Usage, Window
 from transom.store import database
 from transom.store.store import Store
 from transom.store.tables import Entry, Link

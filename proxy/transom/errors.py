@@ -15,6 +15,13 @@ class Problem(Exception):
         self.param = param
 
 
+class EmptyAnswer(Problem):
+    """A 200 with no reply in it, which is how some servers refuse a request that is too large."""
+
+    def __init__(self) -> None:
+        super().__init__(502, "bad_upstream_response", "The upstream's answer is empty.")
+
+
 class HostError(Problem):
     """Carries an exception of the host's own app or HTTP client through the engine. The door raises its cause again."""
 

@@ -94,6 +94,8 @@ class Server(Table):
     """With `[keys]`, the only other `/v1` routes that are passed through."""
     single_tenant: bool = False
     """Without `[keys]`, treat all clients as one tenant. For tokens that rotate."""
+    session_headers: list[Annotated[str, Lower]] = []
+    """Headers that name a client's conversation, besides those of the known clients."""
     hold_seconds: Seconds = 15
     """How long a stream's 200 is held back for output, and then the gap between heartbeats."""
     client_timeout: Seconds = 120

@@ -25,6 +25,8 @@ class Caller:
     """Its model was checked against a list, so the upstream must not find a second `model` in the body."""
     may_reach_stored: bool = True
     """It may use the conversations that the provider stores under the upstream's key."""
+    key_may_rotate: bool = False
+    """Its tenant is the digest of a key that Transom does not know, and the next request may have another."""
     began: float = field(default_factory=time.perf_counter)
 
 

@@ -1,6 +1,5 @@
 """One managed request: recognise it, call the upstream until there is a reply for the client, and record a step."""
 
-import secrets
 import time
 from functools import partial
 
@@ -14,8 +13,7 @@ from transom.engine.handoffs import handoff_key
 from transom.engine.recognise import recognise
 from transom.engine.report import Report
 from transom.engine.services import Services
-from transom.history.canonical import digest
-from transom.history.proofs import Proof, Sender, trace
+from transom.history.proofs import Proof
 from transom.store.tables import Entry
 from transom.upstream.backend import JSON, Headers, Target
 from transom.upstream.models import TABLE
@@ -47,17 +45,13 @@ class Exchange:
         """`continues` is the step that a `previous_response_id` names."""
         services, request, caller, route = self._services, self._request, self._caller, self._target.route
         history, params = request.history, request.params
-        session, system = digest(caller.session) if caller.session else 0, params.system.strip()
-        self._sender = Sender(
-            digest(caller.tenant, params.user), session, digest(system, history.head_digest), continues
-        )
         self._known = known = services.models.facts(caller.tenant, self._target)
         self._found = found = await services.models.window(known, self._target, caller.headers)
-        match, window, self._twin = await recognise(services.store, self._sender, history)
-        self._conversation = match.step.conversation if match else secrets.token_hex(8)
+        self._recognised = recognised = await recognise(services.store, request, caller, continues)
+        match, window, self._conversation = recognised.match, recognised.window, recognised.conversation
         inputs = Inputs(
             history, params, route.settings, meter, route.model, found.tokens if found else None,
-            partial(own_tools, request.api), session, caller.agent, known.scale, known.quirks,
+            partial(own_tools, request.api), recognised.sender.session, caller.agent, known.scale, known.quirks,
             window_is_guessed=found is None or found.source == TABLE,
         )  # fmt: skip
         counted = match.echo.stop if match and match.exact else min(window.start, len(history)) if window else 0
@@ -145,7 +139,9 @@ class Exchange:
         state = self._state
         spoken = state.count_reply(reply, policy.truncated_at(state, reply))
         if state.rounds or any(call.name in state.tools for call in reply.calls):
-            search = partial(self._services.indexes.search, self._sender.tenant, state.history, state.window.start)
+            search = partial(
+                self._services.indexes.search, self._recognised.sender.tenant, state.history, state.window.start
+            )
             searches = any(call.name == Tool.HISTORY.name_in(state.tools) for call in reply.calls)
             results = await maybe_in_thread(searches, partial(policy.answer_calls, state, reply, search))
             state.add_round(reply, spoken, results)
@@ -159,9 +155,7 @@ class Exchange:
             self._known.found_until = 0
         self._delivered, reading = True, self.report(200).reading()
         for echo in joiner.echoes():
-            lineage, keys = trace(
-                self._sender, state.history, echo, state.parent.lineage if state.parent else self._twin
-            )
+            lineage, keys = self._recognised.trace(state.history, echo)
             step, window = state.step(services.store.new_id(), self._conversation, lineage, reading)
             link = None
             if isinstance(joiner, ResponsesJoiner) and joiner.id and request.value("store", bool) is not False:

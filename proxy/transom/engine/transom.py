@@ -105,6 +105,8 @@ class Transom:
     ) -> Report:
         """Answers the request, with its errors in the API's shape. Only the host's own exceptions are raised."""
         api, exchange, error = request.api, None, ""
+        own = (value for name, value in caller.headers if name in self.config.server.session_headers)
+        caller.session, caller.key_may_rotate = next(own, caller.session), not self.config.keys
         try:
             managed = target.route.settings.enabled and not caller.off and not api.is_self_managed(request)
             request, step = await self._with_chain(request, caller)

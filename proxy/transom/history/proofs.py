@@ -9,7 +9,8 @@ from typing import NamedTuple
 from transom.history.canonical import digest, extend, measure
 from transom.history.history import History
 from transom.history.items import Item, Role
-from transom.history.steps import Lineage, Step
+from transom.history.lineage import Lineage
+from transom.history.steps import Step
 
 MAX_REPLIES_SEARCHED = 256
 _UNGUESSABLE_ID = re.compile("[A-Za-z0-9]{16}")

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from transom.history.items import Call
+from transom.history.lineage import Lineage
 
 MIN_SCALE, MAX_SCALE = 0.7, 4.0
 MAX_OVERHEAD = 250
@@ -204,27 +205,6 @@ class Usage(Struct, frozen=True, array_like=True, gc=False):
             self.completion + other.completion,
             self.reasoning + other.reasoning,
         )
-
-
-class Lineage(Struct, frozen=True, array_like=True, gc=False):
-    """What a later request must show in order to continue a step."""
-
-    at: int
-    span: int
-    echo: int
-    history: int
-    """The digest of the history with the reply."""
-    system: int
-    head: int
-    """The digest of the leading system messages alone."""
-    session: int
-    first: int
-    """The digest of the first message after the system prompt."""
-    recent: tuple[int, ...]
-    """Short digests of the assistant messages before the reply, newest first."""
-    depth: int
-    delivered: int
-    """The characters of all the replies on this line."""
 
 
 class Reading(Struct, frozen=True, array_like=True, gc=False):

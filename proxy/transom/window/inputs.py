@@ -74,6 +74,8 @@ class Reply(Struct, frozen=True):
     measured: Usage | None
     """The usage of the window alone. After a provider's own tool loop, `usage` is the sum of its passes."""
     dropped: tuple[Call, ...] = ()
+    overflowed: bool = False
+    """Its finish reason says that the context window was exceeded."""
 
     def spells_out_a_call(self, tools: tuple[str, ...]) -> bool:
         """Under `tool_choice: none`, llama.cpp still shows the tools, and gives a call of one as text."""

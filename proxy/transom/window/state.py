@@ -16,8 +16,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from transom.history.items import Role
+from transom.history.lineage import Lineage
 from transom.history.proofs import Match
-from transom.history.steps import MAX_SCALE, Gauge, Lineage, Quirk, Reading, Round, Step, Turn, Usage, Window
+from transom.history.steps import MAX_SCALE, Gauge, Quirk, Reading, Round, Step, Turn, Usage, Window
 from transom.window import fragments
 from transom.window.counting import Meter
 from transom.window.cutter import Cutter

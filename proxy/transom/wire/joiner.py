@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from transom.errors import Problem
+from transom.errors import EmptyAnswer, Problem
 from transom.history.items import Call, Item, open_calls
 from transom.history.steps import Usage
 from transom.window.inputs import NO_TEXT, Reply
 from transom.wire.codec import Events, Json, data_of, decode, encode, parse_object
 from transom.wire.request import Request
+
+_OVERFLOW_FINISHES = ("model_context_window_exceeded", "context_length_exceeded", "model_length")
 
 
 class Joiner(ABC):
@@ -55,9 +57,11 @@ class Joiner(ABC):
 
     def take(self, body: bytes) -> None:
         self.streaming, self.body = False, body
-        answer = _object(body)
+        answer = _object(body) if body.strip() else {}
         if answer.get("error"):
             self.error = body
+        elif not answer or answer.get("choices", True) in (None, []):
+            raise EmptyAnswer
         else:
             self._whole(answer)
         self.done = self.complete = True
@@ -143,11 +147,11 @@ class Joiner(ABC):
         self._dropped = tuple(calls[position] for position in hidden)
         return hidden
 
-    def _reply(self, messages: list[Json], usage: Usage | None) -> Reply:
+    def _reply(self, messages: list[Json], usage: Usage | None, finish: object) -> Reply:
         items = tuple(map(self._item, messages))
         calls = open_calls(items)
         goes_on = bool(calls) and all(call.name in self.hidden for call in calls)
-        return Reply(messages, items, calls, usage, goes_on, usage, self._dropped)
+        return Reply(messages, items, calls, usage, goes_on, usage, self._dropped, finish in _OVERFLOW_FINISHES)
 
     def _item(self, message: Json) -> Item:
         try:

@@ -185,11 +185,14 @@ class ChatJoiner(Joiner):
         self.shown = [self._join(message, theirs, ends), *messages[1:]] if self.altered else messages
         self._earlier.append(message)
         self.spoken |= not self.streaming and bool(self.shown[0].get("content"))
+        finish = next(filter(None, (end.get("finish_reason") for end in ends)), None)
         if not self.altered:
-            return self._reply([_sent_back(message, entries)], _usage(self._usage))
-        unrun = self._unrun(calls, any(end.get("finish_reason") == "length" for end in ends), last)
+            return self._reply([_sent_back(message, entries)], _usage(self._usage), finish)
+        unrun = self._unrun(calls, finish == "length", last)
         run = [n for n in range(len(calls)) if n not in unrun]
-        reply = self._reply([_sent_back(message, [self._replayable(entries[n], n) for n in run])], _usage(self._usage))
+        reply = self._reply(
+            [_sent_back(message, [self._replayable(entries[n], n) for n in run])], _usage(self._usage), finish
+        )
         as_made = (replace(call, arguments=calls[n].arguments) for call, n in zip(reply.calls, run, strict=False))
         return replace(reply, calls=tuple(as_made))
 

@@ -111,7 +111,9 @@ class MessagesJoiner(Joiner):
         sent_back = [block for block in blocks if block.get("type") != "text" or as_text(block.get("text")).strip()]
         if all(block.get("type") in THINKING for block in sent_back):
             sent_back.append({"type": "text", "text": NO_TEXT})
-        reply = self._reply([{"role": "assistant", "content": sent_back}], _usage(self._usage))
+        reply = self._reply(
+            [{"role": "assistant", "content": sent_back}], _usage(self._usage), ending.get("stop_reason")
+        )
         passes = [one for one in objects(self._usage.get("iterations")) if one.get("type") == "message"]
         if passes or any(as_text(block.get("type")).endswith("_tool_use") for block in blocks):
             reply = replace(reply, measured=_usage(passes[-1]) if passes else None)

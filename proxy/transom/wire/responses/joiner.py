@@ -131,7 +131,8 @@ class ResponsesJoiner(Joiner):
         # Reasoning may come back only with the item that followed it, and other asides come back from the client.
         while sent_back and self._item(sent_back[-1]).role == Role.ASIDE:
             sent_back.pop()
-        reply = self._reply(sent_back, _usage(as_object(response.get("usage"))))
+        finish = as_object(response.get("incomplete_details")).get("reason")
+        reply = self._reply(sent_back, _usage(as_object(response.get("usage"))), finish)
         hosted = (item for item in items if kind_of(item).endswith("_call") and not item.get("call_id"))
         if any(hosted) or any(item.results for item in reply.items):
             reply = replace(reply, measured=None)
