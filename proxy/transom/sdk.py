@@ -4,13 +4,15 @@ import asyncio
 import sys
 import time
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, TypeVar, cast
+
+from starlette.types import Message, Send
 
 from transom.asgi.piped import Piped
 from transom.engine.caller import make_caller
@@ -77,29 +79,32 @@ def _wrapper_class(base: Any) -> Any:
 
 
 class _Call:
-    """One request of the SDK. It is the engine's upstream, and the body of the response that the SDK gets."""
+    """One request of the SDK. It is the engine's upstream, and the body of the response that the SDK gets.
+
+    An SDK may iterate over that body again, to drain it, and must then get only the rest.
+    """
 
     def __init__(self, httpx: Any, http: Any, transom: Transom, request: Any, options: dict[str, Any]) -> None:
         self._httpx, self._http, self._transom, self._request, self._options = httpx, http, transom, request, options
         self._began = time.perf_counter()
 
     async def send(self, method: str, path: str, headers: Headers, body: Body) -> "_Answer":
-        return await self._send(method, self.base_url + path, headers, body)
+        return await self._upstream(self._sending(method, self.base_url + path, headers, body))
 
     async def call(self, method: str, url: str, headers: Headers, body: Body) -> "_Answer":
-        return await self._send(method, url, merged(self._headers, headers), body)
+        return await self._upstream(self._sending(method, url, merged(self._headers, headers), body))
 
-    async def _send(self, method: str, url: str, headers: Headers, body: Body) -> "_Answer":
+    def _sending(self, method: str, url: str, headers: Headers, body: Body) -> Callable[[], Any]:
         headers = [*headers, ("accept-encoding", self._request.headers.get("accept-encoding", "identity"))]
         request = self._httpx.Request(
             method, url, headers=headers, content=b"".join(body), extensions=self._request.extensions
         )
-        return await self._upstream(partial(self._http.send, request, **self._options | {"stream": True}))
+        return partial(self._http.send, request, **self._options | {"stream": True})
 
     async def _upstream(self, send: Callable[[], Any]) -> "_Answer":
         raise NotImplementedError
 
-    async def _open(self) -> Piped | None:
+    async def _handler(self) -> Callable[[Send], Awaitable[object]] | None:
         """None if the request is not one that Transom can read."""
         transom, url, headers = self._transom, self._request.url, dict(self._request.headers)
         place = api_at(url.raw_path.partition(b"?")[0].decode())
@@ -108,20 +113,15 @@ class _Call:
                 return None
         except (Problem, self._httpx.RequestNotRead):
             return None
-        self.base_url = f"{url.scheme}://{url.netloc.decode()}{place.prefix}"
-        caller, target = (
-            make_caller(transom.tenant_of(headers), headers, url.query),
-            Target(transom.route(request.params.model), self, self),
-        )
-        self._headers = caller.headers
-        return await Piped(
-            lambda send: transom.handle(request, target, caller, Downstream(send), place.count_only)
-        ).opened()
+        caller = make_caller(transom.tenant_of(headers), headers, url.query)
+        self.base_url, self._headers = f"{url.scheme}://{url.netloc.decode()}{place.prefix}", caller.headers
+        target = Target(transom.route(request.params.model), self, self)
+        return lambda send: transom.handle(request, target, caller, Downstream(send), place.count_only)
 
-    def _response(self, reply: Piped) -> Any:
-        self._reply = reply
-        response = self._httpx.Response(reply.status, headers=reply.headers, stream=self, request=self._request)
+    def _response(self, status: int, headers: object, on_drop: Callable[[], None]) -> Any:
+        response = self._httpx.Response(status, headers=headers, stream=self, request=self._request)
         response.elapsed = timedelta(seconds=time.perf_counter() - self._began)
+        weakref.finalize(response, on_drop).atexit = False
         return response
 
 
@@ -153,13 +153,13 @@ async def _hosted(work: Awaitable[T]) -> T:
 
 class _AsyncCall(_Call):
     async def respond(self) -> Any:
+        if not (handle := await self._handler()):
+            return await self._http.send(self._request, **self._options)
         self._closing: list[asyncio.Future[object]] = []
         with host_errors():
-            reply = await self._open()
-        if reply is None:
-            return await self._http.send(self._request, **self._options)
-        response = self._response(reply)
-        weakref.finalize(response, _close_from_any_thread, reply).atexit = False
+            self._reply = reply = await Piped(handle).opened()
+        self._chunks = reply.chunks()
+        response = self._response(reply.status, reply.headers, self._close_from_any_thread)
         if not self._options.get("stream"):
             await response.aread()
         return response
@@ -167,7 +167,7 @@ class _AsyncCall(_Call):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
             with host_errors():
-                async for chunk in self._reply.chunks():
+                async for chunk in self._chunks:
                     yield chunk
         finally:
             self._reply.close()
@@ -176,6 +176,11 @@ class _AsyncCall(_Call):
         self._reply.close()
         await asyncio.wait([self._reply.task])
         await asyncio.gather(*self._closing, return_exceptions=True)
+
+    def _close_from_any_thread(self) -> None:
+        with suppress(RuntimeError):
+            if not self._reply.finished.is_set():
+                self._reply.task.get_loop().call_soon_threadsafe(self._reply.close)
 
     async def _upstream(self, send: Callable[[], Any]) -> _Answer:
         def close() -> None:
@@ -189,62 +194,65 @@ class _AsyncCall(_Call):
 class _SyncCall(_Call):
     """The exchange runs on the engine's own loop, and hands each blocking call to the thread that waits for it.
 
-    So Ctrl-C, context variables and hooks behave as they do in a client that is not wrapped.
+    So Ctrl-C, context variables and hooks behave as they do in a client that is not wrapped. The reply shares a queue
+    with those calls, so that the caller has all output before it blocks on the next read.
     """
 
     def respond(self) -> Any:
-        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        self._background, self._responses = self._transom.services.background, list[Any]()
-        if (reply := self._wait(self._open())) is None:
+        self._queue: SimpleQueue[Message | Callable[[], None] | None] = SimpleQueue()
+        self._responses: list[Any] = []
+        self._exchange = self._transom.services.background.submit(self._run())
+        self._exchange.add_done_callback(lambda _: self._queue.put(None))
+        self._messages = self._receive()
+        if not (start := next(self._messages, None)):
             return self._http.send(self._request, **self._options)
-        response = self._response(reply)
-        weakref.finalize(response, _close_from_any_thread, reply).atexit = False
+        response = self._response(start["status"], start["headers"], self.close)
         if not self._options.get("stream"):
             response.read()
         return response
 
     def __iter__(self) -> Iterator[bytes]:
-        chunks = self._reply.chunks()
-
-        async def read() -> bytes | None:
-            return await anext(chunks, None)
-
-        try:
-            yield from iter(lambda: self._wait(read()), None)
-        finally:
-            self.close()
+        return (bytes(message["body"]) for message in self._messages)
 
     def close(self) -> None:
-        _close_from_any_thread(self._reply)
+        self._exchange.cancel()
         for response in self._responses:
             response.close()
 
-    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
-        done = self._background.submit(work)
-        done.add_done_callback(lambda _: self._jobs.put(None))
+    def _receive(self) -> Iterator[Message]:
         try:
-            for job, outcome in iter(self._jobs.get, None):
-                if outcome.set_running_or_notify_cancel():
-                    try:
-                        outcome.set_result(job())
-                    except Exception as error:  # noqa: BLE001  The engine raises it again.
-                        outcome.set_exception(error)
+            for item in iter(self._queue.get, None):
+                if callable(item):
+                    item()
+                else:
+                    yield item
+            if not self._exchange.cancelled():
+                with host_errors():
+                    self._exchange.result()
         finally:
-            done.cancel()
-        with host_errors():
-            return done.result()
+            self.close()
 
-    def _in_callers_thread(self, job: Callable[[], T]) -> asyncio.Future[T]:
-        self._jobs.put((job, outcome := Future[T]()))
+    async def _run(self) -> None:
+        async def deliver(message: Message) -> None:
+            self._queue.put(message)
+
+        if handle := await self._handler():
+            await handle(deliver)
+
+    def _in_callers_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        def job() -> None:
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(work())
+                except Exception as error:  # noqa: BLE001  The engine raises it again.
+                    outcome.set_exception(error)
+
+        outcome = Future[T]()
+        self._queue.put(job)
         return asyncio.wrap_future(outcome)
 
     async def _upstream(self, send: Callable[[], Any]) -> _Answer:
-        self._responses.append(response := await _hosted(self._in_callers_thread(send)))
+        await _hosted(self._in_callers_thread(lambda: self._responses.append(send())))
+        response = self._responses[-1]
         read = partial(self._in_callers_thread, partial(next, response.iter_bytes(), None))
-        return _Answer(response, read, lambda: self._jobs.put((response.close, Future())))
-
-
-def _close_from_any_thread(reply: Piped) -> None:
-    with suppress(RuntimeError):
-        if not reply.finished.is_set():
-            reply.task.get_loop().call_soon_threadsafe(reply.close)
+        return _Answer(response, read, lambda: self._queue.put(response.close))
