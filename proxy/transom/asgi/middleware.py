@@ -49,11 +49,9 @@ class TransomMiddleware:
             # It may be a route of the app's own, and the app's authentication comes before any error.
             return await self.app(scope, recorder.replay, send)
         recorder.messages.clear()
-        caller, inner = (
-            make_caller(transom.tenant_of(headers), headers, scope["query_string"]),
-            _Inner(self.app, scope, prefix),
-        )
-        inner.headers, target = caller.headers, Target(transom.route(request.params.model), inner, inner)
+        caller = make_caller(transom.tenant_of(headers), headers, scope["query_string"])
+        inner = _Inner(self.app, scope, prefix, caller.headers)
+        target = Target(transom.route(request.params.model), inner, inner)
         try:
             with host_errors(), Streaming(receive, send, transom.config.server) as downstream:
                 await transom.handle(request, target, caller, downstream, count_only)
@@ -78,10 +76,9 @@ class _Recorder:
 class _Inner:
     """The app as an upstream. Each call is a request of its own, with the client's connection and credentials."""
 
-    def __init__(self, app: ASGIApp, scope: Scope, prefix: str) -> None:
+    def __init__(self, app: ASGIApp, scope: Scope, prefix: str, headers: Headers) -> None:
         self.base_url = _ORIGIN + quote(prefix)
-        self.headers: Headers = []
-        self._app, self._scope = app, scope
+        self._app, self._scope, self._headers = app, scope, headers
         self._tasks: list[asyncio.Future[object]] = []
 
     async def send(self, method: str, path: str, headers: Headers, body: Body) -> Piped:
@@ -90,13 +87,13 @@ class _Inner:
         return await response.opened()
 
     async def call(self, method: str, url: str, headers: Headers, body: Body) -> Piped:
-        return await self._open(method, url, merged(self.headers, headers), body).opened()
+        return await self._open(method, url, merged(self._headers, headers), body).opened()
 
     async def wait(self) -> None:
-        """The request lasts as long as the app's own work for it, and fails with the last call, as it would direct."""
-        outcomes = await asyncio.gather(*self._tasks, return_exceptions=True)
-        if outcomes and isinstance(outcomes[-1], Exception):
-            raise outcomes[-1]
+        """The request lasts as long as the app's own work for it, and fails if that did, as it would direct."""
+        for outcome in reversed(await asyncio.gather(*self._tasks, return_exceptions=True)):
+            if isinstance(outcome, Exception):
+                raise outcome
 
     def _open(self, method: str, url: str, headers: Headers, body: Body) -> Piped:
         path, _, query = url.removeprefix(_ORIGIN).partition("?")
