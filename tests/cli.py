@@ -8,6 +8,8 @@ from pathlib import Path
 
 import httpx2
 
+from tests.harness import check_no_traceback
+
 ROOT = Path(__file__).parent.parent
 TRANSOM = Path(sys.executable).with_name("transom")
 
@@ -23,7 +25,7 @@ def transom(*arguments, env=None, status=0, **options):
     command = [TRANSOM, *map(str, arguments)]
     done = subprocess.run(command, env=environment(**env or {}), capture_output=True, text=True, timeout=90, **options)
     assert done.returncode == status, done.stdout + done.stderr
-    assert "Traceback" not in done.stderr
+    check_no_traceback(done.stderr)
     return done
 
 

@@ -6,7 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.harness")
 
-from tests.harness import APIS, Conversation, Proxy, Server  # noqa: E402
+from tests.harness import APIS, DOORS, Conversation, Gateway, Proxy, Server, Wrapped, check_no_traceback  # noqa: E402
 
 
 @pytest.fixture(params=APIS)
@@ -38,7 +38,31 @@ def proxy(shared_proxy):
     yield shared_proxy
     logged = shared_proxy.log[seen:]
     print(logged[-6000:])
-    assert "Traceback" not in logged
+    check_no_traceback(logged)
+
+
+@pytest.fixture(scope="session")
+def shared_middleware(server, tmp_path_factory):
+    with Gateway(server.url, tmp_path_factory.mktemp("middleware")) as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="session")
+def shared_wrap(server, tmp_path_factory):
+    with Wrapped(server.url, tmp_path_factory.mktemp("wrap")) as wrapped:
+        yield wrapped
+
+
+@pytest.fixture
+def no_traceback(caplog):
+    """For a Transom in the tests' own process."""
+    yield
+    check_no_traceback("\n".join(map(caplog.handler.format, caplog.get_records("call"))))
+
+
+@pytest.fixture(params=DOORS)
+def door(request, no_traceback):
+    return request.getfixturevalue("proxy" if request.param == "server" else f"shared_{request.param}")
 
 
 @pytest.fixture
@@ -58,9 +82,9 @@ def start(request, server):
     """
 
     def start(profile, api="chat", stream=False, *, proxy=None, model=None, window=None, rules=(), scale=1, **rest):
-        proxy = proxy or request.getfixturevalue("proxy")
+        proxy = proxy or request.getfixturevalue("door" if "door" in request.fixturenames else "proxy")
         model = model or server.model(window or profile.settings.get("context_window"), rules, scale=scale)
-        return Conversation(proxy.url, model, profile.name, api, stream, **rest)
+        return Conversation(proxy.url, model, profile.name, api, stream, wrap=getattr(proxy, "wrap", None), **rest)
 
     yield start
     server.models.clear()

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.harness import APIS, Conversation, Error, Proxy, profile
+from tests.harness import APIS, Conversation, Error, Proxy, check_no_traceback, profile
 from tests.harness.moves import use
 from tests.plain import asking, call, eventually
 from transom.config.schema import Config
@@ -199,7 +199,8 @@ def test_an_upstream_that_quotes_its_key_does_not_give_it_away(keyed, model, api
 def test_transom_refuses_to_be_an_open_relay(launch):
     with pytest.raises(RuntimeError, match=r"anyone could spend it.*\[keys\]") as refusal:
         launch({"upstream": {"api_key_env": "KEY"}}, ["--host", "0.0.0.0"], {"KEY": UPSTREAM_KEY})
-    assert "Traceback" not in str(refusal.value) and UPSTREAM_KEY not in str(refusal.value)
+    check_no_traceback(str(refusal.value))
+    assert UPSTREAM_KEY not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,22 @@
 """The scripted upstream refuses, and the checks fail, when they should. No proxy takes part."""
 
+import logging
+
 import anthropic
 import openai
 import pytest
 
-from tests.harness import Conversation, calls, check_invisible, check_prefix, check_promises, check_task, words
+from tests.harness import (
+    Conversation,
+    calls,
+    check_invisible,
+    check_no_traceback,
+    check_prefix,
+    check_promises,
+    check_task,
+    words,
+)
+from transom.server.observer import JsonLines
 
 API_ERRORS = (openai.APIError, anthropic.APIError)
 
@@ -83,3 +95,16 @@ def test_the_checks_fail_on_a_broken_promise(direct, api):
         check_task(talk.turns[0].sent, turn.requests)
     with pytest.raises(AssertionError, match="context_reminder"):
         check_invisible(turn)
+
+
+@pytest.mark.parametrize("formatter", [JsonLines(), logging.Formatter()], ids=["json", "plain"])
+def test_the_log_check_fails_on_a_logged_exception(caplog, formatter):
+    caplog.handler.setFormatter(formatter)
+    logging.getLogger("transom").error("The store failed.")
+    check_no_traceback(caplog.text)
+    try:
+        raise KeyError("lost")
+    except KeyError:
+        logging.getLogger("transom").exception("A request failed.")
+    with pytest.raises(AssertionError, match="a traceback was logged"):
+        check_no_traceback(caplog.text)

@@ -1,24 +1,17 @@
-"""The promises from end to end, and what must pass through unchanged."""
-
-import json
+"""The promises from end to end and through each door, and what must pass through unchanged."""
 
 import anthropic
-import httpx2
 import openai
 import pytest
 
-from tests.harness import APIS, Call, Error, Reply, calls, check_promises, profile, words
+from tests.harness import APIS, Call, Error, Proxy, Reply, calls, check_promises, profile, words
 from tests.harness.checks import OWN_TOOLS
 from tests.harness.moves import begin_work, chat_until, proceed, roll, work_until
 
 SMALL = profile(context_window=4000)
 STATUS_ERRORS = (openai.APIStatusError, anthropic.APIStatusError)
 
-
-def post(talk, path, body):
-    content = json.dumps(body)
-    headers = {"authorization": f"Bearer {talk.model.key}", "content-type": "application/json"}
-    return httpx2.post(talk.url + path, content=content, headers=headers, verify=False, trust_env=False)
+pytestmark = pytest.mark.usefixtures("door")
 
 
 def test_a_chat_goes_on_past_the_window(start, api, stream):
@@ -40,7 +33,8 @@ def test_a_tool_loop_goes_on_past_the_window(start, api, stream):
     check_promises(talk)
 
 
-def test_a_kill_changes_neither_the_tools_nor_the_prefix(start, proxy):
+def test_a_restart_changes_neither_the_tools_nor_the_prefix(start, door):
+    """The server is killed. The other doors close their Transom, which opens the same store again."""
     talks = [start(SMALL, api, stream, tools=["read"]) for api in APIS for stream in (False, True)]
     for talk in talks:
         roll(talk)
@@ -48,7 +42,7 @@ def test_a_kill_changes_neither_the_tools_nor_the_prefix(start, proxy):
         talk.say(words(2300))
         talk.model.queue(Reply(calls=[Call("get_context_remaining"), Call("read")]))
         proceed(talk)
-    proxy.restart()
+    door.restart()
     for talk in talks:
         assert len(proceed(talk).request.results) == 2
         proceed(talk)
@@ -56,7 +50,7 @@ def test_a_kill_changes_neither_the_tools_nor_the_prefix(start, proxy):
         check_promises(talk)
 
 
-def test_unknown_fields_and_headers_pass_both_ways(start, api, stream):
+def test_unknown_fields_and_headers_pass_both_ways(start, door, api, stream):
     talk = start(SMALL, api, stream, headers={"x-trace": "abc", "anthropic-beta": "b-1"}, top_k=3, vendor={"a": [1.5]})
     sent_back = {"x-request-id": "req_9", "set-cookie": "a=b"}
     talk.model.queue(
@@ -72,7 +66,8 @@ def test_unknown_fields_and_headers_pass_both_ways(start, api, stream):
         assert talk.history[0] in request.items
     assert turn.body["vendor_note"] == "n"
     assert turn.headers["x-request-id"] == "req_9"
-    assert "set-cookie" not in turn.headers
+    # The server's clients may share one upstream account. At the other doors the cookie is the client's own.
+    assert turn.headers.get("set-cookie") == (None if isinstance(door, Proxy) else "a=b")
 
 
 @pytest.mark.parametrize("hidden_rounds", [0, 1])
@@ -97,7 +92,7 @@ def test_awkward_text_survives_a_rollover(start, api, text):
     talk.model.queue("Hello.", calls("new_context_window", handoff="Noted."), "Fine.", "Still fine.")
     for content in ("Start.", text, "Go on."):
         talk.add("user", content)
-        response = post(talk, APIS[api], talk.body())
+        response = talk.post(APIS[api], talk.body())
         assert response.status_code == 200
         reply = response.json()
         talk.history += reply.get("output") or [
@@ -165,7 +160,7 @@ def test_count_tokens_counts_the_window_and_records_nothing(start):
     chat_until(talk, 3, size=600)
     talk.add("user", "How large is this?")
     seen = len(talk.model.requests)
-    counted = post(talk, "/v1/messages/count_tokens", talk.body(max_tokens=None)).json()["input_tokens"]
+    counted = talk.post("/v1/messages/count_tokens", talk.body(max_tokens=None)).json()["input_tokens"]
     assert len(talk.model.requests) == seen
     assert counted == pytest.approx(talk.send().request.tokens, rel=0.2)
     check_promises(talk)

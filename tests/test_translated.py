@@ -9,7 +9,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from tests.harness import APIS, Conversation, Proxy, parse_sse
+from tests.harness import APIS, Conversation, Proxy, check_no_traceback, parse_sse
 from tests.providers import AWS_KEY_ID, GOOGLE_ACCOUNT, KEY, Providers, Refusal, Reply
 
 AWS_SECRET = "aws-secret-0123456789"
@@ -99,7 +99,8 @@ def provider(serving, gateway):
     logged = gateway.log[start:]
     print(logged[-4000:])
     assert serving.strays == []
-    assert not any(text in logged for text in ("Traceback", KEY, AWS_SECRET, serving.key, "LiteLLM"))
+    check_no_traceback(logged)
+    assert not any(text in logged for text in (KEY, AWS_SECRET, serving.key, "LiteLLM"))
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.harness import Proxy
-from tests.plain import eventually, log_lines
+from tests.harness import Proxy, check_no_traceback
+from tests.plain import eventually
 
 TIMEOUTS = {"idle_timeout": 2, "total_timeout": 6}
 
@@ -83,8 +83,7 @@ def watched(server, rude, tmp_path_factory):
 
 @pytest.fixture
 def proxy(watched):
-    before = len(log_lines(watched, level="error"))
+    seen = len(watched.log)
     yield watched
     watched.check_at_rest(watched.resting_tasks)
-    failures = [line for line in log_lines(watched, level="error")[before:] if "exception" in line]
-    assert not failures
+    check_no_traceback(watched.log[seen:])

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from tests.harness import APIS, check_promises, profile
+from tests.harness import APIS, check_no_traceback, check_promises, profile
 from tests.harness.moves import chat_until, proceed, use
 from tests.plain import call, eventually, metrics
 from tests.test_chains import Chain
@@ -94,7 +94,8 @@ def test_damaged_pages_cost_the_notes_and_no_answer(launch, start, tables):
         use(talk, "context_notes", action="write", name="plan", text="In memory.")
         assert "In memory." in use(talk, "context_notes", action="read", name="plan")
         assert not any(request.refused for request in talk.model.requests)
-    assert call(proxy, "/readyz").status == 503 and "malformed" in proxy.log and "exception" not in proxy.log
+    assert call(proxy, "/readyz").status == 503 and "malformed" in proxy.log
+    check_no_traceback(proxy.log)
 
 
 def test_a_store_without_its_header_stops_start_up_with_the_fix(launch):
@@ -103,4 +104,4 @@ def test_a_store_without_its_header_stops_start_up_with_the_fix(launch):
     proxy.store.write_bytes(bytes(100) + proxy.store.read_bytes()[100:])
     with pytest.raises(RuntimeError, match=r"store\.db cannot be opened.*--store"):
         proxy.start()
-    assert "Traceback" not in proxy.log
+    check_no_traceback(proxy.log)

@@ -9,12 +9,15 @@
         assert "tokens left" in turn.requests[1].last.text
         check_promises(talk)                 # fits, invisible, append-only, task kept
 
+A test that takes the `door` fixture runs three times: `start` then leads to the server, the middleware or `wrap`.
 For a process of your own (other config, kill -9) use the `launch` fixture: `start(..., proxy=launch(config))`.
 For other clients, `server.model(...)` gives a scripted model, reached with `model.key` as the API key.
 """
 
 from .checks import check_fits, check_invisible, check_prefix, check_promises, check_task
 from .client import Conversation, Turn
+from .doors import DOORS, Gateway, Wrapped, model_app, serving
+from .logs import check_no_traceback
 from .proxy import Profile, Proxy, free_port, profile
 from .reading import APIS, Message, Request, count, read
 from .rendering import parse_sse, sse
@@ -23,9 +26,11 @@ from .upstream import Model, Server
 
 __all__ = [
     "APIS",
+    "DOORS",
     "Call",
     "Conversation",
     "Error",
+    "Gateway",
     "Message",
     "Model",
     "Profile",
@@ -35,17 +40,21 @@ __all__ = [
     "Request",
     "Server",
     "Turn",
+    "Wrapped",
     "calls",
     "check_fits",
     "check_invisible",
+    "check_no_traceback",
     "check_prefix",
     "check_promises",
     "check_task",
     "count",
     "free_port",
+    "model_app",
     "parse_sse",
     "profile",
     "read",
+    "serving",
     "sse",
     "words",
 ]

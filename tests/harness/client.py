@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import anthropic
@@ -65,11 +66,11 @@ class Turn:
 class Conversation:
     """`history` is in the API's own form. `tools` are names, or whole definitions. `fields` join every body."""
 
-    def __init__(self, url, model, name, api, stream=False, system=None, tools=(), headers=None, **fields):
+    def __init__(self, url, model, name, api, stream=False, system=None, tools=(), headers=None, wrap=None, **fields):
         self.url, self.model, self.name, self.api, self.stream = url, model, name, api, stream
         self.system, self.tools, self.headers, self.fields = system, list(tools), headers or {}, fields
         self.history = [{"role": "system", "content": system}] if system and api == "chat" else []
-        self.turns = []
+        self.turns, self.wrap = [], wrap
 
     def say(self, content, **fields):
         self.add("user", content)
@@ -137,13 +138,8 @@ class Conversation:
         """Raises the SDK's own error when the reply is one. A field set to None is left out."""
         body, seen, responses = self.body(**fields), len(self.model.requests), []
 
-        def keep(response):
-            response.read()
-            responses.append(response)
-
-        with httpx2.Client(verify=False, trust_env=False, event_hooks={"response": [keep]}) as http:
-            options = {"api_key": self.model.key, "max_retries": 0, "timeout": 60, "default_headers": self.headers}
-            reply, items, finish = getattr(self, f"_{self.api}")(body, http_client=http, **options)
+        with self._client(responses) as client:
+            reply, items, finish = getattr(self, f"_{self.api}")(client, body)
         said = read(self.api, {"messages": items, "input": items}).messages
         turn = Turn(
             sent=read(self.api, json.loads(responses[0].request.content), raw=responses[0].request.content),
@@ -160,6 +156,31 @@ class Conversation:
         self.turns.append(turn)
         return turn
 
+    def post(self, path, body):
+        """Sends a body that the SDK's own methods would not, and returns the response. `path` begins with /v1."""
+        with self._client([]) as client:
+            options = {"headers": {"content-type": "application/json"}}
+            return client.post(
+                self.url + path, content=json.dumps(body).encode(), cast_to=httpx2.Response, options=options
+            )
+
+    @contextmanager
+    def _client(self, responses):
+        """`responses` gets what the SDK is given. An event hook would see a wrapped client's upstream calls instead."""
+
+        def keep(request, **options):
+            responses.append(response := send(request, **options))
+            response.read()
+            return response
+
+        kind, url = (anthropic.Anthropic, self.url) if self.api == "messages" else (openai.OpenAI, f"{self.url}/v1")
+        options = {"api_key": self.model.key, "max_retries": 0, "timeout": 60, "default_headers": self.headers}
+        with httpx2.Client(verify=False, trust_env=False) as http:
+            client = kind(base_url=url, http_client=http, **options)
+            client = self.wrap(client) if self.wrap else client
+            send, client._client.send = client._client.send, keep
+            yield client
+
     def _tool(self, name):
         if self.api == "messages":
             return {"name": name, "input_schema": SCHEMA}
@@ -168,8 +189,8 @@ class Conversation:
 
     # The body goes as `extra_body`: the SDKs' own walk over a long history would take most of a test's time.
 
-    def _chat(self, body, **options):
-        completions = openai.OpenAI(base_url=f"{self.url}/v1", **options).chat.completions
+    def _chat(self, client, body):
+        completions = client.chat.completions
         if self.stream:
             with completions.stream(model=self.name, messages=[], extra_body=body) as stream:
                 reply = stream.until_done().current_completion_snapshot.to_dict(warnings=False)
@@ -177,8 +198,8 @@ class Conversation:
             reply = completions.create(model=self.name, messages=[], extra_body=body).to_dict()
         return reply, [reply["choices"][0]["message"]], reply["choices"][0]["finish_reason"]
 
-    def _responses(self, body, **options):
-        responses = openai.OpenAI(base_url=f"{self.url}/v1", **options).responses
+    def _responses(self, client, body):
+        responses = client.responses
         if self.stream:
             with responses.stream(model=self.name, input=[], extra_body=body) as stream:
                 reply = list(stream)[-1].response.to_dict(warnings=False)
@@ -187,8 +208,8 @@ class Conversation:
         done = "calls" if any(item["type"] == "function_call" for item in reply["output"]) else "stop"
         return reply, reply["output"], {"completed": done, "incomplete": "length"}.get(reply["status"], reply["status"])
 
-    def _messages(self, body, **options):
-        messages = anthropic.Anthropic(base_url=self.url, **options).messages
+    def _messages(self, client, body):
+        messages = client.messages
         if self.stream:
             with messages.stream(model=self.name, messages=[], max_tokens=1, extra_body=body) as stream:
                 reply = stream.get_final_message().to_dict(warnings=False)

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.harness import Proxy
+from tests.harness import Proxy, check_no_traceback
 
 from .server import llama_server
 
@@ -28,7 +28,8 @@ def serve(tmp_path):
     proxies = []
     with ExitStack() as stack:
         yield serve
-    assert not any("Traceback" in proxy.log for proxy in proxies)
+    for proxy in proxies:
+        check_no_traceback(proxy.log)
 
 
 def pytest_terminal_summary(terminalreporter):
