@@ -3,21 +3,19 @@
 An input is two bytes of choices and then text, in which NUL separates parts and `@` stands for 4 kB of prose.
 """
 
-import asyncio
 import json
 from functools import cache
+from unittest.mock import patch
 
 from tests.harness import Model, Reply, read, sse, words
 from transom.config.schema import Config
-from transom.config.sources import Settings
 from transom.engine.caller import Caller
-from transom.engine.exchange import Exchange
-from transom.engine.services import Services
+from transom.engine.downstream import Downstream
+from transom.engine.transom import Transom
 from transom.errors import Problem
 from transom.store.tables import Tables
-from transom.upstream.pool import Pool
+from transom.upstream.backend import Target
 from transom.wire.apis import CHAT, MESSAGES, RESPONSES
-from transom.wire.codec import encode
 from transom.wire.reader import Reader
 
 APIS = (CHAT, RESPONSES, MESSAGES)
@@ -89,57 +87,49 @@ def _chat(api, streamed):
 
 
 @cache
-def _setting(choice):
+def _transom(choice):
     budget = {"carrier": "developer" if choice & 1 else "inline", "context_window": 3000 if choice & 2 else 100_000}
-    config = Config.model_validate({"budget": budget})
-    return config, Pool(Settings(config, None, {}), {}).target("m")
+    return Transom(Config(budget=budget))
 
 
-@cache
-def _loop():
-    return asyncio.new_event_loop()
+async def _open_tables(_):
+    return Tables(_Database(), "salt")
 
 
+@patch("transom.engine.services.open_tables", _open_tables)
 def _serve(requests, choice, answers, step=2**30):
     """How the last request ended for the client."""
-    config, target = _setting(choice & 3)
 
-    async def serve(request, services):
-        client, upstream = _Client(), _Upstream(request, list(answers), step)
-        exchange = Exchange(services, target._replace(backend=upstream, server=None), request, Caller("t", []))
-        try:
-            await exchange.prepare()
-            if choice & 4 and request.params.stream:
-                await client.send(exchange.joiner.heartbeat())
-            await exchange.run(client)
-        except Problem as problem:
-            if client.started:
-                exchange.joiner.failure(encode(request.api.error(problem)))
-            return problem.code
-        return client.size
+    async def serve(request):
+        client = _Client(beats=choice & 4)
+        upstream = _Upstream(request, list(answers), step, client.heartbeat)
+        report = await transom.handle(request, Target(transom.route("m"), upstream), Caller("t", []), client)
+        return report.error or client.size
 
     async def serve_all():
-        services = Services(config, Tables(_Database(), "salt"))
-        services.store.start()
-        try:
-            return [await serve(request, services) for request in requests]
-        finally:
-            await services.store.close()
-            assert not services.store.failure, services.store.failure
+        return [await serve(request) for request in requests]
 
-    return _loop().run_until_complete(serve_all())
+    with _transom(choice & 3) as transom:
+        services = transom.services
+        # On the store's own loop, where the order of events does not depend on threads.
+        ends = services.background.submit(serve_all()).result()
+    assert not services.store.failure, services.store.failure
+    return ends
 
 
-class _Client:
+class _Client(Downstream):
     """Counts bytes, as ids that the upstream left out are made up at random."""
 
-    started, size = False, 0
+    def __init__(self, beats):
+        super().__init__(self._count)
+        self.beats, self.size = beats, 0
 
-    async def send(self, data):
-        self.started, self.size = self.started or bool(data), self.size + len(data)
+    async def heartbeat(self):
+        if self.beats and self.joiner and self.joiner.request.params.stream and not self.started:
+            await self.send(self.joiner.heartbeat())
 
-    async def end(self, status, data, streamed):
-        await self.send(data)
+    async def _count(self, message):
+        self.size += len(message.get("body", b""))
 
 
 class _Upstream:
@@ -147,13 +137,14 @@ class _Upstream:
 
     headers = []
 
-    def __init__(self, request, answers, step):
-        self.request, self.answers, self.step = request, answers, step
+    def __init__(self, request, answers, step, before_answer):
+        self.request, self.answers, self.step, self.before_answer = request, answers, step, before_answer
 
     async def send(self, method, path, headers, body):
         api, streamed = self.request.api, self.request.params.stream
         sent = json.loads(b"".join(body).decode(errors="replace"), parse_int=len)
         assert all(isinstance(message, dict) for message in sent[api.history_field])
+        await self.before_answer()
         self.status, self.body = self.answers.pop(0) if self.answers else (200, _plain_reply(api.name, streamed))
         self.streamed = streamed and self.status == 200
         return self
