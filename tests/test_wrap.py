@@ -267,6 +267,13 @@ async def test_a_sync_client_in_a_running_loop_calls_from_its_callers_context(wr
     assert seen == [("abc", asyncio.current_task())] * 2
 
 
+def test_looking_for_the_window_does_not_get_the_clients_long_timeout(wrapped):
+    seen = set()
+    hooks = {"request": [lambda request: seen.add((request.method, request.extensions["timeout"]["read"]))]}
+    create(wrapped(hooks=hooks, timeout=600), "unlisted")
+    assert seen == {("GET", 5), ("POST", 600)}
+
+
 def test_other_routes_pass_through(wrapped, server, reports):
     client = wrapped()
     assert client.models.list().data[0].id == "scripted"

@@ -24,6 +24,8 @@ from transom.wire.apis import api_at, is_model_call
 
 T = TypeVar("T")
 
+# The engine's own deadline cannot interrupt a sync client's thread.
+_DISCOVERY_SECONDS = 5
 _CLIENTS = {
     ("openai", "OpenAI"),
     ("openai", "AsyncOpenAI"),
@@ -96,9 +98,10 @@ class _Call:
 
     def _sending(self, method: str, url: str, headers: Headers, body: Body) -> Callable[[], Any]:
         headers = [*headers, ("accept-encoding", self._request.headers.get("accept-encoding", "identity"))]
-        request = self._httpx.Request(
-            method, url, headers=headers, content=b"".join(body), extensions=self._request.extensions
-        )
+        extensions = self._request.extensions
+        if method == "GET":
+            extensions = {**extensions, "timeout": self._httpx.Timeout(_DISCOVERY_SECONDS).as_dict()}
+        request = self._httpx.Request(method, url, headers=headers, content=b"".join(body), extensions=extensions)
         return partial(self._http.send, request, **self._options | {"stream": True})
 
     async def _upstream(self, send: Callable[[], Any]) -> "_Answer":
