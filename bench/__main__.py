@@ -15,12 +15,13 @@ from tempfile import TemporaryDirectory
 import aiohttp
 import uvloop
 
-from bench import capacity, cold, streams, turns
+from bench import capacity, cold, doors, streams, turns
 from bench.contenders import PEERS, Invalid, Stage
 from bench.traffic import APIS
 
 PARTS = {
     "requests": turns.requests,
+    "doors": doors.doors,
     "chunks": streams.chunks,
     "restless": turns.restless,
     "restart": cold.restart,
@@ -38,9 +39,9 @@ def read_options():
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}. Default: all.")
     for flag, choices, meaning in (
-        ("--sizes", list(turns.LOADS), "tokens of history, in `requests`"),
+        ("--sizes", list(turns.LOADS), "tokens of history, in `requests` and `doors`"),
         ("--api", list(APIS), "a part that needs only one takes the first"),
-        ("--stream", ["no", "yes"], "in `requests`"),
+        ("--stream", ["no", "yes"], "in `requests` and `doors`"),
         ("--order", ["first", "last"], "the history's place in the body, in `requests`"),
     ):
         parser.add_argument(flag, nargs="+", choices=choices, default=choices, help=meaning)

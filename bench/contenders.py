@@ -28,7 +28,7 @@ PEERS = {
 }
 WINDOWS = {"Transom 128k": 128_000, "Transom wide": 20_000_000}
 """In the wide window nothing is dropped, so Transom forwards as much as the others do."""
-SETTLE_SECONDS = 0.12
+SETTLE_SECONDS = 0.25
 """Longer than Transom puts off a write to its store."""
 _QUIET = {
     "DO_NOT_TRACK": "1",
@@ -142,30 +142,69 @@ class TunedPassthrough(Passthrough):
     variables = {"MALLOC_TRIM_THRESHOLD_": str(256 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
-class Transom(Contender):
+class Managed(Contender):
+    """Transom behind any of its doors. The last word of its name is its window."""
+
     def __init__(self, name, stage):
         super().__init__(name, stage)
-        self.store, self.config = self.folder / "transom.db", {}
-        self._conversations = {}
-
-    def command(self):
-        (self.folder / "transom.toml").write_text(tomli_w.dumps(self.config))
-        flags = ["--upstream", self.stage.upstream.url, "--port", self.port, "--context-window", WINDOWS[self.name]]
-        return [sys.executable, "-m", "transom", "serve", *flags, "--store", self.store, "--config", "transom.toml"]
+        self.window, self._conversations = WINDOWS[f"Transom {name.split()[-1]}"], {}
 
     def check(self, request, headers):
+        super().check(request, headers)
         found = headers.get("x-transom-conversation")
         if not found or "untouched" in headers.get("x-transom-events", ""):
             raise self.invalid("did not manage a request")
         if self._conversations.setdefault(request.conversation, found) != found:
             raise self.invalid(f"did not recognise {request.conversation}")
-        if self.name == "Transom wide" and headers["x-transom-window"] != "1":
+        if self.window == WINDOWS["Transom wide"] and headers["x-transom-window"] != "1":
             raise self.invalid("rolled over")
+
+
+class Transom(Managed):
+    def __init__(self, name, stage):
+        super().__init__(name, stage)
+        self.store, self.config = self.folder / "transom.db", {}
+
+    def command(self):
+        (self.folder / "transom.toml").write_text(tomli_w.dumps(self.config))
+        flags = ["--upstream", self.stage.upstream.url, "--port", self.port, "--context-window", self.window]
+        return [sys.executable, "-m", "transom", "serve", *flags, "--store", self.store, "--config", "transom.toml"]
 
     def logged(self):
         """The log's line for each request."""
         lines = map(json.loads, (self.folder / "log").read_bytes().splitlines())
         return [line for line in lines if "received" in line]
+
+
+class Middleware(Managed, Passthrough):
+    def command(self):
+        return [*super().command(), self.window]
+
+
+class Sdk(Contender):
+    """Only the SDK's calls count, and all that other threads do."""
+
+    _outside = 0.0
+
+    def command(self):
+        return [sys.executable, "-m", "bench.caller", self.port, self.stage.upstream.url, self.name.split()[0]]
+
+    async def ask(self, request, hear=None):
+        try:
+            return await super().ask(request, hear)
+        except aiohttp.ServerDisconnectedError:
+            raise self.invalid("raised an exception") from None
+
+    def check(self, request, headers):
+        self._outside = float(headers["x-outside-seconds"])
+
+    def cpu(self):
+        return super().cpu() - self._outside
+
+
+class Wrapped(Managed, Sdk):
+    def command(self):
+        return [*super().command(), self.window]
 
 
 class LiteLLM(Contender):
@@ -205,8 +244,14 @@ class Portkey(Contender):
         return _HEADERS["chat"] | _HEADERS[api] | {"x-portkey-provider": provider, "x-portkey-custom-host": host}
 
 
+def in_windows(door):
+    return [name.replace("Transom", door) for name in WINDOWS]
+
+
 _KINDS = {"passthrough": Passthrough, "tuned": TunedPassthrough, "LiteLLM": LiteLLM, "Portkey": Portkey}
-_KINDS |= dict.fromkeys(WINDOWS, Transom)
+_KINDS |= dict.fromkeys(WINDOWS, Transom) | dict.fromkeys(("sync SDK", "async SDK"), Sdk)
+_KINDS |= dict.fromkeys(in_windows("middleware"), Middleware)
+_KINDS |= dict.fromkeys(in_windows("sync wrap") + in_windows("async wrap"), Wrapped)
 
 
 class Stage:

@@ -1,6 +1,6 @@
 """The floor: a proxy on Transom's own stack that reads a body, forwards it and relays the answer.
 
-`python -m bench.passthrough PORT UPSTREAM`
+`python -m bench.passthrough PORT UPSTREAM [WINDOW]`. With a window, it runs inside `TransomMiddleware`.
 """
 
 import sys
@@ -11,6 +11,8 @@ import uvicorn
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
+
+import transom
 
 _OWN_HEADERS = {"host", "connection", "content-length", "transfer-encoding"}
 
@@ -37,7 +39,7 @@ async def forward(request):
     return Relay(await request.state.session.post(request.scope["path"], data=await request.body(), headers=headers))
 
 
-def main(port, upstream):
+def main(port, upstream, window=None):
     @asynccontextmanager
     async def lifespan(_app):
         connector, jar = aiohttp.TCPConnector(limit=0), aiohttp.DummyCookieJar()
@@ -45,8 +47,9 @@ def main(port, upstream):
             yield {"session": session}
 
     routes = [Route("/v1/{path:path}", forward, methods=["POST"]), Route("/healthz", Response())]
+    app = Starlette(routes=routes, lifespan=lifespan)
     uvicorn.run(
-        Starlette(routes=routes, lifespan=lifespan),
+        transom.TransomMiddleware(app, store="transom.db", context_window=int(window)) if window else app,
         port=int(port),
         loop="uvloop",
         http="httptools",

@@ -25,6 +25,12 @@ OVER_PASSTHROUGH = {"1k": 2.5, "100k": 1.5, "1M": 1.2}
 UNDER_PEER = {"LiteLLM": 10, "Portkey": 4}
 
 
+def multiplied(load, size, times):
+    # Short conversations get more requests from more of them, so that they stay short.
+    grown = "conversations" if size == "1k" else "rounds"
+    return load._replace(**{grown: getattr(load, grown) * times})
+
+
 def conversations(label, size, api, count, **shape):
     # A short conversation grows by more than its length, so it starts below its size and ends above it.
     tokens = 300 if size == "1k" else SIZES[size]
@@ -90,10 +96,7 @@ async def requests(stage, options):
     )
     costs, delays = defaultdict(list), defaultdict(lambda: defaultdict(list))
     for size, api, stream, order in product(options.sizes, options.api, options.stream, options.order):
-        label, load = f"{size}-{api}-{stream}-{order}", LOADS[size]
-        # Short conversations get more requests from more of them, so that they stay short.
-        grown = "conversations" if size == "1k" else "rounds"
-        load = load._replace(**{grown: getattr(load, grown) * options.times})
+        label, load = f"{size}-{api}-{stream}-{order}", multiplied(LOADS[size], size, options.times)
         talks = conversations(label, size, api, load.conversations, stream=stream == "yes", order=order)
         cpu, added = await take_turns(stage, label, contenders, talks, load)
         table.row({"Tokens": size, "API": api, "Streamed": stream, "History": order} | cpu | _verdicts(cpu, size))
