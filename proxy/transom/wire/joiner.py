@@ -8,6 +8,7 @@ from transom.history.items import Call, Item, open_calls
 from transom.history.steps import Usage
 from transom.window.inputs import NO_TEXT, Reply
 from transom.wire.codec import Events, Json, data_of, decode, encode, parse_object
+from transom.wire.copies import Copies
 from transom.wire.request import Request
 
 _OVERFLOW_FINISHES = ("model_context_window_exceeded", "context_length_exceeded", "model_length")
@@ -30,8 +31,8 @@ class Joiner(ABC):
         self._out: list[bytes] = []
         self.begin(())
 
-    def begin(self, hidden: tuple[str, ...]) -> None:
-        self.hidden = hidden
+    def begin(self, hidden: tuple[str, ...], copies: Copies | None = None) -> None:
+        self.hidden, self._copies = hidden, copies
         self.done = False
         """The upstream has said all that it will."""
         self.complete = False
@@ -101,6 +102,22 @@ class Joiner(ABC):
         if len(echoes) == 1 and not self.altered and all(item.text != NO_TEXT for item in self._last.items):
             return [self._last.items]
         return [list(map(self._item, messages)) for messages in echoes]
+
+    @property
+    def emptied(self) -> bool:
+        """The reply was nothing but a copy. Servers refuse the empty message that the client will send back."""
+        return self._copied and not (self._last.text.strip() or self._last.calls) and len(self._echoes()) == 1
+
+    @property
+    def _copied(self) -> bool:
+        return bool(self._copies and self._copies.found)
+
+    def _take_copies_out(self, holder: Json, name: str = "text") -> bool:
+        """From a field that holds a whole text. Returns whether it has changed."""
+        if self._copies and isinstance(text := holder.get(name), str):
+            holder[name] = self._copies.without(text)
+            return len(holder[name]) < len(text)
+        return False
 
     def _needs_no_finish(self) -> bool:
         return False

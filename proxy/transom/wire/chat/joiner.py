@@ -10,6 +10,7 @@ from transom.window.inputs import NO_TEXT, Reply
 from transom.wire import content
 from transom.wire.chat.calls import Assembly, call_of, payload_of
 from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects, parse_object
+from transom.wire.copies import Copies, Sieve
 from transom.wire.joiner import Joiner, unreadable
 from transom.wire.request import Request
 
@@ -22,7 +23,8 @@ _NOT_SENT_BACK = ("annotations", "audio", "tool_calls")
 class _Choice:
     """One message, put together from its deltas."""
 
-    def __init__(self, known_names: frozenset[str]) -> None:
+    def __init__(self, known_names: frozenset[str], copies: Copies | None = None) -> None:
+        self.sieve = copies and Sieve(copies)
         self.texts: dict[str, list[str]] = {}
         self.extras: Json = {}
         self.calls = Assembly(known_names)
@@ -47,6 +49,17 @@ class _Choice:
             output = output or bool(value)
         return output
 
+    def sift(self, delta: Json, ended: bool) -> bool:
+        """Takes copies out of a delta that is yet to be added. Returns whether it has changed."""
+        text = delta.get("content") or ""
+        if not (self.sieve and isinstance(text, str)):
+            return False
+        # Plain chunks go around the sieve.
+        self.sieve.passed = next(filter(None, reversed(self.texts.get("content", ()))), "\n")
+        if (kept := self.sieve.feed(text, ended)) != text:
+            delta["content"] = kept
+        return kept != text
+
     def message(self) -> Json:
         texts = {name: "".join(pieces) for name, pieces in self.texts.items()}
         return {"role": "assistant", **texts, **self.extras, "tool_calls": [d.entry() for d in self.calls.drafts]}
@@ -60,8 +73,8 @@ class ChatJoiner(Joiner):
         self._earlier: list[Json] = []
         self._told = 0
 
-    def begin(self, hidden: tuple[str, ...]) -> None:
-        super().begin(hidden)
+    def begin(self, hidden: tuple[str, ...], copies: Copies | None = None) -> None:
+        super().begin(hidden, copies)
         self._choices: dict[int, _Choice] = {}
         self._answer: Json = {}
         self._usage: Json = {}
@@ -87,9 +100,9 @@ class ChatJoiner(Joiner):
             return self._refuse(raw, event)
         if self._flowing is not None and not event.get("usage"):
             match event.get("choices"):
-                case [{"index": 0, "delta": {"content": str(text)} as delta} as choice] if len(
-                    delta
-                ) == 1 and not choice.get("finish_reason"):
+                case [{"index": 0, "delta": {"content": str(text)} as delta} as choice] if (
+                    len(delta) == 1 and "<" not in text and not choice.get("finish_reason")
+                ):
                     self._flowing.append(text)
                     return self._out.append(raw)
         changed = output = False
@@ -109,7 +122,11 @@ class ChatJoiner(Joiner):
             number, delta = as_count(choice.get("index")), as_object(choice.get("delta"))
             message = self._choices.get(number)
             if message is None:
-                message = self._choices[number] = _Choice(self.request.params.tool_names | set(self.hidden))
+                message = self._choices[number] = _Choice(
+                    self.request.params.tool_names | set(self.hidden), self._copies
+                )
+            if message.sift(delta, bool(choice.get("finish_reason"))):
+                choice["delta"], changed = delta, True
             said = message.add(delta)
             if self._joined:
                 delta.pop("role", None)
@@ -138,7 +155,8 @@ class ChatJoiner(Joiner):
         if output or not (self.spoken and (changed or finishes)):
             self._emit(frame(event) if changed else raw, output)
         unchanged = self.spoke_this_round and not (self._joined or self._ending) and 0 in self._choices
-        self._flowing = self._choices[0].texts.get("content") if unchanged else None
+        sifting = unchanged and (sieve := self._choices[0].sieve) and not sieve.idle
+        self._flowing = self._choices[0].texts.get("content") if unchanged and not sifting else None
         return None
 
     def _add_calls(self, message: _Choice, deltas: list[Json]) -> list[Json]:
@@ -167,11 +185,20 @@ class ChatJoiner(Joiner):
         choices = objects(answer.get("choices"))
         if not choices or not all(isinstance(choice.get("message"), dict) for choice in choices):
             raise unreadable(self.body)
+        for choice in choices:
+            self._take_copies_out(choice["message"], "content")
+            for part in objects(choice["message"].get("content")):
+                self._take_copies_out(part)
         self._answer, self._usage, self._ending = answer, as_object(answer.get("usage")), [answer]
 
     def _close(self, last: bool) -> Reply:
         ends = [choice for chunk in self._ending for choice in objects(chunk.get("choices"))]
         if self.streaming:
+            for number, choice in self._choices.items():
+                rest: Json = {}
+                if choice.sift(rest, ended=True):
+                    choice.add(rest)
+                    self._emit(self._chunk(rest, number))
             drafted = [self._choices[number] for number in sorted(self._choices)] or [_Choice(frozenset())]
             if self.hidden and (told := self._tell(drafted[0], ended=True)):
                 self._emit(self._chunk({"tool_calls": told}))
@@ -181,7 +208,7 @@ class ChatJoiner(Joiner):
         message, entries = messages[0], objects(messages[0].get("tool_calls"))
         calls = list(map(call_of, entries))
         theirs = [entry for entry, call in zip(entries, calls, strict=True) if call.name not in self.hidden]
-        self.altered = len(theirs) < len(entries) or bool(self._earlier)
+        self.altered = len(theirs) < len(entries) or bool(self._earlier) or self._copied
         self.shown = [self._join(message, theirs, ends), *messages[1:]] if self.altered else messages
         self._earlier.append(message)
         self.spoken |= not self.streaming and bool(self.shown[0].get("content"))
@@ -245,8 +272,8 @@ class ChatJoiner(Joiner):
             self._joined, delta = True, {"role": "assistant"}
         self._emit(self._chunk(delta), output=False)
 
-    def _chunk(self, delta: Json) -> bytes:
-        return frame({**self._envelope, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]})
+    def _chunk(self, delta: Json, number: int = 0) -> bytes:
+        return frame({**self._envelope, "choices": [{"index": number, "delta": delta, "finish_reason": None}]})
 
 
 def _add_block(blocks: list[Json], block: Json) -> None:

@@ -9,6 +9,7 @@ from transom.history.items import Call
 from transom.history.steps import Usage
 from transom.window.inputs import NO_TEXT, Reply
 from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects, parse_object
+from transom.wire.copies import Copies, Sieve
 from transom.wire.joiner import Joiner, unreadable
 from transom.wire.request import Request
 
@@ -36,6 +37,16 @@ class _Block:
         return block
 
 
+@dataclass(slots=True)
+class _Text:
+    """A text block on its way through a sieve."""
+
+    sieve: Sieve
+    waiting: list[tuple[bytes, Json, str]]
+    """Its events, until it has more than white space. The API refuses a blank block that is sent back."""
+    changed: bool = False
+
+
 class MessagesJoiner(Joiner):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -43,9 +54,10 @@ class MessagesJoiner(Joiner):
         self._told = 0
         self._earlier: list[Json] = []
 
-    def begin(self, hidden: tuple[str, ...]) -> None:
-        super().begin(hidden)
+    def begin(self, hidden: tuple[str, ...], copies: Copies | None = None) -> None:
+        super().begin(hidden, copies)
         self._blocks: dict[int, _Block] = {}
+        self._texts: dict[int, _Text] = {}
         self._usage: Json = {}
         self._ending: Json = {}
         """The `message_delta` event, or the whole answer."""
@@ -57,7 +69,7 @@ class MessagesJoiner(Joiner):
     def _event(self, raw: bytes, event: Json) -> None:
         kind = as_text(event.get("type"))
         if kind.startswith("content_block_"):
-            self._block_event(raw, event, kind)
+            self._sift(raw, event, kind)
         elif kind == "error" or event.get("error"):
             self._refuse(raw, event)
         elif kind == "message_start":
@@ -73,8 +85,43 @@ class MessagesJoiner(Joiner):
         elif kind != "ping":
             self._emit(raw, output=False)
 
-    def _block_event(self, raw: bytes, event: Json, kind: str) -> None:
+    def _sift(self, raw: bytes, event: Json, kind: str) -> None:
         index = as_count(event.get("index"))
+        if kind == "content_block_start":
+            self._end_text(index)
+            if self._copies and as_object(event.get("content_block")).get("type") == "text":
+                self._texts[index] = _Text(Sieve(self._copies), [])
+        if (text := self._texts.get(index)) is None:
+            return self._block_event(raw, event, kind, index)
+        if kind == "content_block_stop":
+            return self._block_event(raw, event, kind, index) if self._end_text(index) else None
+        holder, kept = as_object(event.get("delta") or event.get("content_block")), ""
+        if isinstance(piece := holder.get("text"), str) and (kept := text.sieve.feed(piece)) != piece:
+            holder["text"] = kept
+            raw, text.changed = frame(event, kind), True
+        if text.waiting or kind == "content_block_start":
+            text.waiting.append((raw, event, kind))
+            return self._show(text, index) if kept.strip() else None
+        return self._block_event(raw, event, kind, index)
+
+    def _end_text(self, index: int) -> bool:
+        """Returns whether the block is kept."""
+        if (text := self._texts.pop(index, None)) is None:
+            return True
+        if rest := text.sieve.feed("", ended=True):
+            event = {"type": "content_block_delta", "index": index, "delta": {"type": "text_delta", "text": rest}}
+            text.waiting.append((frame(event, "content_block_delta"), event, "content_block_delta"))
+        elif text.waiting and text.changed:
+            return False
+        self._show(text, index)
+        return True
+
+    def _show(self, text: _Text, index: int) -> None:
+        events, text.waiting = text.waiting, []
+        for event in events:
+            self._block_event(*event, index)
+
+    def _block_event(self, raw: bytes, event: Json, kind: str, index: int) -> None:
         if kind == "content_block_start":
             start = as_object(event.get("content_block"))
             hidden = self._is_hidden(start)
@@ -98,10 +145,13 @@ class MessagesJoiner(Joiner):
     def _whole(self, answer: Json) -> None:
         if not isinstance(answer.get("content"), list):
             raise unreadable(self.body)
-        self._blocks = {index: _Block(block, None) for index, block in enumerate(objects(answer["content"]))}
+        blocks = [one for one in objects(answer["content"]) if not self._take_copies_out(one) or one["text"].strip()]
+        self._blocks = {index: _Block(block, None) for index, block in enumerate(blocks)}
         self._usage, self._ending = as_object(answer.get("usage")), answer
 
     def _close(self, last: bool) -> Reply:
+        for index in list(self._texts):
+            self._end_text(index)
         ending = as_object(self._ending.get("delta")) if self.streaming else self._ending
         drafts = list(self._blocks.values())
         uses = [draft for draft in drafts if draft.start.get("type") == "tool_use"]
@@ -124,7 +174,7 @@ class MessagesJoiner(Joiner):
             )
 
         theirs = [block for block in blocks if not self._is_hidden(block)]
-        self.altered = len(theirs) < len(drafts) or bool(self._earlier)
+        self.altered = len(theirs) < len(drafts) or bool(self._earlier) or self._copied
         if self.altered and ending.get("stop_reason") == "tool_use" and all(call.name in self.hidden for call in calls):
             ending["stop_reason"] = "end_turn"
         if reply.goes_on and not self.streaming:

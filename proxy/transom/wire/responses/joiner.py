@@ -8,12 +8,14 @@ from transom.history.items import Call, Role
 from transom.history.steps import Usage
 from transom.window.inputs import Reply
 from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects
+from transom.wire.copies import Copies, Sieve
 from transom.wire.joiner import Joiner, unreadable
 from transom.wire.request import Request
 from transom.wire.responses.items import as_input, kind_of
 
 # A response repeats these from its request, where Transom may have changed them.
 _REPEATED: Json = {"tools": [], "instructions": None, "tool_choice": "auto", "max_output_tokens": None}
+_TEXT_DELTA = "response.output_text.delta"
 _OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress")
 
 
@@ -26,8 +28,8 @@ class ResponsesJoiner(Joiner):
         self._told = 0
         super().__init__(request)
 
-    def begin(self, hidden: tuple[str, ...]) -> None:
-        super().begin(hidden)
+    def begin(self, hidden: tuple[str, ...], copies: Copies | None = None) -> None:
+        super().begin(hidden, copies)
         self._opens = not self._announced
         self._numbers: dict[int | str, int | None] = {}
         """The client's index of each item, by the upstream's index and by its id. None if it is hidden."""
@@ -37,6 +39,9 @@ class ResponsesJoiner(Joiner):
         """The events of reasoning that has shown no text. They wait to see whether what follows is hidden."""
         self._ending: Json = {}
         self._response: Json = {}
+        self._sieve: Sieve | None = None
+        self._delta: Json = {}
+        """The newest event that went through the sieve."""
 
     def as_history(self) -> list[Json]:
         """The reply as a later request in its chain will hold it."""
@@ -59,6 +64,16 @@ class ResponsesJoiner(Joiner):
 
     def _event(self, raw: bytes, event: Json) -> None:
         kind = as_text(event.get("type"))
+        if self._copies and kind == _TEXT_DELTA and isinstance(piece := event.get("delta"), str):
+            self._sieve, self._delta = self._sieve or Sieve(self._copies), event
+            if (kept := self._sieve.feed(piece)) != piece:
+                event["delta"] = kept
+                raw = frame(event, kind)
+        elif self._copies and not kind.endswith(".delta"):
+            if kind.endswith(("text.done", "part.done", "item.done")) or "response" in event:
+                self._end_text()
+            if self._take_copies_out_of(event, kind):
+                raw = frame(event, kind)
         if kind in _OPENING_EVENTS:
             if self._opens:
                 self.id = self.id or as_text(as_object(event.get("response")).get("id"))
@@ -79,6 +94,19 @@ class ResponsesJoiner(Joiner):
             if self._silent and not (self._is_hidden(as_object(event.get("item"))) or self._is_of_hidden(event)):
                 self._break_silence()
             self._item_event(raw, event, kind)
+
+    def _end_text(self) -> None:
+        sieve, self._sieve = self._sieve, None
+        if sieve and (rest := sieve.feed("", ended=True)):
+            event = {**self._delta, "delta": rest}
+            self._item_event(frame(event, _TEXT_DELTA), event, _TEXT_DELTA)
+
+    def _take_copies_out_of(self, event: Json, kind: str = "") -> bool:
+        """A stream repeats each text whole, up to four times."""
+        items = [as_object(event.get("item")), *objects(as_object(event.get("response")).get("output"))]
+        parts = [as_object(event.get("part")), *(part for item in items for part in objects(item.get("content")))]
+        texts = [part for part in parts if part.get("type") == "output_text"]
+        return sum(map(self._take_copies_out, [event] if kind == "response.output_text.done" else texts)) > 0
 
     def _break_silence(self) -> None:
         events, self._silent = self._silent, []
@@ -117,6 +145,7 @@ class ResponsesJoiner(Joiner):
     def _whole(self, answer: Json) -> None:
         if not isinstance(answer.get("output"), list):
             raise unreadable(self.body)
+        self._take_copies_out_of({"response": answer})
         self._response = answer
 
     def _close(self, last: bool) -> Reply:
@@ -144,7 +173,7 @@ class ResponsesJoiner(Joiner):
             self.spoken |= bool(theirs) and not self.streaming
         else:
             self._break_silence()
-        self.altered = len(theirs) < len(items) or bool(self.shown)
+        self.altered = len(theirs) < len(items) or bool(self.shown) or self._copied
         self.shown += theirs
         if not reply.goes_on:
             self.id = self.id or as_text(response.get("id"))
