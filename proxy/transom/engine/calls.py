@@ -14,6 +14,7 @@ from transom.window.inputs import Reply
 from transom.window.state import WindowState
 from transom.window.view import View
 from transom.wire.codec import Json
+from transom.wire.copies import Copies
 from transom.wire.joiner import Joiner
 from transom.wire.render import render
 from transom.wire.request import Request
@@ -56,7 +57,7 @@ class Calls:
 
     async def round(self, view: View, joiner: Joiner, downstream: Downstream) -> Reply | Failure:
         last = self._state.is_last_round
-        joiner.begin(view.tools)
+        joiner.begin(view.tools, Copies.of(self._request, view))
         if view.tools and (last or self._request.params.structured):
             # Whether this round's text may reach the client is known only once it has ended.
             listener, tape = self._listener(view), list[bytes]()

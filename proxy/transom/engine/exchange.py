@@ -76,7 +76,7 @@ class Exchange:
             elif remedy := policy.spoilt_by_tools(state, outcome):
                 state.apply(remedy)
             else:
-                await self._take_in(outcome)
+                await self._take_in(outcome, joiner.emptied)
                 if not outcome.goes_on:
                     break
         await self._record(joiner)
@@ -135,10 +135,10 @@ class Exchange:
         self._repairs += (refusal.cause,)
         return True
 
-    async def _take_in(self, reply: Reply) -> None:
+    async def _take_in(self, reply: Reply, emptied: bool) -> None:
         state = self._state
         spoken = state.count_reply(reply, policy.truncated_at(state, reply))
-        if state.rounds or any(call.name in state.tools for call in reply.calls):
+        if emptied or state.rounds or any(call.name in state.tools for call in reply.calls):
             search = partial(
                 self._services.indexes.search, self._recognised.sender.tenant, state.history, state.window.start
             )
