@@ -23,15 +23,12 @@ def chat(url, api):
 
 def check_one_plain_reply(turn):
     STREAM_CHECKS[turn.sent.api](turn.chunks)
-    assert turn.text.strip(), f"no answer: {turn.body}"
+    # So small a model may spend all its tokens on a copy of Transom's text, which leaves nothing.
+    assert turn.text.strip() or turn.finish == "length", f"no answer: {turn.body}"
+    assert not OWN_TEXT.search(turn.text + turn.response.text), turn.text
     assert not turn.calls
     assert "<tool_call>" not in turn.text
     assert not re.search(rf'"name": ?"({"|".join(OWN_TOOLS)})"', turn.response.text)
-
-
-def copies_a_fragment(turn):
-    """So small a model sometimes repeats its prompt, and Transom does not censor what a model says."""
-    return bool(OWN_TEXT.search(turn.text)) or any(name in turn.text for name in OWN_TOOLS)
 
 
 def bill(turn):
@@ -56,14 +53,15 @@ def hold_chat(upstream, proxy, api, windows, record_property):
         length += count_tokens(upstream, message + turn.text)
 
     prompt, cached, calls = map(sum, zip(*map(bill, talk.turns), strict=True))
-    copies = sum(map(copies_a_fragment, talk.turns))
+    empty = sum(not turn.text.strip() for turn in talk.turns)
     record_property(
         "figures",
         f"{length} tokens in {len(talk.turns)} turns, {turn.window} windows and {calls} upstream calls; "
         f"{cached} of {prompt} prompt tokens cached ({cached / prompt:.1%}); "
-        f"{copies} replies copy a fragment",
+        f"{empty} replies were nothing but a copy",
     )
     assert turn.window > windows
+    assert empty < len(talk.turns) / 2
     assert prompt - cached == pytest.approx(tokens_read(upstream), rel=0.02)
     return talk, cached / prompt
 
