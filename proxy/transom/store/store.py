@@ -46,6 +46,7 @@ class Store:
         self._waiting: list[asyncio.Future[None]] = []
         self._wake = asyncio.Event()
         self._write_is_due = False
+        self._timer: asyncio.TimerHandle | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._last_id = 0
         self._lock = Lock()
@@ -125,7 +126,10 @@ class Store:
             await self.written()
         elif not (self._write_is_due or self.failure):
             self._write_is_due = True
-            self._loop.call_soon_threadsafe(self._loop.call_later, _WRITE_DELAY, self._wake.set)
+            self._loop.call_soon_threadsafe(self._write_later)
+
+    def _write_later(self) -> None:
+        self._timer = self._timer or self._loop.call_later(_WRITE_DELAY, self._wake.set)
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs a query of `tables` on the store's loop. It is the one method that raises StoreFailure."""
@@ -156,6 +160,10 @@ class Store:
         while True:
             await self._wake.wait()
             self._wake.clear()
+            if self._timer:
+                # Left running, it would cut the next batch short, and so on for as long as requests come.
+                self._timer.cancel()
+                self._timer = None
             waiting, self._waiting, self._write_is_due = self._waiting, [], False
             with self._lock:
                 batch = [entry for entry, _ in self._unwritten]
