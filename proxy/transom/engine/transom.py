@@ -3,9 +3,11 @@
 import asyncio
 import atexit
 import hashlib
+import logging
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from functools import cache, lru_cache, partial
 from threading import Lock
 from typing import Any, Self
@@ -20,6 +22,7 @@ from transom.engine.passthrough import pass_through, refuse_stored
 from transom.engine.report import Report
 from transom.engine.services import Services
 from transom.errors import HostError, Problem, SetupError
+from transom.store.tables import open_tables
 from transom.tokens import load_tokenizer
 from transom.upstream.backend import Target, offered_keys
 from transom.window.counting import Meter
@@ -64,6 +67,18 @@ class Transom:
                 self._services = Services(self.config, lambda: self.on_store_failure())
                 atexit.register(self.close)
             return self._services
+
+    @asynccontextmanager
+    async def on_this_loop(self) -> AsyncIterator[Services]:
+        """Keeps the store on the running loop, which spares each write the waking of a thread."""
+        tables = await open_tables(self.config.store)
+        self._services = services = Services(self.config, lambda: self.on_store_failure(), tables)
+        try:
+            yield services
+        finally:
+            await services.store.close()
+            services.background.stop()
+            self._services = None
 
     def close(self) -> None:
         """Writes what is still unwritten, and closes the store. A later request opens it again."""
@@ -133,8 +148,12 @@ class Transom:
                 report = exchange.report(downstream.status, error)
             else:
                 report = Report(api.name, caller.tenant, downstream.status, time.perf_counter() - caller.began, error)
-            if self.on_report:
-                self.on_report(report)
+            try:
+                if self.on_report:
+                    self.on_report(report)
+            except Exception:
+                # The reply is paid for, and an SDK would take this for a broken connection and ask again.
+                logging.getLogger("transom").exception("on_report failed.")
         return report
 
     async def collect(self, request: Request, target: Target, caller: Caller) -> tuple[Report, bytes]:
@@ -177,6 +196,8 @@ def engine_for(transom: Transom | None, options: dict[str, Any]) -> Transom:
         if options:
             raise SetupError(f"{', '.join(options)}: a shared Transom has its settings. Give this to Transom(...).")
         return transom
+    if "on_report" in options:
+        raise SetupError("on_report: give it to transom.Transom(...), and pass that as transom=.")
     settings = library_settings(options.pop("config", None), options.pop("store", None), options, os.environ)
     key = f"{settings.config.model_dump(exclude_unset=True, warnings=False)}{settings.overrides}"
     return _BY_SETTINGS.get(key) or _BY_SETTINGS.setdefault(key, Transom(settings))

@@ -33,31 +33,29 @@ class App:
         self._pool, self._observer = Pool(settings, environment), Observer()
         self._transom = Transom(settings, on_report=self._observer.request)
         self._transom.on_store_failure = self._observer.store_failures.inc
-        self._store = self._transom.services.store
         self._gateway = Gateway(self._transom, self.guards, self._pool, self._observer)
-        self._pages = Starlette(
-            routes=[
-                Route("/healthz", self._health),
-                Route("/readyz", self._ready),
-                Route("/metrics", self._metrics),
-                *dashboard_routes(self._store, self.guards),
-            ],
-            exception_handlers={Problem: _problem_page, HTTPException: _problem_page},
-            lifespan=self._lifespan,
-        )
-
-    async def close(self) -> None:
-        await self._pool.close()
-        self._transom.close()
 
     @asynccontextmanager
-    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
-        yield
-        await self.close()
+    async def opened(self) -> AsyncIterator[None]:
+        async with self._transom.on_this_loop() as services:
+            self._store = services.store
+            self._pages = Starlette(
+                routes=[
+                    Route("/healthz", self._health),
+                    Route("/readyz", self._ready),
+                    Route("/metrics", self._metrics),
+                    *dashboard_routes(self._store, self.guards),
+                ],
+                exception_handlers={Problem: _problem_page, HTTPException: _problem_page},
+            )
+            try:
+                yield
+            finally:
+                await self._pool.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await self._pages(scope, receive, send)
+            return await Starlette(lifespan=lambda _: self.opened())(scope, receive, send)
         with request_open(scope["client"], scope["server"]):
             return await self._route(scope, receive, send)
 

@@ -87,10 +87,8 @@ def _uvicorn_config(make_app: Callable[[], App], settings: schema.Server) -> uvi
 @asynccontextmanager
 async def open_server(settings: Settings) -> AsyncIterator[Server]:
     app = App(settings, os.environ)
-    try:
+    async with app.opened():
         yield Server(_uvicorn_config(lambda: app, settings.config.server))
-    finally:
-        await app.close()
 
 
 def serve(settings: Settings) -> None:

@@ -46,6 +46,8 @@ def load() -> ModuleType:
         setattr(litellm, name, value)
     for name in LOGGERS:
         logging.getLogger(name).disabled = True
+    # When a client leaves a Messages stream, litellm's native bridge drops a future that holds this error.
+    logging.getLogger("asyncio").addFilter(lambda record: "Rust execution closed" not in record.getMessage())
     # Bedrock's downloads ignore the size limit above, but pass this check first.
     vars(importlib.import_module("litellm.litellm_core_utils.url_utils"))["validate_url"] = _refuse_link
     return litellm
