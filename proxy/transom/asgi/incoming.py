@@ -44,12 +44,15 @@ async def read_body(receive: Receive, headers: Mapping[str, str], settings: Serv
         return body
     if encoding not in ("gzip", "deflate"):
         raise Problem(415, "unsupported_encoding", "Send the body with gzip, deflate or no Content-Encoding.")
+    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)
     try:
-        body = await asyncio.to_thread(zlib.decompressobj(zlib.MAX_WBITS | 32).decompress, body, limit + 1)
+        body = await asyncio.to_thread(unpacker.decompress, body, limit + 1)
     except zlib.error:
         raise invalid(f"The request body is not valid {encoding}.") from None
     if len(body) > limit:
         raise _too_large(limit)
+    if not unpacker.eof:
+        raise invalid(f"The request body's {encoding} is cut off.")
     return body
 
 
