@@ -1,6 +1,6 @@
 """Bounded caches that the event loop and its worker threads may share."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from operator import itemgetter
 from threading import Lock
 from typing import Generic, TypeVar
@@ -9,6 +9,7 @@ from cachetools import LRUCache
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
+T = TypeVar("T")
 
 
 class Lru(Generic[K, V]):
@@ -29,6 +30,18 @@ class Lru(Generic[K, V]):
                 self._entries[key] = value, size
             else:
                 self._entries.pop(key, None)
+
+    def put_bucket(self: "Lru[K, tuple[T, ...]]", key: K, values: Iterable[T], size_of: Callable[[T], int]) -> None:
+        """Keeps those that fit, in their order, so that one that is too large does not take the others with it."""
+        kept, total = [], 0
+        for value in values:
+            if total + (size := size_of(value)) <= self._entries.maxsize:
+                kept.append(value)
+                total += size
+        if kept:
+            self.put(key, tuple(kept), total)
+        else:
+            self.pop(key)
 
     def pop(self, key: K) -> V | None:
         with self._lock:
