@@ -168,10 +168,7 @@ class Reader:
         self._put(key, [parsed, *(other for other in self._bodies.get(key) or () if other is not replaces)])
 
     def _put(self, key: _Key, bucket: list[Parsed]) -> None:
-        if bucket := bucket[:_BUCKET]:
-            self._bodies.put(key, tuple(bucket), sum(len(one.body) + 56 * len(one.ends) + 1000 for one in bucket))
-        else:
-            self._bodies.pop(key)
+        self._bodies.put_bucket(key, bucket[:_BUCKET], lambda one: len(one.body) + 56 * len(one.ends) + 1000)
 
 
 def _grid(length: int) -> Iterator[int]:
