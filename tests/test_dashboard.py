@@ -9,6 +9,7 @@ from importlib.resources import files
 import httpx2
 import pytest
 
+from tests.cli import transom
 from tests.harness import Reply, calls, profile
 
 SMALL = profile(context_window=6000)
@@ -20,10 +21,44 @@ ASSETS = [
 ]
 
 
+def address(proxy):
+    return transom("ui", "--store", proxy.store, "--port", proxy.port).stdout.strip()
+
+
 @pytest.fixture(scope="module")
-def http():
+def signed(shared_proxy):
+    return address(shared_proxy)
+
+
+@pytest.fixture(scope="module")
+def http(signed):
     with httpx2.Client(verify=False, trust_env=False) as client:
+        client.get(signed)
         yield client
+
+
+def test_without_keys_it_takes_the_token_of_the_store(proxy, signed, launch):
+    token = signed.partition("?token=")[2]
+    with httpx2.Client(verify=False, trust_env=False) as http:
+        for path in [*ASSETS, "/ui/", "/ui/api/conversations", "/ui/api/conversations/a"]:
+            for wrong in ({}, {"params": {"token": ""}}, {"params": {"token": f"{token[1:]}é"}}, {"auth": ("", "")}):
+                refused = http.get(proxy.url + path, **wrong)
+                assert refused.status_code == 403 and "transom ui" in refused.text
+        assert http.get(f"{launch().url}/ui", params={"token": token}).status_code == 403
+        listing = f"{proxy.url}/ui/api/conversations"
+        assert http.get(listing, headers={"authorization": f"Bearer {token}"}).status_code == 200
+
+        page = http.get(signed, follow_redirects=True)
+        assert (page.status_code, page.url) == (200, f"{proxy.url}/ui")
+        assert "HttpOnly" in page.history[0].headers["set-cookie"]
+        assert http.get(listing).status_code == 200
+    assert token not in proxy.log
+
+
+def test_the_metrics_need_no_token_and_name_nobody(proxy, start):
+    name = start(SMALL).say("Hello.").headers["x-transom-conversation"]
+    shown = httpx2.get(f"{proxy.url}/metrics", verify=False, trust_env=False).text
+    assert set(re.findall(r'(\w+)="', shown)) - {"cause"} == {"api", "status", "le"} and name not in shown
 
 
 @contextmanager

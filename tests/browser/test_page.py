@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 
 from tests.browser.conftest import DESKTOP, PHONE
 from tests.harness import Reply, calls, profile, words
-from tests.test_dashboard import KEYS, SECRETS, table_taken_away
+from tests.test_dashboard import KEYS, SECRETS, address, table_taken_away
 
 SMALL = profile(context_window=6000)
 MARKUP = '<img src=x onerror="alert(1)"><script>alert(2)</script><b>bold</b> &amp;'
@@ -24,7 +24,7 @@ def demo():
     command = [sys.executable, "-u", "-m", "transom", "demo", "--keep"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield next(found[0] for line in process.stdout if (found := re.search(r"http://\S+/ui", line)))
+            yield next(found[0] for line in process.stdout if (found := re.search(r"http://\S+/ui\S+", line)))
         finally:
             process.terminate()
 
@@ -41,8 +41,8 @@ def fits(page):
 def test_a_conversation(visit, demo, snap, scheme, is_light):
     page = visit(demo, color_scheme=scheme)
     expect(page.locator("#notes")).to_contain_text("Store every timestamp in UTC.")
-    [row] = page.request.get(f"{demo}/api/conversations").json()["conversations"]
-    requests = page.request.get(f"{demo}/api/conversations/{row['id']}").json()["requests"]
+    [row] = page.request.get(f"{page.url}/api/conversations").json()["conversations"]
+    requests = page.request.get(f"{page.url}/api/conversations/{row['id']}").json()["requests"]
     for event in ("reminder", "fallback", "rollover"):
         assert marks(page, event) == sum(event in request["events"] for request in requests) > 0
     expect(page.locator("#handoffs details")).to_have_count(row["windows"] - 1)
@@ -76,7 +76,7 @@ def test_a_phone(visit, demo, snap):
 
 def test_it_starts_empty_and_follows_what_happens(visit, launch, start, snap):
     proxy = launch()
-    page = visit(f"{proxy.url}/ui/")
+    page = visit(address(proxy).replace("/ui", "/ui/"))
     expect(page.locator("#empty")).to_contain_text(f"OPENAI_BASE_URL={proxy.url}/v1")
     snap(page)
 
@@ -110,7 +110,7 @@ def test_markup_stays_text(visit, launch, start, snap, viewport):
     note = calls("context_notes", action="write", name="&lt;i&gt;", text=f"{MARKUP}{'y' * 300}")
     talk.model.queue(note, calls("new_context_window", handoff=MARKUP), Reply("Noted."))
     name = talk.say("Take a note.").headers["x-transom-conversation"]
-    page = visit(f"{proxy.url}/ui#{name}", viewport)
+    page = visit(f"{address(proxy)}#{name}", viewport)
     for place in ("#title", "#list .model", "#notes pre", "#handoffs pre"):
         expect(page.locator(place)).to_contain_text(MARKUP)
     expect(page.locator("#notes summary")).to_have_text("&lt;i&gt;")
@@ -122,7 +122,7 @@ def test_markup_stays_text(visit, launch, start, snap, viewport):
 def test_a_failing_store_and_a_stopped_server(visit, launch, start, snap):
     proxy = launch()
     start(SMALL, proxy=proxy).say("Hello.")
-    page = visit(f"{proxy.url}/ui")
+    page = visit(address(proxy))
     expect(page.locator("#detail")).to_be_visible()
     with table_taken_away(proxy):
         expect(page.get_by_role("alert")).to_contain_text("The store cannot be read (no such table")
@@ -153,7 +153,7 @@ def test_thousands_of_requests(visit, launch, server, snap):
             connection.request("POST", "/v1/chat/completions", body, headers)
             response = connection.getresponse()
             messages.append(dumps(loads(response.read())["choices"][0]["message"]))
-    page = visit(f"{proxy.url}/ui")
+    page = visit(address(proxy))
     expect(page.locator("#readout")).to_contain_text("Request 2,500 ")
     assert marks(page, "rollover") == int(response.headers["x-transom-window"]) - 1 > 20
     assert page.locator("#chart *").count() < 50

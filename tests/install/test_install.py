@@ -66,7 +66,8 @@ def test_an_installed_transom_serves_a_rollover(source, server, tmp_path):
 
     with serving([transom, "serve", "--upstream", server.url, "--port", str(port)], port, **options) as url:
         check_rollovers(url, server)
-        assert httpx2.get(f"{url}/ui", trust_env=False).status_code == 200
+        signed = call(transom, "ui", "--port", str(port), **options).strip()
+        assert httpx2.get(signed, trust_env=False, follow_redirects=True).status_code == 200
     assert call(transom, "show", **options).count("installed") == len(APIS)
     assert "4,000 tokens" in call(transom, "doctor", "--upstream", server.url, "--model", "installed", **options)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from transom.cli import config, doctor, forget, key, replay, run, serve, show
+from transom.cli import config, doctor, forget, key, replay, run, serve, show, ui
 from transom.cli.terminal import plain
 from transom.errors import SetupError
 
@@ -23,7 +23,7 @@ def make_app() -> Typer:
     )
     app.command()(serve.serve)
     app.command(context_settings={"allow_interspersed_args": False})(run.run)
-    for command in (config.config, doctor.doctor, show.show, forget.forget, replay.replay, replay.demo):
+    for command in (config.config, doctor.doctor, show.show, ui.ui, forget.forget, replay.replay, replay.demo):
         app.command()(command)
     keys = Typer(help="Make keys for clients.", no_args_is_help=True)
     keys.command()(key.new)

@@ -97,7 +97,7 @@ async def _demo(keep: bool, port: int, svg: Path | None) -> None:
         if keep:
             stopped, loop = asyncio.Event(), asyncio.get_running_loop()
             signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(stopped.set))
-            console.print(f"\nThe dashboard is at {run.url}/ui. Press Ctrl+C to stop.")
+            console.print(f"\nThe dashboard is at {run.dashboard}\nPress Ctrl+C to stop.", soft_wrap=True)
             await stopped.wait()
         else:
             console.print("\nTo see this in the dashboard, add --keep (make demo ARGS=--keep).")

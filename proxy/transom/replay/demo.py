@@ -17,6 +17,8 @@ from transom.replay.player import Played
 from transom.replay.recording import Recording
 from transom.replay.story import TOOLS, Story
 from transom.server.process import address_of, listen, open_server
+from transom.server.token import dashboard_token
+from transom.store.tables import open_tables
 from transom.window.limits import limits_for
 from transom.window.settings import Budget
 from transom.wire.apis import CHAT
@@ -27,7 +29,7 @@ _HOST = "127.0.0.1"
 
 class Demo:
     def __init__(self) -> None:
-        self.url = ""
+        self.url = self.dashboard = ""
         self.answer = ""
         """The newest reply, as the client got it."""
         self._story, self._meter = Story(), meter_for(None)
@@ -46,7 +48,11 @@ class Demo:
             await web.SockSite(upstream, back).start()
             store = Path(stack.enter_context(TemporaryDirectory(prefix="transom-demo-"))) / "demo.db"
             flags = {"upstream": address_of(back), "store": str(store), "context_window": CONTEXT_WINDOW}
-            server = await stack.enter_async_context(open_server(load_settings(None, flags, {})))
+            settings = load_settings(None, flags, {})
+            tables = await open_tables(settings.config.store)
+            await tables.database.close()
+            self.dashboard = f"{address_of(front)}/ui?token={dashboard_token(tables)}"
+            server = await stack.enter_async_context(open_server(settings))
             self.url, running = address_of(front), asyncio.create_task(server.serve([front]))
             try:
                 yield

@@ -1,5 +1,6 @@
 """The dashboard at `/ui`: a page from the package, and the two JSON routes that it polls."""
 
+import hmac
 from collections.abc import Callable, Coroutine
 from functools import partial
 from importlib.resources import files
@@ -11,10 +12,12 @@ from starlette.routing import BaseRoute, Route
 
 from transom.errors import Problem, invalid
 from transom.history.steps import Step, fold
-from transom.server.guards import Guards
+from transom.server.guards import Guards, key_digest
+from transom.server.token import dashboard_token
 from transom.store.database import StoreFailure
 from transom.store.store import Store
 from transom.store.tables import Conversation, Tables
+from transom.upstream.backend import offered_keys
 from transom.wire.codec import Json, encode
 
 MOST_LISTED = 200
@@ -41,9 +44,18 @@ _Page = Callable[[Request], Coroutine[Any, Any, Response]]
 
 
 def dashboard_routes(store: Store, guards: Guards) -> list[BaseRoute]:
+    token = dashboard_token(store.tables)
+    # A browser shares cookies between ports, so each store's has a name of its own.
+    cookie = f"transom-{key_digest(token)[:8]}"
+
     def guarded(page: _Page) -> _Page:
         async def endpoint(request: Request) -> Response:
-            guards.check_admin(request.state.headers)
+            if guards.has_keys:
+                guards.check_admin(request.state.headers)
+            else:
+                _check_token(request, token, cookie)
+                if "token" in request.query_params and request.scope["path"] in ("/ui", "/ui/"):
+                    return _signed_in(request, token, cookie)
             try:
                 response = await store.run(page(request))
             except StoreFailure as error:
@@ -60,6 +72,19 @@ def dashboard_routes(store: Store, guards: Guards) -> list[BaseRoute]:
         "/ui/api/conversations/{id}": partial(_detail, store.tables),
     }
     return [Route(path, guarded(page)) for path, page in pages.items()]
+
+
+def _check_token(request: Request, token: str, cookie: str) -> None:
+    given = request.query_params.get("token", ""), request.cookies.get(cookie, ""), *offered_keys(request.state.headers)
+    if not any(hmac.compare_digest(one.encode(errors="replace"), token.encode()) for one in given):
+        raise Problem(403, "token_needed", "The dashboard needs its token. Run `transom ui`, and open what it prints.")
+
+
+def _signed_in(request: Request, token: str, cookie: str) -> Response:
+    """Moves the token from the address bar into a cookie."""
+    response = RedirectResponse("../ui" if request.scope["path"].endswith("/") else "ui", headers=_HEADERS)
+    response.set_cookie(cookie, token, httponly=True, samesite="lax")
+    return response
 
 
 async def _asset(name: str, media_type: str, _: Request) -> Response:
