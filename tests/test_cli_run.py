@@ -128,8 +128,10 @@ def test_a_terminals_ctrl_c_reaches_the_command_once(run):
     assert (first, second, rest, it.returncode) == ("SIGINT\n", "SIGUSR1\n", "SIGTERM\n", 9)
 
 
-def test_no_other_providers_key_is_steered_to_openai_by_default():
+def test_no_other_providers_key_is_steered_to_a_default_upstream():
     address = "http://127.0.0.1:1"
-    assert set(client_variables(Config(), {}, address)) == {"OPENAI_BASE_URL", "OPENAI_API_BASE"}
+    assert client_variables(Config(), {}, address)["ANTHROPIC_BASE_URL"] == address
+    own = {"ANTHROPIC_BASE_URL": "https://example.test"}
+    assert own.items() <= client_variables(Config(), own, address).items()
     with pytest.raises(SetupError, match=r'--upstream "\$OPENAI_BASE_URL"'):
         client_variables(Config(), {"OPENAI_BASE_URL": "https://example.test/v1"}, address)

@@ -1,16 +1,15 @@
 FLOORS := .cache/floors
 FLOOR_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,\
-	cli cli_serve config dashboard discovery guards metrics promises store streams))
+	cli cli_serve config copies dashboard discovery guards metrics promises sent_once store streams))
 
 .PHONY: test-install test-floors docs
 
 test-install: $(READY)
 	$(BIN)/pytest -q tests/install --ignore tests/install/test_floors.py
 
-# Translated routes need litellm 1.115 for the Messages API and for failures, so only their other tests run here.
+# Translated routes need litellm 1.115, so here it is only tested that they refuse to start.
 test-floors: $(FLOORS)/.ready
 	$(FLOORS)/bin/pytest -q tests/install/test_floors.py $(FLOOR_TESTS) $(ARGS)
-	$(FLOORS)/bin/pytest -q tests/test_translated.py -k '(rollover or overflow) and not messages' $(ARGS)
 
 # The test tools have no floors, so they come second, at their newest, and leave what is installed as it is.
 $(FLOORS)/.ready: pyproject.toml | $(READY)

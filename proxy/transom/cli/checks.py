@@ -14,7 +14,8 @@ from transom.errors import Problem, SetupError
 from transom.server.guards import Guards, check_exposure
 from transom.store.tables import open_tables
 from transom.upstream.backend import Headers, fetch_json
-from transom.upstream.http import Http
+from transom.upstream.defaults import OPENAI, PROVIDERS, Provider, provider_for
+from transom.upstream.http import Http, is_loopback
 from transom.upstream.pool import Pool
 from transom.wire.codec import as_object, as_text, objects
 
@@ -36,11 +37,15 @@ async def examine(
         yield Finding("fail", "upstream", str(error))
         return
 
+    is_translated = bool(model and pool.target(model).route.settings.litellm)
+    provider = OPENAI if is_translated else provider_for(f"/{api}", [])
+
     def headers(upstream: str) -> Headers:
         """A key goes only to the upstream that it is meant for."""
-        is_openai = urlsplit(pool.servers[upstream].base_url).hostname == "api.openai.com"
+        host = urlsplit(pool.server(upstream, provider).base_url).hostname
+        usual = next((_own_key(one, environment) for one in PROVIDERS if urlsplit(one.url).hostname == host), None)
         meant = upstream == (pool.target(model).route.upstream if model else DEFAULT_UPSTREAM)
-        key = given if given and meant else environment.get("OPENAI_API_KEY", "").strip() if is_openai else None
+        key = given if given and meant else usual
         if api == "messages":
             return [("anthropic-version", "2023-06-01"), *([("x-api-key", key)] if key else [])]
         return [("authorization", f"Bearer {key}")] if key else []
@@ -48,7 +53,7 @@ async def examine(
     try:
         listed: list[str] = []
         for name in _upstreams_to_ask(settings, pool, model):
-            finding, models = await _upstream(pool.servers[name], headers(name))
+            finding, models = await _upstream(pool.server(name, provider), headers(name))
             yield finding
             listed += models
             if finding.verdict == "fail" and model:
@@ -59,12 +64,19 @@ async def examine(
             yield Finding("warn", "model", "No model's window or tools were checked.", fix)
             return
         chosen = model or listed[0]
-        target = pool.target(chosen)
+        target = pool.target(chosen, provider)
         yield _model(target.route, listed)
         async for finding in try_model(settings.config, target, chosen, api, headers(target.route.upstream)):
             yield finding
     finally:
         await pool.close()
+
+
+def _own_key(provider: Provider, environment: Mapping[str, str]) -> str | None:
+    """Beside a base URL of another server, the provider's usual variable holds that server's key."""
+    base = urlsplit(environment.get(provider.key_env.replace("API_KEY", "BASE_URL")) or provider.url).hostname or ""
+    is_its_own = base == urlsplit(provider.url).hostname or is_loopback(base)
+    return environment.get(provider.key_env, "").strip() if is_its_own else None
 
 
 def _config(settings: Settings, environment: Mapping[str, str]) -> Iterator[Finding]:

@@ -72,9 +72,10 @@ def run_beside_proxy(settings: Settings, command: list[str], environment: Mappin
 
 def client_variables(config: Config, environment: Mapping[str, str], address: str) -> dict[str, str]:
     variables = {**environment, **dict.fromkeys(_OPENAI_VARIABLES, f"{address}/v1")}
-    if "url" in config.upstream.model_fields_set or not config.has_default_upstream:
+    # One that is set names the user's own provider, whose key must not go to Anthropic.
+    if not (config.names_no_upstream and environment.get("ANTHROPIC_BASE_URL")):
         variables["ANTHROPIC_BASE_URL"] = address
-    elif name := next(filter(environment.get, _OPENAI_VARIABLES), None):
+    if config.names_no_upstream and (name := next(filter(environment.get, _OPENAI_VARIABLES), None)):
         raise SetupError(
             f"{name} is set, but Transom would forward the command and its key to OpenAI. "
             f'Name the model server: --upstream "${name}".'

@@ -20,7 +20,10 @@ def doctor(
     api: Annotated[ApiName, Option(help="The API that your client speaks.")] = ApiName.CHAT,
     key_env: Annotated[
         str | None,
-        Option(metavar="VARIABLE", help="Holds the key that a client would send. Default: OPENAI_API_KEY for OpenAI."),
+        Option(
+            metavar="VARIABLE",
+            help="Holds the key that a client would send. Default: OPENAI_API_KEY or ANTHROPIC_API_KEY, for its owner.",
+        ),
     ] = None,
     upstream: Upstream = None,
     config: ConfigFile = None,

@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from transom.config.sources import Settings
 
 ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="A TOML config file.")]
-Upstream = Annotated[str | None, Option(metavar="URL", help="The model server. Default: OpenAI.")]
+Upstream = Annotated[
+    str | None, Option(metavar="URL", help="The model server. Default: OpenAI, and Anthropic for Messages.")
+]
 Host = Annotated[str | None, Option(metavar="ADDRESS", help="The address to listen on. Default: 127.0.0.1.")]
 Port = Annotated[int | None, Option(metavar="N", help="The port to listen on. Default: 8787.")]
 Store = Annotated[str | None, Option(metavar="PATH|URL", help="An SQLite file or a postgresql:// URL.")]

@@ -24,7 +24,7 @@ def run(
     """Run a command with a proxy of its own.
 
     The proxy takes a free port on loopback, and the command finds it in `OPENAI_BASE_URL`, `OPENAI_API_BASE` and
-    `ANTHROPIC_BASE_URL`. With no upstream set, the last is left as it is, so that OpenAI gets no Anthropic key.
+    `ANTHROPIC_BASE_URL`. With no upstream named, an `ANTHROPIC_BASE_URL` that is already set is left as it is.
     All the command's requests are one rollout. Signals are passed on, and its exit status is Transom's (128 + N after
     signal N). A summary follows on stderr.
     """

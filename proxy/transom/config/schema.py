@@ -119,7 +119,7 @@ class Store(Table):
 
 class Upstream(Table):
     url: Annotated[str, AfterValidator(_http_url)] = "https://api.openai.com/v1"
-    """The model server. `/v1` is added to a path that has no version. There is no default beside other providers."""
+    """The model server. `/v1` is added to a path that has no version. With none named, Messages goes to Anthropic."""
     exact_url: bool = False
     """Use the URL as it is written."""
     api_key_env: VariableName | None = None
@@ -201,9 +201,13 @@ class Config(Table):
 
     @property
     def has_default_upstream(self) -> bool:
-        """OpenAI is the default only while no other provider is named."""
+        """OpenAI and Anthropic are the defaults only while no other provider is named."""
         others = self.upstreams or any(isinstance(model.litellm, str) for model in self.models.values())
         return "url" in self.upstream.model_fields_set or not others
+
+    @property
+    def names_no_upstream(self) -> bool:
+        return self.has_default_upstream and "url" not in self.upstream.model_fields_set
 
     @property
     def listed_upstreams(self) -> list[str]:

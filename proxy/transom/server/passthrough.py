@@ -12,6 +12,7 @@ from transom.engine.passthrough import with_model
 from transom.errors import Problem
 from transom.server.guards import Client
 from transom.upstream.backend import KEY_HEADERS, Target, fetch_json
+from transom.upstream.defaults import Provider, provider_for
 from transom.upstream.pool import Pool
 from transom.wire.codec import Json, as_object, as_text, objects
 from transom.wire.reader import split_fields
@@ -24,15 +25,17 @@ async def pass_other_route(
     pool: Pool, client: Client, caller: Caller, method: str, path: str, body: bytes, downstream: Downstream
 ) -> None:
     config, model = pool.config, path.removeprefix("/models/") if path.startswith("/models/") else ""
+    provider = provider_for(path, caller.headers)
     is_routed = config.upstreams or any(table.model or table.litellm for table in config.models.values())
     if method == "GET" and (model or path == "/models") and (is_routed or caller.checked_model):
-        listing = await _merged_models(pool, client, caller)
+        listing = await _merged_models(pool, client, caller, provider)
         answer = next((entry for entry in listing["data"] if entry["id"] == model), None) if model else listing
         if answer is None:
             raise Problem(404, "model_not_found", "There is no such model for this key.", "model")
         return await downstream.answer(200, answer)
-    target, body = _aim(pool, client, body, "multipart" not in dict(caller.headers).get("content-type", "").lower())
-    backend = pool.servers[target.route.upstream] if target.server else target.backend
+    is_json = "multipart" not in dict(caller.headers).get("content-type", "").lower()
+    target, body = _aim(pool, client, body, is_json)
+    backend = pool.server(target.route.upstream, provider) if target.server else target.backend
     return await downstream.pass_on(
         await backend.send(method, quote(path, safe="/:@") + caller.query, caller.headers, [body])
     )
@@ -54,15 +57,18 @@ def _aim(pool: Pool, client: Client, body: bytes, is_json: bool) -> tuple[Target
     return target, body
 
 
-async def _merged_models(pool: Pool, client: Client, caller: Caller) -> Json:
+async def _merged_models(pool: Pool, client: Client, caller: Caller, provider: Provider) -> Json:
     """Each upstream's models that a request would be routed to, and the config's own names."""
 
     async def listed(name: str) -> list[Json] | Problem:
         # Only a request for one of its models may take the client's key to another upstream.
         headers = [header for header in caller.headers if name == DEFAULT_UPSTREAM or header[0] not in KEY_HEADERS]
         try:
-            status, listing = await fetch_json(pool.servers[name].send("GET", "/models", headers, []), _LIST_SECONDS)
-        except (Problem, TimeoutError):
+            asking = pool.server(name, provider).send("GET", "/models", headers, [])
+            status, listing = await fetch_json(asking, _LIST_SECONDS)
+        except (Problem, TimeoutError) as error:
+            if isinstance(error, Problem) and error.code == "upstream_not_named":
+                return error
             status, listing = 502, None
         if status in (401, 403) and name == DEFAULT_UPSTREAM:
             return Problem(status, "invalid_api_key", "The upstream refused the API key.")

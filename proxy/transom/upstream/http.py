@@ -4,18 +4,24 @@ import os
 import re
 import ssl
 from collections.abc import AsyncIterator
+from contextvars import ContextVar
 from functools import cache, lru_cache
 from ipaddress import ip_address
+from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
+from weakref import WeakSet
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
+from aiohttp.connector import Connection
 from yarl import URL
 
 from transom.config.schema import Upstream
 from transom.errors import Problem, SetupError
 from transom.upstream.backend import KEY_HEADERS, Body, Headers, is_event_stream, read_body
+from transom.upstream.defaults import Provider, check_keys
+from transom.wire.apis import APIS
 
 # Clients would send cookies back, and an upstream's word on origins or protocols is not Transom's.
 _NOT_RELAYED = ("set-cookie", "date", "server", "alt-svc", "strict-transport-security")
@@ -26,6 +32,8 @@ _SHORTEST_SECRET = 12
 _WORTH_NOT_COPYING = 256 * 1024
 _REDIRECTS = (301, 302, 307, 308)
 _FAILURES = (aiohttp.ClientError, TimeoutError)
+_DROPPED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError)
+_reused = ContextVar("reused", default=False)
 
 
 @lru_cache(maxsize=64)
@@ -70,6 +78,21 @@ class _Pieces(aiohttp.Payload):
         await writer.write(b"".join(small))
 
 
+class _Connector(aiohttp.TCPConnector):
+    """Tells the calling task, in `_reused`, whether its connection has carried a request before."""
+
+    def __init__(self, tls: ssl.SSLContext | bool) -> None:
+        super().__init__(limit=0, ssl=tls)
+        self._used: WeakSet[Any] = WeakSet()
+
+    async def connect(self, *arguments: Any, **options: Any) -> Connection:
+        _reused.set(False)
+        connection = await super().connect(*arguments, **options)
+        _reused.set(connection.protocol in self._used)
+        self._used.add(connection.protocol)
+        return connection
+
+
 class HttpResponse:
     def __init__(self, response: aiohttp.ClientResponse, origin: str, secrets: list[bytes]) -> None:
         self._secrets = secrets
@@ -104,7 +127,7 @@ class Http:
     def __init__(self, upstream: Upstream, key: str | None) -> None:
         self.base_url = upstream.base_url
         self._upstream = upstream
-        self._key = key
+        self.key = key
         parts = urlsplit(upstream.url)
         self._origin, self._query, self._secure = (
             f"{parts.scheme}://{parts.netloc}",
@@ -117,23 +140,26 @@ class Http:
         proxy = proxies.get(parts.scheme) or proxies.get("all")
         self._proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
         self._ssl = _tls() if self._secure else True
-        self._session: aiohttp.ClientSession | None = None
+        self._model_calls = {self._prefix + path for path in APIS}
+        self._sessions: dict[bool, aiohttp.ClientSession] = {}
+        """Model calls have their own: llama.cpp closes a stream's connection, and other calls get no second try."""
 
     async def send(self, method: str, path: str, headers: Headers, body: Body) -> HttpResponse:
         return await self.call(method, self._prefix + path, headers, body)
 
     async def call(self, method: str, url: str, headers: Headers, body: Body) -> HttpResponse:
+        is_model_call = method == "POST" and url.partition("?")[0] in self._model_calls
         if self._query:
             url += ("&" if "?" in url else "?") + self._query
-        if self._key:
+        if self.key:
             anthropic = "/messages" in url or any(name == "anthropic-version" for name, _ in headers)
             headers = [header for header in headers if header[0] not in KEY_HEADERS + _ACCOUNT_HEADERS]
-            headers += [("authorization", f"Bearer {self._key}"), *([("x-api-key", self._key)] if anthropic else [])]
+            headers += [("authorization", f"Bearer {self.key}"), *([("x-api-key", self.key)] if anthropic else [])]
         size = sum(map(len, body))
-        for may_retry in (True, False):
+        for may_retry in (is_model_call, False):
             data = (b"".join(body) or None) if size < _WORTH_NOT_COPYING else _Pieces(body, size)
             try:
-                session = self._session or self._open()
+                session = self._sessions.get(is_model_call) or self._sessions.setdefault(is_model_call, self._open())
                 response = await session.request(
                     method, URL(url, encoded=True), headers=headers, data=data, allow_redirects=False, proxy=self._proxy
                 )
@@ -146,26 +172,23 @@ class Http:
                         f"The upstream at {self._origin} redirects. Give Transom its final URL.",
                     )
                 return HttpResponse(response, self._origin, self._secrets)
-            except (
-                aiohttp.ServerDisconnectedError,
-                aiohttp.ClientOSError,
-                aiohttp.ClientConnectionResetError,
-            ) as error:
+            except _DROPPED as error:
                 # Servers close an idle connection just as it is used again.
-                if not may_retry or isinstance(error, aiohttp.ClientConnectorError):
+                began_to_answer = not isinstance(getattr(error, "message", ""), str)
+                if not (may_retry and _reused.get()) or began_to_answer:
                     raise _problem(error, self._origin, "cannot be reached") from None
             except _FAILURES as error:
                 raise _problem(error, self._origin, "gave no valid answer") from None
         raise AssertionError("the second try returns or raises")
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        for session in self._sessions.values():
+            await session.close()
 
     def _open(self) -> aiohttp.ClientSession:
         upstream = self._upstream
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=self._ssl),
+        session = aiohttp.ClientSession(
+            connector=_Connector(self._ssl),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(
                 total=upstream.total_timeout, sock_connect=upstream.connect_timeout, sock_read=upstream.idle_timeout
@@ -174,7 +197,22 @@ class Http:
             max_line_size=65536,
             max_field_size=65536,
         )
-        return self._session
+        # aiohttp would send a GET, PUT or DELETE again by itself, and has no public switch for that.
+        session._retry_connection = False
+        return session
+
+
+class Default(Http):
+    """A provider that nobody has named, and that therefore gets no other provider's key."""
+
+    def __init__(self, upstream: Upstream, key: str | None, provider: Provider) -> None:
+        super().__init__(upstream, key)
+        self._provider = provider
+
+    async def call(self, method: str, url: str, headers: Headers, body: Body) -> HttpResponse:
+        if not self.key:
+            check_keys(self._provider, headers)
+        return await super().call(method, url, headers, body)
 
 
 class Nowhere(Http):

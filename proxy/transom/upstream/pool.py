@@ -6,44 +6,65 @@ from transom.config.routes import route_for
 from transom.config.schema import DEFAULT_UPSTREAM, Upstream
 from transom.config.sources import Settings, read_secret
 from transom.lru import Memo
-from transom.upstream.backend import Target
-from transom.upstream.http import Http, Nowhere
+from transom.upstream.backend import Backend, Target
+from transom.upstream.defaults import OPENAI, PROVIDERS, Checked, Provider, provider_of_held_key
+from transom.upstream.http import Default, Http, Nowhere
 from transom.upstream.litellm.backend import Translated
+from transom.upstream.litellm.library import check_version
 
 
 class Pool:
+    """`provider` is the one that a request would go to by default. It counts only if no upstream is named."""
+
     def __init__(self, settings: Settings, environment: Mapping[str, str]) -> None:
         config = settings.config
         self.config, self._settings = config, settings
+        if translated := next((name for name, model in config.models.items() if model.litellm), None):
+            check_version(translated)
+        self.has_one_upstream = not (config.upstreams or translated)
         self._upstreams: dict[str, Upstream] = {DEFAULT_UPSTREAM: config.upstream, **config.upstreams}
-        self.keys = {
+        self._keys = {
             name: read_secret(upstream.api_key_env, f"{_table(name)}.api_key_env", environment)
             for name, upstream in self._upstreams.items()
             if upstream.api_key_env
         }
-        self.servers = {name: Http(upstream, self.keys.get(name)) for name, upstream in self._upstreams.items()}
+        self._servers = {name: Http(upstream, self._keys.get(name)) for name, upstream in self._upstreams.items()}
         if not config.has_default_upstream:
-            self.servers[DEFAULT_UPSTREAM] = Nowhere(config.upstream, None)
-        self._targets: Memo[str, Target] = Memo(1000)
+            self._servers[DEFAULT_UPSTREAM] = Nowhere(config.upstream, None)
+        self._defaults = {provider: self._default(provider) for provider in PROVIDERS if config.names_no_upstream}
+        self._targets: Memo[tuple[str, Provider], Target] = Memo(1000)
 
-    def target(self, model: str) -> Target:
-        return self._targets.get(model) or self._targets.keep(model, self._resolve(model))
+    def server(self, name: str, provider: Provider) -> Http:
+        return self._defaults.get(provider) or self._servers[name]
+
+    def target(self, model: str, provider: Provider = OPENAI) -> Target:
+        key = model, provider
+        return self._targets.get(key) or self._targets.keep(key, self._resolve(model, provider))
 
     async def close(self) -> None:
-        for server in self.servers.values():
+        for server in (*self._servers.values(), *self._defaults.values()):
             await server.close()
 
-    def _resolve(self, model: str) -> Target:
+    def _default(self, provider: Provider) -> Http:
+        upstream, key = self.config.upstream.model_copy(update={"url": provider.url}), self._keys.get(DEFAULT_UPSTREAM)
+        if key and provider_of_held_key(upstream.api_key_env or "", key) is not provider:
+            # With `[keys]` the client has no key of its own to send, so the prompt would go there for nothing.
+            return Nowhere(upstream, None) if self.config.keys else Default(upstream, None, provider)
+        return Default(upstream, key, provider)
+
+    def _resolve(self, model: str, provider: Provider) -> Target:
         route = route_for(self._settings, model)
-        settings, server, upstream = route.settings, self.servers[route.upstream], self._upstreams[route.upstream]
-        key = self.keys.get(route.upstream)
+        settings, upstream = route.settings, self._upstreams[route.upstream]
+        # Every API becomes chat completions, which is OpenAI's.
+        server = self.server(route.upstream, OPENAI if settings.litellm else provider)
         if not settings.litellm or (settings.litellm is True and isinstance(server, Nowhere)):
             return Target(route, server, server)
         options, timeout = settings.litellm_options, upstream.idle_timeout
         if settings.litellm is True:
-            return Target(route, Translated(route.model, server.base_url, key, options, timeout, True), server)
+            backend: Backend = Translated(route.model, server.base_url, server.key, options, timeout, True)
+            return Target(route, Checked(OPENAI, backend) if self._defaults and not server.key else backend, server)
         # The default upstream's address and key are another provider's.
-        url, key = (upstream.url, key) if settings.upstream else (None, None)
+        url, key = (upstream.url, server.key) if settings.upstream else (None, None)
         return Target(route, Translated(settings.litellm, url, key, options, timeout, False), None)
 
 

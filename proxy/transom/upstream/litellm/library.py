@@ -4,11 +4,13 @@ import functools
 import importlib
 import logging
 import os
+import re
 import sys
+from importlib.metadata import version
 from types import ModuleType
 from typing import NoReturn
 
-from transom.errors import invalid
+from transom.errors import SetupError, invalid
 
 ENVIRONMENT = {
     "LITELLM_MODE": "PRODUCTION",  # any other mode reads .env files
@@ -31,6 +33,19 @@ SETTINGS = {
 }
 
 LOGGERS = ("LiteLLM", "LiteLLM Proxy", "LiteLLM Router")
+
+# Older ones, which Transom allows so that it installs beside LiteLLM's proxy, mistranslate Messages and failures.
+OLDEST_THAT_TRANSLATES = (1, 115)
+
+
+def check_version(table: str) -> None:
+    """It reads the package's metadata, as an import takes seconds."""
+    installed, wanted = version("litellm"), ".".join(map(str, OLDEST_THAT_TRANSLATES))
+    if tuple(map(int, re.findall(r"\d+", installed)[:2])) < OLDEST_THAT_TRANSLATES:
+        raise SetupError(
+            f'models."{table}".litellm: a translated route needs litellm {wanted} or later, and {installed} is '
+            f"installed. Run pip install 'litellm>={wanted}', or give Transom an environment of its own."
+        )
 
 
 @functools.cache
