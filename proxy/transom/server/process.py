@@ -127,7 +127,8 @@ def tune_process() -> None:
 
 def _announce(settings: Settings, address: str) -> None:
     tune_process()
-    log.info("Listening on %s/v1, before %s", address, settings.config.upstream.base_url)
+    also = ", and Anthropic for Messages" if settings.config.names_no_upstream else ""
+    log.info("Listening on %s/v1, before %s%s", address, settings.config.upstream.base_url, also)
 
 
 def _worker_app(settings: Settings, address: str) -> App:
