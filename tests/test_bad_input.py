@@ -1,4 +1,4 @@
-"""Bad input gets the API's own error or an answer, and what Transom does not manage passes unchanged."""
+"""Odd input is left to the upstream, within Transom's limits, and what Transom does not manage passes unchanged."""
 
 import gzip
 import json
@@ -8,7 +8,7 @@ import zlib
 
 import pytest
 
-from tests.harness import APIS, Error, Proxy, Reply, profile
+from tests.harness import APIS, Error, Proxy, Reply, profile, upstream
 from tests.plain import asking, call, history_field
 
 MODEL = profile(context_window=8000).name
@@ -29,34 +29,52 @@ def stranded(tmp_path_factory):
             yield proxy
 
 
-def test_a_body_that_is_not_a_json_object(proxy, server, api):
-    model, whole = server.model(), json.dumps(asking(api, MODEL)).encode()
-    bodies = [b"", b"{", b"[]", b"null", b'"x"', b"\xff\xfe{}", b"a=1", whole[:-1], whole + b"}", whole[:-1] + b",}"]
-    for body in [*bodies, whole.replace(b"Hello", b"\n"), whole.replace(b'"Hello"', b"NaN")]:
-        answer = call(proxy, api, body, model.key)
-        assert answer.status == 400 and "JSON" in answer.error(api), body
-    assert not model.requests
+def test_a_body_that_is_not_json_is_left_to_the_upstream(stranded, api):
+    assert call(stranded, api, json.dumps(asking(api, MODEL, temperature=float("nan"))).encode()).status == 502
 
 
-def test_a_wrong_type_is_named(proxy, server, api):
-    model, name = server.model(), history_field(api)
-    for field, value, named in [
-        (name, 5, name),
-        (name, {}, name),
-        (name, [{"role": "user", "content": "Hi"}, "Hi"], f"{name}[1]"),
-        (name, [{"role": 5, "content": "Hi"}], f"{name}[0]"),
-        ("model", ["m"], "model"),
-        ("model", "m" * 600, "model"),
-        ("stream", "yes", "stream"),
-        ("tools", {"name": "read"}, "tools"),
+def test_an_odd_type_with_a_plain_meaning_is_managed(proxy, server, api, monkeypatch):
+    monkeypatch.setattr(upstream, "APIS", {})
+    length = "max_output_tokens" if api == "responses" else "max_tokens"
+    for odd in ({"user": 123}, {"stream": 0}, {length: "100"}, {"n": "1"}, {"store": 1}):
+        answer = call(proxy, api, asking(api, MODEL) | odd)
+        assert (answer.status, answer.headers["x-transom-window"]) == (404, "1"), odd
+        got = json.loads(server.other_requests[-1][3])
+        assert got["tools"] and json.dumps({name: got[name] for name in odd}) == json.dumps(odd)
+
+
+@pytest.mark.parametrize("headers", [{}, {"x-transom": "off"}], ids=["managed", "off"])
+def test_what_cannot_be_read_goes_as_it_came(proxy, server, api, headers, monkeypatch):
+    """The scripted upstream cannot read these either, so it takes them as it does any other route."""
+    monkeypatch.setattr(upstream, "APIS", {})
+    name = history_field(api)
+    for odd in [
+        {name: 5},
+        {name: [{"role": "user", "content": "Hi"}, "Hi"]},
+        {name: [{"role": 5, "content": "Hi"}]},
+        {name: [{"content": "Hi"}, None]},
+        {"model": ["m"]},
+        {"stream": "maybe"},
+        {"stream": True, "stream_options": []},
+        {"tools": {"name": "read"}},
+        {"store": []},
+        {"store": False, "include": "all"},
     ]:
-        answer = call(proxy, api, {**asking(api, MODEL), field: value}, model.key)
-        assert answer.status == 400 and f"'{named}'" in answer.error(api), (field, value)
-    assert not model.requests
+        body = json.dumps(asking(api, MODEL) | odd, indent=1).encode()
+        answer = call(proxy, api, body, headers=headers)
+        assert (answer.status, answer.error(), server.other_requests[-1][3]) == (404, f"No route {APIS[api]}", body)
+
+
+def test_limits_hold_for_what_cannot_be_read(stranded, proxy, api):
+    odd = asking(api, MODEL) | {history_field(api): [None]}
+    assert call(stranded, api, odd).status == 502
+    assert call(stranded, api, odd | dict.fromkeys(map(str, range(1000)))).status == 400
+    assert call(stranded, api, odd | {"model": "m" * 600}).status == 400
+    assert call(proxy, api, odd | {history_field(api): [0] * 250_001}).status == 413
 
 
 def test_no_value_of_any_field_fails_inside_transom(stranded, api):
-    """The 502 of the missing upstream shows that a request was read, planned and written."""
+    """The 502 of the missing upstream shows that a request was sent on."""
     bodies = [asking(api, MODEL) | {name: odd} for name in [history_field(api), *FIELDS.split()] for odd in ODD_VALUES]
     for role in ("system", "user", "assistant", "tool"):
         for odd in ODD_VALUES:
@@ -64,7 +82,7 @@ def test_no_value_of_any_field_fails_inside_transom(stranded, api):
             bodies.append(asking(api, MODEL) | {history_field(api): [message, {"role": "user", "content": "Hi"}]})
     for body in bodies:
         answer = call(stranded, api, body)
-        assert answer.status in (400, 502) and answer.error(api), body
+        assert answer.status == 502 and answer.error(api), body
 
 
 def test_an_unreachable_upstream_is_named(stranded, api, stream):
@@ -129,7 +147,7 @@ def test_bytes_that_are_not_utf8(stranded, api):
     body = json.dumps(asking(api, MODEL, user="Someone", extra="Other")).encode()
     for word in (b"Hello", b"Someone", b"Other", b"extra", MODEL.encode()):
         answer = call(stranded, api, body.replace(word, b"\xff\xc3"))
-        assert answer.status in (400, 502) and answer.error(api), word
+        assert answer.status == 502 and answer.error(api), word
 
 
 @pytest.mark.parametrize(

@@ -128,12 +128,12 @@ def test_keys_do_not_open_what_the_upstream_holds(keyed, nothing_goes_upstream):
         ("GET", "/v1/models/%2e%2e/files", None),
         ("GET", "/v1/models/%252e%252e/files", None),
         ("DELETE", "/v1/models/scripted", None),
-        ("POST", "/v1/responses", asking("responses", previous_response_id="resp_1")),
         ("POST", "/v1/responses", asking("responses", conversation="conv_1")),
         ("POST", "/v1/responses", asking("responses", background=True)),
     ]:
         answer = call(keyed, path, body, KEYS["ann"], method=method)
         assert answer.status in (400, 403) and answer.error(), path
+    assert call(keyed, "responses", asking("responses", previous_response_id="resp_1"), KEYS["ann"]).status == 404
 
 
 def test_another_tenant_inherits_nothing(keyed, model, api):

@@ -1,6 +1,7 @@
 """Requests, keys and files go only where they were meant to."""
 
 import hashlib
+import json
 import sqlite3
 import subprocess
 import sys
@@ -88,6 +89,30 @@ def test_unmanaged_requests_share_a_rollout_only_by_a_header(team, model):
     assert statuses(**{"x-transom-rollout": "job"}) == [200, 200, 429]
 
 
+def test_what_cannot_be_read_gets_around_no_limit_of_a_key(team, model, server):
+    unread, seen = {"messages": [{"content": "No role."}, 5]}, len(server.other_requests)
+    for body in (asking("chat", "other") | unread, asking("chat", ["other"]), asking("chat", "other", tools=5)):
+        assert call(team, "chat", body, KEY).status == 403
+    not_json = json.dumps(asking("chat", "other", temperature=float("nan"))).encode()
+    assert [call(team, "chat", not_json, key).status for key in (KEY, "w")] == [400, 400]
+    assert not model.requests and len(server.other_requests) == seen
+
+    model.script = lambda request: Reply("Hello.", usage=(600, 5))
+    odd, headers = asking("chat", store=[]), {"x-transom-rollout": "odd"}
+    assert [call(team, "chat", odd, KEY, headers).status for _ in range(3)] == [200, 200, 429]
+
+
+def test_another_tenants_response_is_not_found(team, model):
+    theirs = call(team, "responses", asking("responses"), KEY).json()["id"]
+    body = asking("responses", previous_response_id=theirs)
+    for odd in ({}, {"input": [5]}, {"tools": 5}, {"truncation": "auto"}, {"previous_response_id": [theirs]}):
+        for headers in ({}, {"x-transom": "off"}):
+            answer = call(team, "responses", body | odd, "w", headers)
+            assert (answer.status, answer.json()["error"]["code"]) == (404, "previous_response_not_found")
+    assert len(model.requests) == 1
+    assert call(team, "responses", body, KEY).status == 200
+
+
 def test_a_broken_round_spends_from_its_rollout(team, model):
     model.queue(*[Raw(['data: {"choices": [{"index": 0, "delta": {"content": "He"}}]}\n\n'], abort=True)] * 3)
     body = asking("chat", text="word " * 300, stream=True)
@@ -120,3 +145,14 @@ def test_another_programs_database_is_left_as_it_was(tmp_path):
     done = subprocess.run([sys.executable, "-m", "transom", "show", "--store", path], capture_output=True, text=True)
     assert (done.returncode, "another program's database" in done.stderr) == (2, True)
     assert (path.read_bytes(), path.stat().st_mode) == before
+
+
+@pytest.mark.parametrize("route", [True, "anthropic/c"])
+def test_a_translated_route_does_not_start_on_an_old_litellm(monkeypatch, route):
+    def pool(installed, **models):
+        monkeypatch.setattr("transom.upstream.litellm.library.version", lambda _: installed)
+        return Pool(Settings(Config.model_validate({"models": models}), None, {}), {})
+
+    assert pool("1.108.22", plain={}) and pool("1.115.0", c={"litellm": route})
+    with pytest.raises(SetupError, match=r"models.\"c\".litellm: .* 1\.99\.3 .* pip install 'litellm>=1\.115'"):
+        pool("1.99.3", c={"litellm": route})

@@ -1,6 +1,7 @@
 """Requests to a model API that Transom does not manage."""
 
 from contextlib import suppress
+from typing import Any
 
 from transom.engine.caller import Caller
 from transom.engine.downstream import Downstream
@@ -10,14 +11,14 @@ from transom.upstream.backend import Target
 from transom.wire.apis import COUNT_TOKENS
 from transom.wire.codec import encode
 from transom.wire.reader import split_fields
-from transom.wire.request import Request, field_value, join_fields
+from transom.wire.request import Request, join_fields, model_in
 
 
 async def pass_through(
     rollouts: Rollouts, request: Request, target: Target, caller: Caller, downstream: Downstream, count_only: bool
 ) -> None:
     """It still spends from its rollout, or a header would lift the limit."""
-    body, model = request.body, field_value(request.fields, "model", str)
+    body, model = request.body, model_in(request.fields)
     if caller.checked_model or (model and model != target.route.model):
         body = with_model(body, target.route.model)
     account = None if count_only else await rollouts.account(caller, "")
@@ -41,9 +42,9 @@ def with_model(body: bytes, model: str) -> bytes:
 
 def refuse_stored(request: Request) -> Problem:
     """The upstream's key would open what the provider holds for every tenant."""
-    if request.value("previous_response_id", str):
+    if request.value("previous_response_id", Any):
         message = "That previous_response_id is unknown or has expired. Send the whole history instead."
-        return Problem(400, "previous_response_not_found", message, "previous_response_id")
+        return Problem(404, "previous_response_not_found", message, "previous_response_id")
     message = "With Transom's keys the provider cannot hold the history: leave out conversation, background and thread."
     return Problem(403, "route_not_allowed", message)
 
@@ -54,4 +55,4 @@ def _spent(request: Request, answer: bytes, streamed: bool) -> int:
         listener.feed(answer) if streamed else listener.take(answer)
         if (usage := listener.close(last=True)[0].usage) and usage.prompt:
             return usage.prompt + usage.completion
-    return request.history.weight(0, len(request.history))
+    return len(request.body) // 4 if request.unread else request.history.weight(0, len(request.history))

@@ -29,6 +29,7 @@ from transom.window.counting import Meter
 from transom.wire.api import Api
 from transom.wire.apis import RESPONSES
 from transom.wire.request import Request
+from transom.wire.unreadable import unread_request
 
 
 class Transom:
@@ -107,8 +108,11 @@ class Transom:
         """It reads in slices on the event loop. A thread would take the interpreter from it at each system call."""
         reader = self.services.reader
         reading = reader.reading(api, body, reader.known_start(api, body))
-        while (request := next(reading)) is None:
-            await asyncio.sleep(0)
+        try:
+            while (request := next(reading)) is None:
+                await asyncio.sleep(0)
+        except Problem as problem:
+            return unread_request(api, body, problem.with_traceback(None))
         return request
 
     async def preview(self, request: Request, target: Target, caller: Caller) -> Report:
@@ -123,7 +127,8 @@ class Transom:
         own = (value for name, value in caller.headers if name in self.config.server.session_headers)
         caller.session, caller.key_may_rotate = next(own, caller.session), not self.config.keys
         try:
-            managed = target.route.settings.enabled and not caller.off and not api.is_self_managed(request)
+            wanted = target.route.settings.enabled and not caller.off
+            managed = wanted and request.is_readable and not api.is_self_managed(request)
             request, step = await self._with_chain(request, caller)
             if api.reaches_stored(request):
                 managed = False
@@ -167,7 +172,9 @@ class Transom:
 
     async def _with_chain(self, request: Request, caller: Caller) -> tuple[Request, int]:
         """Puts the history in place of a `previous_response_id` that Transom knows, and names the step that gave it."""
-        previous = request.value("previous_response_id", str) if request.api is RESPONSES else None
+        previous = request.value("previous_response_id", Any) if request.api is RESPONSES else None
+        if request.unread or not isinstance(previous, str):
+            return request, 0
         if not (previous and (chain := await self.services.chains.resolve(request, caller.tenant, previous))):
             return request, 0
         request = await self.read(request.api, chain[1])

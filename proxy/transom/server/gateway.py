@@ -12,11 +12,13 @@ from transom.engine.caller import make_caller
 from transom.engine.report import Report
 from transom.engine.transom import Transom
 from transom.errors import Problem
-from transom.server.guards import Guards
+from transom.server.guards import Client, Guards
 from transom.server.observer import Observer
 from transom.server.passthrough import pass_other_route
 from transom.upstream.backend import FRAMING, KEY_HEADERS
+from transom.upstream.defaults import provider_for
 from transom.upstream.pool import Pool
+from transom.wire.api import Api
 from transom.wire.apis import APIS, CHAT, COUNT_TOKENS, MESSAGES
 
 log = logging.getLogger("transom")
@@ -50,7 +52,9 @@ class Gateway:
             with downstream:
                 if api and scope["method"] == "POST":
                     request = await transom.read(api, body)
-                    target = self._pool.target(client.check_models(request.fields))
+                    if request.unread and not request.fields and self._must_see_fields(client, api):
+                        raise request.unread
+                    target = self._pool.target(client.check_models(request.fields), provider_for(path, caller.headers))
                     caller.may_reach_stored, reported = guards.passes(api.path[1:]), True
                     await transom.handle(request, target, caller, downstream, path == COUNT_TOKENS)
                 else:
@@ -68,3 +72,8 @@ class Gateway:
         if not reported:
             seconds, code = time.perf_counter() - began, problem.code if problem else ""
             self._observer.request(Report(api.name if api else "other", tenant, downstream.status, seconds, code))
+
+    def _must_see_fields(self, client: Client, api: Api) -> bool:
+        """A body that is not JSON to Transom may still name a model, or a stored conversation, to the upstream."""
+        guards_stored = api is not CHAT and not self._guards.passes(api.path[1:])
+        return guards_stored or client.key.models is not None or not self._pool.has_one_upstream

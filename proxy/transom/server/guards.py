@@ -14,7 +14,7 @@ from transom.config.sources import read_secret
 from transom.errors import Problem, SetupError
 from transom.upstream.backend import offered_keys
 from transom.upstream.http import is_loopback
-from transom.wire.request import Fields, field_value
+from transom.wire.request import Fields, model_in
 
 _NAMES_A_MODEL = ("model", "models", "fallbacks")
 MAX_MODEL_NAME = 512
@@ -35,7 +35,7 @@ class Client:
 
     def check_models(self, fields: Fields) -> str:
         """Returns the request's model. Some servers read fields in any letter case, and some take fallbacks."""
-        model: str = field_value(fields, "model", str) or ""
+        model = model_in(fields)
         if len(model) > MAX_MODEL_NAME:
             raise Problem(400, "invalid_request", f"Invalid 'model': it has over {MAX_MODEL_NAME} characters.", "model")
         if self.key.models is not None:
@@ -46,7 +46,7 @@ class Client:
         return model
 
 
-_ANYONE = Client("", Key.model_construct(admin=True))
+_ANYONE = Client("", Key.model_construct())
 
 
 def key_digest(key: str) -> str:
@@ -122,9 +122,7 @@ class Guards:
         return client
 
     def check_admin(self, headers: Mapping[str, str]) -> None:
-        """Without keys, only a server on loopback shows what its users wrote."""
-        if not self._keys and not self._loopback:
-            raise Problem(403, "admin_only", "Beyond loopback this needs an admin key. Add one with `transom key new`.")
+        """For a config with `[keys]`."""
         scheme, _, credentials = headers.get("authorization", "").partition(" ")
         if scheme.lower() == "basic":
             # How a browser logs in. It is for these pages only: a browser would send it along with any request.

@@ -30,4 +30,4 @@ def api_at(path: str) -> Place | None:
 
 def is_model_call(request: Request) -> bool:
     """Apps and providers have other routes whose paths end in `/messages` or `/responses`."""
-    return bool(request.params.model) or request.api is CHAT
+    return request.api is CHAT or (bool(request.params.model) and request.api.history_field in request.fields)

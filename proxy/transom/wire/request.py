@@ -2,13 +2,14 @@
 
 from array import array
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from transom.errors import invalid
+from transom.errors import Problem, invalid
 from transom.history.history import History, Outline
 from transom.history.items import Item
 from transom.lru import Lru
@@ -39,7 +40,8 @@ class Tools(NamedTuple):
 
 @cache
 def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(kind | None if kind is not Any else Any)
+    """Like most servers, it takes "100" for a number and 0 for false."""
+    return msgspec.json.Decoder(kind | None if kind is not Any else Any, strict=False)
 
 
 def field_value(fields: Fields, name: str, kind: Any) -> Any:
@@ -48,9 +50,18 @@ def field_value(fields: Fields, name: str, kind: Any) -> Any:
     if raw is None:
         return None
     try:
+        if kind is str and raw[:1].isdigit():
+            return raw.decode()
         return decode(raw, _decoder(kind))
     except (ValueError, RecursionError) as error:
         raise invalid(f"Invalid '{name}': {error}.", name) from None
+
+
+def model_in(fields: Fields) -> str:
+    """Empty if they name none, or none that can be read."""
+    with suppress(Problem):
+        return str(field_value(fields, "model", str) or "")
+    return ""
 
 
 def join_fields(fields: Fields) -> bytes:
@@ -71,7 +82,10 @@ class Request:
         self.continues: str | None = None
         """The `previous_response_id` that Transom has resolved."""
         self.history = history_of(api, parsed, loaded)
+        self.unread: Problem | None = None
+        """Why its history could not be read."""
         self._params: Params | None = None
+        self._has_odd_field = False
 
     @property
     def params(self) -> Params:
@@ -79,8 +93,24 @@ class Request:
             fields, history = self.fields, self.history
             head = history.outline.fingerprints[: history.head]
             key = self.api, *fields, *map(xxh3_64_intdigest, fields.values()), *head
-            self._params = self.remembered(key, lambda: self.api.params(self), sum(map(len, fields.values())))
+            try:
+                self._params = self.remembered(key, lambda: self.api.params(self), sum(map(len, fields.values())))
+            except Problem:
+                self._params, self._has_odd_field = Params(model_in(fields), False, None, ""), True
         return self._params
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether its history, and each field that Transom reads or edits, has a plain meaning."""
+        try:
+            if self.params.stream:
+                self.value("stream_options", dict[str, Any])
+            if self.value("store", bool) is False:
+                self.value("include", list[str])
+            self.api.is_self_managed(self)
+        except Problem:
+            return False
+        return not (self.unread or self._has_odd_field)
 
     def value(self, name: str, kind: Any) -> Any:
         return field_value(self.fields, name, kind)

@@ -68,7 +68,7 @@ class _Choice:
 class ChatJoiner(Joiner):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        self._wants_usage = bool((request.value("stream_options", dict[str, Any]) or {}).get("include_usage"))
+        self._wants_usage = bool(as_object(request.value("stream_options", Any)).get("include_usage"))
         self._envelope: Json = {}
         self._earlier: list[Json] = []
         self._told = 0
