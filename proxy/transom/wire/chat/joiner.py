@@ -54,8 +54,9 @@ class _Choice:
         text = delta.get("content") or ""
         if not (self.sieve and isinstance(text, str)):
             return False
-        # Plain chunks go around the sieve.
-        self.sieve.passed = next(filter(None, reversed(self.texts.get("content", ()))), "\n")
+        if self.sieve.idle:
+            # Plain chunks have gone around it.
+            self.sieve.passed = next(filter(None, reversed(self.texts.get("content", ()))), "\n")
         if (kept := self.sieve.feed(text, ended)) != text:
             delta["content"] = kept
         return kept != text
