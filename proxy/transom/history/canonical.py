@@ -8,6 +8,7 @@ from xxhash import xxh3_64_intdigest
 from transom.history.items import Item, Role
 
 MESSAGE_OVERHEAD = 4
+MAX_VALUES = 5_000_000
 _THOUGHT = re.compile(rb"\A<think>.*?</think>", re.DOTALL)
 _packed = msgspec.msgpack.Encoder().encode
 _sorted = msgspec.json.Encoder(order="sorted").encode
@@ -48,6 +49,9 @@ def measure(item: Item) -> tuple[int, int]:
 
 
 def _arguments(text: str) -> bytes:
+    # The reader's bound on values does not look into strings, and each value would become an object.
+    if len(text) > MAX_VALUES and sum(map(text.count, ",[{")) > MAX_VALUES:
+        return text.strip().encode()
     try:
         return _sorted(_any_json.decode(text or "{}"))
     except (ValueError, OverflowError, RecursionError):

@@ -60,6 +60,15 @@ class Outline:
         new.weights = self.weights + array("Q", accumulate(weights, initial=self.weights[-1]))[1:]
         return new
 
+    def before(self, stop: int) -> "Outline":
+        new = Outline.__new__(Outline)
+        new.roles, new.calling = self.roles[:stop], self.calling[:stop]
+        new.signed, new.marked = self.signed[:stop], self.marked[:stop]
+        new.digests, new.fingerprints = self.digests[:stop], self.fingerprints[:stop]
+        new.chain, new.weights = self.chain[: stop + 1], self.weights[: stop + 1]
+        new.head = min(self.head, stop)
+        return new
+
 
 class History:
     """A reply is a run of assistant messages and asides. Windows begin only where one does."""

@@ -1,7 +1,8 @@
 """Reading request bodies, with work that follows what is new in them.
 
-A request usually repeats an earlier one byte for byte up to the end of its history, and then only the rest is parsed.
-Otherwise the body is split without being decoded, and only the messages that have not been seen are read.
+A request usually repeats an earlier one byte for byte up to the end of its history, or up to the newest few messages,
+and then only the rest is parsed. Otherwise the body is split without being decoded, and only the messages that have not
+been seen are read.
 """
 
 import secrets
@@ -14,9 +15,9 @@ from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
 from transom.errors import Problem, invalid
-from transom.history.canonical import measure
+from transom.history.canonical import MAX_VALUES, measure
 from transom.history.history import LEANING, SIGNED, Facts, Outline
-from transom.history.items import Item
+from transom.history.items import Item, Role
 from transom.lru import Lru, Memo
 from transom.wire.api import Api
 from transom.wire.codec import decode, encode, mend
@@ -24,11 +25,14 @@ from transom.wire.request import Fields, Parsed, Request, join_fields
 
 MAX_MESSAGES = 250_000
 MAX_FIELDS = 1000
-MAX_VALUES = 5_000_000
 _SMALLEST_CACHED = 4096
 _PROBE = 128
 _BUCKET = 8
 _KEPT_ITEMS = 16
+# Clients wrap their newest message, and move notes and files among this many.
+_REWRITTEN = 16
+_LONG_HISTORY, _LARGE_BODY = 64, 2**18
+_SCANNED_AT_ONCE = 2**20
 # In bytes to decode.
 _WORK_OF_A_MESSAGE, _WORK_AT_ONCE = 4000, 160_000
 _BYTES_PER_FACT = 400
@@ -41,9 +45,8 @@ _Key = tuple[str, int, int]
 
 
 def split_fields(body: bytes) -> dict[str, Raw]:
-    # Each value becomes an object many times its size. Commas in strings count too, which costs no parsing.
-    if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
-        raise Problem(413, "too_many_values", f"A request may have at most {MAX_VALUES:,} JSON values and commas.")
+    if _is_a_flood(body):
+        raise Problem(413, "too_many_values", f"A request may have at most {MAX_VALUES:,} JSON values.")
     try:
         fields: dict[str, Raw] = decode(body, _object)
     except msgspec.ValidationError:
@@ -68,13 +71,15 @@ class Reader:
             cache.clear()
 
     def known_start(self, api: Api, body: bytes) -> Parsed | None:
-        """An earlier body whose history this one repeats."""
+        """As much of an earlier body's history as this one repeats."""
+        others = []
         for position in _grid(len(body)):
             for parsed in self._bodies.get(_key(api, body, position)) or ():
                 end, old = parsed.ends[-1], memoryview(parsed.body)
                 if body.startswith(old[end - _PROBE : end], end - _PROBE) and body.startswith(old[:end]):
                     return parsed
-        return None
+                others.append(parsed)
+        return next(filter(None, (_shared_start(parsed, body) for parsed in others)), None)
 
     def read(self, api: Api, body: bytes, known: Parsed | None = None) -> Request:
         return next(filter(None, self.reading(api, body, known)))
@@ -161,14 +166,63 @@ class Reader:
             ends.append(position)
         return Parsed(body, base.before, starts, ends, base.outline.plus(facts))
 
-    def _remember(self, api: Api, parsed: Parsed, replaces: Parsed | None) -> None:
-        key = _key(api, parsed.body, next(_grid(parsed.ends[-1])))
-        if replaces and (old_key := _key(api, replaces.body, next(_grid(replaces.ends[-1])))) != key:
-            self._put(old_key, [other for other in self._bodies.get(old_key) or () if other is not replaces])
-        self._put(key, [parsed, *(other for other in self._bodies.get(key) or () if other is not replaces)])
+    def _remember(self, api: Api, parsed: Parsed, known: Parsed | None) -> None:
+        """The new body takes the place of the one that it began with."""
+        if known:
+            for position in _grid(len(known.body)):
+                bucket = self._bodies.get(key := _key(api, known.body, position)) or ()
+                if len(others := [other for other in bucket if other.body is not known.body]) < len(bucket):
+                    self._put(key, others)
+                    break
+        key = _key(api, parsed.body, _indexed_at(parsed))
+        self._put(key, [parsed, *(self._bodies.get(key) or ())])
 
     def _put(self, key: _Key, bucket: list[Parsed]) -> None:
         self._bodies.put_bucket(key, bucket[:_BUCKET], lambda one: len(one.body) + 56 * len(one.ends) + 1000)
+
+
+def _is_a_flood(body: bytes) -> bool:
+    """Whether it has too many values to parse: each becomes an object many times its size."""
+    if len(body) <= MAX_VALUES or _separators(body) <= MAX_VALUES:
+        return False
+    values = quotes = 0
+    escape = b""
+    for start in range(0, len(body), _SCANNED_AT_ONCE):
+        text = (escape + body[start : start + _SCANNED_AT_ONCE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if text.endswith(b"\\") else b""
+        pieces = text.split(b'"')
+        values += _separators(b"".join(pieces[quotes % 2 :: 2]))
+        quotes += len(pieces) - 1
+        # A value has at most four quotes with its name, which bounds the work on a body that is not JSON.
+        if max(values, quotes // 4) > MAX_VALUES:
+            return True
+    return False
+
+
+def _separators(text: bytes) -> int:
+    return sum(map(text.count, (b",", b"[", b"{")))
+
+
+def _shared_start(parsed: Parsed, body: bytes) -> Parsed | None:
+    """The part of a history that a body repeats, if only its newest messages differ."""
+    old, ends = memoryview(parsed.body), parsed.ends
+    # Strangers share a system prompt, and must not take each other's place.
+    first_reply = parsed.outline.roles.find(Role.ASSISTANT)
+    stop = max(len(ends) - _REWRITTEN, len(ends) // 2, first_reply + 1)
+    if first_reply < 0 or not body.startswith(old[: ends[stop - 1]]):
+        return None
+    while stop < len(ends) and body.startswith(old[ends[stop - 1] : ends[stop]], ends[stop - 1]):
+        stop += 1
+    return Parsed(parsed.body, parsed.before, parsed.starts[:stop], ends[:stop], parsed.outline.before(stop))
+
+
+def _indexed_at(parsed: Parsed) -> int:
+    """A long history is indexed before the messages that may be rewritten. A short one differs only near its end."""
+    ends = parsed.ends
+    end = ends[-1]
+    if len(ends) >= _LONG_HISTORY or end >= _LARGE_BODY:
+        end = max(ends[max(0, len(ends) - 1 - _REWRITTEN)], end * 3 // 4, _SMALLEST_CACHED)
+    return next(_grid(end))
 
 
 def _grid(length: int) -> Iterator[int]:

@@ -1,0 +1,64 @@
+"""What the reader takes from an earlier body, and which bodies it refuses to parse."""
+
+import json
+
+import pytest
+
+from tests.harness import words
+from transom.errors import Problem
+from transom.history.history import Outline
+from transom.wire import reader as module
+from transom.wire.apis import CHAT
+from transom.wire.reader import Reader
+
+
+def body_of(texts, **fields):
+    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    return json.dumps({"model": "m", "messages": messages, **fields}).encode()
+
+
+def read(reader, body):
+    known = reader.known_start(CHAT, body)
+    return len(known.ends) if known else 0, reader.read(CHAT, body, known)
+
+
+def facts(request):
+    parsed = request.parsed
+    return request.fields, parsed.starts, parsed.ends, [getattr(parsed.outline, name) for name in Outline.__slots__]
+
+
+@pytest.mark.parametrize("depth", [1, 5])
+def test_only_the_rewritten_messages_are_read_again(depth):
+    reader, texts = Reader(2**24), [words(50, seed=n) for n in range(101)]
+    for turn in range(40):
+        sent = texts.copy()
+        sent[-depth] = f"{words(500, seed=turn)} {sent[-depth]}"
+        reused, request = read(reader, body := body_of(sent, seed=turn))
+        assert reused == (len(texts) - 2 - depth if turn else 0)
+        assert facts(request) == facts(Reader(0).read(CHAT, body))
+        texts += [f"Reply {turn}.", f"Question {turn}."]
+
+
+def test_an_early_edit_of_the_same_length_is_seen():
+    reader, texts = Reader(2**24), [f"{n} {words(50, seed=n)}" for n in range(101)]
+    read(reader, body_of(texts))
+    for index in (90, 3):
+        texts[index] = texts[index].upper()
+        assert facts(read(reader, body := body_of(texts))[1]) == facts(Reader(0).read(CHAT, body))
+
+
+def test_commas_in_strings_are_not_values():
+    csv = '1,2,"[{",\\,4,5,,,,,,,,\n' * 450_000
+    assert csv.count(",") > module.MAX_VALUES
+    assert Reader(0).read(CHAT, body_of(["Sum it.", "Yes.", csv])).history[2].text == csv
+
+
+@pytest.mark.parametrize("text", ["a,", '",', "\\", '\\"', ",\\\\"])
+@pytest.mark.parametrize("padding", range(4))
+def test_a_flood_of_values_is_told_from_text_wherever_an_escape_falls(monkeypatch, text, padding):
+    monkeypatch.setattr(module, "MAX_VALUES", 100)
+    monkeypatch.setattr(module, "_SCANNED_AT_ONCE", 7)
+    texts = [" " * padding + text * 200, "," * 200]
+    assert len(Reader(0).read(CHAT, body_of(texts)).history) == 2
+    with pytest.raises(Problem, match="JSON values"):
+        Reader(0).read(CHAT, body_of(texts, stop=[text] * 101))
