@@ -21,7 +21,7 @@ from tests.harness import (
     words,
 )
 from tests.harness.moves import chat_until, proceed, roll, use
-from tests.plain import eventually
+from tests.plain import call, eventually
 
 SMALL = profile(context_window=4000)
 LARGE = profile(context_window=200_000)
@@ -139,11 +139,19 @@ def test_a_user_field_narrows_the_tenant(start, api, field):
 
 @pytest.mark.parametrize(
     ("call_id", "proves"),
-    [("call_Zq81LmN4vB7xK2pW", True), ("call_Zq81LmN4vB7xK2p", False), ("functions.read_a_long_file:0", False)],
+    [
+        ("call_Zq81LmN4vB7xK2pW", True),
+        ("550e8400-e29b-41d4-a716-446655440000", True),
+        ("call_Zq81LmN4vB7xK2p", False),
+        ("functions.searchKnowledgeBase:0", False),
+        ("searchKnowledgeBase12", False),
+        ("call_0000000000000000000000a1", False),
+        ("call1735689600123456", False),
+    ],
 )
-def test_a_long_call_id_is_proof_after_an_edit(start, api, call_id, proves):
-    talk = start(LARGE, api, tools=["read"])
-    confide(talk, Reply(calls=[Call("read", id=call_id)]))
+def test_a_random_call_id_is_proof_after_an_edit(start, api, call_id, proves):
+    talk = start(LARGE, api, tools=["searchKnowledgeBase"])
+    confide(talk, Reply(calls=[Call("searchKnowledgeBase", id=call_id)]))
     talk.add_results("Done.")
     talk.edit("my papers", "the deeds")
     assert is_recognised(talk) == proves
@@ -152,7 +160,7 @@ def test_a_long_call_id_is_proof_after_an_edit(start, api, call_id, proves):
 
 
 def test_a_call_id_issued_twice_is_no_proof(start, api):
-    reply = Reply(calls=[Call("read", id="call_0000000000000000000000")])
+    reply = Reply(calls=[Call("read", id="call_Zq81LmN4vB7xK2pW")])
     one = start(LARGE, api, tools=["read"])
     other = one.fork()
     other.model.queue(reply)
@@ -163,16 +171,167 @@ def test_a_call_id_issued_twice_is_no_proof(start, api):
     assert not is_recognised(other)
 
 
-@pytest.mark.parametrize("header", ["x-transom-session", "x-session-id", "session_id", "x-session-affinity"])
-def test_a_session_header_and_the_reply_are_proof(start, header):
-    talk = start(LARGE, headers={header: "s1"})
+def check_session_proof(talk, header):
+    talk.say("Hi")
     confide(talk, opening="Keep my papers safe. [retrieved: page 3]")
     talk.edit(" [retrieved: page 3]", "")
     talk.add("user", "Go on. [retrieved: page 9]")
-    elsewhere, unanswered = talk.fork(), talk.fork()
+    elsewhere, unanswered, stranger = talk.fork(), talk.fork(), talk.fork()
     elsewhere.headers[header] = "s2"
     unanswered.edit("Noted.", "Something that was never said.")
-    assert [is_recognised(each) for each in (elsewhere, unanswered, talk)] == [False, False, True]
+    stranger.edit('"Hi"', '"Good day"')
+    assert [is_recognised(each) for each in (elsewhere, unanswered, stranger, talk)] == [False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    "header", ["x-transom-session", "x-session-id", "session_id", "x-session-affinity", "X-OpenWebUI-Chat-Id"]
+)
+def test_a_session_header_the_first_request_and_the_reply_are_proof(start, header):
+    check_session_proof(start(LARGE, headers={header: "s1"}), header)
+
+
+def test_more_session_headers_can_be_configured(start, launch):
+    proxy = launch({"server": {"session_headers": ["X-Ticket"]}})
+    check_session_proof(start(LARGE, proxy=proxy, headers={"x-ticket": "s1"}), "x-ticket")
+
+
+def test_a_seeded_reply_under_a_reused_header_inherits_nothing(start, api):
+    one = start(LARGE, api, headers={"x-session-affinity": "node-1"})
+    other = one.fork()
+    confide(one, "OK.")
+    other.add("user", "Answer in French.")
+    other.add("assistant", "OK.")
+    other.add("user", "Go on.")
+    assert not is_recognised(other)
+
+
+def converse(talk, turns, size=30):
+    for _ in range(turns):
+        n = len(talk.history)
+        talk.model.queue(f"Reply {n}: {words(size, seed=n)}")
+        talk.say(f"Question {n}.")
+
+
+def test_a_seeded_reply_that_the_model_once_gave_does_not_lead_back(start):
+    talk = start(LARGE, headers={"x-session-id": "s1"})
+    talk.model.queue("Ok.")
+    talk.say("Hi")
+    converse(talk, 2)
+    confide(talk, words(30))
+    talk.add("user", "I committed the changes.")
+    talk.add("assistant", "Ok.")
+    talk.add("user", "Go on.")
+    assert is_recognised(talk)
+
+
+def test_fixing_an_early_typo_changes_nothing_else(start, api):
+    talk = start(SMALL, api)
+    converse(talk, 12)
+    roll(talk, "The shed is red.")
+    confide(talk)
+    converse(talk, 10)
+    before = talk.turns[-1].request
+    talk.edit("Question 2.", "Question two.")
+    turn = proceed(talk)
+    assert turn.window == 2 and "The shed is red." in turn.request.opening
+    assert turn.request.messages[2 : len(before.messages)] == before.messages[2:]
+
+
+@pytest.mark.parametrize(("missing", "proves"), [([2], True), ([1, 3], False), ([0], False)])
+def test_one_exchange_in_the_middle_may_be_missing(start, api, missing, proves):
+    talk = start(LARGE, api)
+    converse(talk, 4, size=60)
+    confide(talk, words(60))
+    for turn in reversed(missing):
+        del talk.history[2 * turn : 2 * turn + 2]
+    talk.edit("Question", "Query")
+    talk.add("user", "Go on.")
+    assert is_recognised(talk) == proves
+
+
+def test_the_hidden_rounds_of_a_deleted_exchange_go_and_the_others_stay_in_place(start, api):
+    talk = start(LARGE, api)
+    for n in range(5):
+        talk.model.queue(calls("context_history", query=f"topic{n}"), f"Reply {n}: {words(60, seed=n)}")
+        talk.say(f"Question {n}.")
+    del talk.history[4:6]
+    messages = proceed(talk).request.messages
+    asked = [(then.text, now.calls[0].json) for then, now in pairwise(messages) if now.calls]
+    assert asked == [(f"Question {n}.", f'{{"query": "topic{n}"}}') for n in (0, 1, 3, 4)]
+
+
+@pytest.mark.parametrize(
+    ("kept", "change", "session", "proves"),
+    [
+        (3, None, None, True),
+        (2, None, None, False),
+        (3, "Question", None, False),
+        (3, "Monday", None, False),
+        (3, "Monday", "s1", True),
+    ],
+)
+def test_without_its_front_a_history_needs_three_replies_in_the_same_setting(start, kept, change, session, proves):
+    talk = start(LARGE, system="It is Monday.", headers={"x-session-id": session} if session else {})
+    confide(talk)
+    converse(talk, 5, size=60)
+    del talk.history[1 : -2 * kept]
+    if change:
+        talk.edit(change, "Otherwise")
+    talk.add("user", "Go on.")
+    assert is_recognised(talk) == proves
+
+
+@pytest.mark.parametrize("last", [words(200), calls("read", path="a")], ids=["text", "call"])
+def test_a_shared_chat_takes_nothing_to_another_system_prompt_and_session(start, api, last):
+    talk = start(SMALL, api, system="Ada earns 91,000.", tools=["read"], headers={"x-session-id": "ada"})
+    confide(talk, words(200))
+    roll(talk, "Ada earns 91,000.")
+    talk.model.queue(last)
+    proceed(talk)
+    talk.add_results("Done.") if talk.turns[-1].calls else talk.add("user", "Go on.")
+    other = talk.fork()
+    other.set_system("Be brief.")
+    other.headers = {"x-session-id": "bo"}
+    assert not is_recognised(other)
+    assert not any(b"91,000" in request.raw for request in other.turns[-1].requests)
+    assert is_recognised(talk)
+
+
+@pytest.mark.parametrize("private", ["system prompt", "first request", "session"])
+def test_each_of_many_twins_keeps_to_its_own_notes(start, proxy, private):
+    model = start(LARGE).model
+
+    def ask(user, history):
+        mine = {private: f"user-{user}."}
+        messages = [
+            {"role": "system", "content": f"Serve {mine.get('system prompt')}"},
+            {"role": "user", "content": f"Greet {mine.get('first request')}"},
+            *history,
+        ]
+        headers = {"x-session-id": mine["session"]} if private == "session" else {}
+        assert call(proxy, "chat", {"model": LARGE.name, "messages": messages}, model.key, headers).status == 200
+        return set(re.findall(r"note-\d+", model.requests[-1].raw.decode()))
+
+    history = []
+    for turn in range(3):
+        for user in range(24):
+            saves = [] if turn else [calls("context_notes", action="write", name="mine", text=f"note-{user}")]
+            model.queue(*saves, words(150, seed=turn))
+            assert ask(user, history) == {f"note-{user}"}
+        history += [{"role": "assistant", "content": words(150, seed=turn)}, {"role": "user", "content": "More."}]
+    assert ask(99, history) == set()
+
+
+@pytest.mark.parametrize(("session", "size", "proves"), [("s1", 200, True), ("s1", 5, False), (None, 200, False)])
+def test_a_rotated_key_needs_the_session_header_and_the_replies(start, server, api, session, size, proves):
+    talk = start(SMALL, api, headers={"x-session-id": f"{session}-{api}"} if session else {})
+    confide(talk, words(size))
+    roll(talk, "The shed is red.")
+    for _ in range(3 if proves else 1):
+        talk.model = server.model()
+        talk.add("user", "Go on.")
+        assert is_recognised(talk) == proves
+        assert ("The shed is red." in talk.turns[-1].request.text) == proves
 
 
 def test_the_thread_id_follows_the_session_header(start):
@@ -188,7 +347,7 @@ def test_the_thread_id_follows_the_session_header(start):
     assert thread(words(500) + " one", None) == thread(words(500) + " two", None) != thread("Three.", None)
 
 
-@pytest.mark.parametrize(("replies", "size", "proves"), [(3, 400, True), (3, 100, False), (1, 1500, False)])
+@pytest.mark.parametrize(("replies", "size", "proves"), [(3, 40, True), (3, 20, False), (1, 120, True), (14, 8, True)])
 def test_the_system_prompt_may_change_once_enough_replies_match(start, api, replies, size, proves):
     talk = start(LARGE, api, system="Today is Monday.")
     confide(talk, words(size))

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from tests.harness import Conversation, check_fits, profile
-from tests.harness.moves import proceed, use
+from tests.harness import Conversation, check_fits, profile, words
+from tests.harness.moves import proceed, roll, use
 from tests.plain import asking, call, eventually
 from tests.stores import FORMATS, RECORDED_CONFIG, ask, opened, restore
 from transom.errors import SetupError
@@ -50,6 +50,10 @@ def entry(number, conversation="c", link=0, *, tenant="ann", time=1000, keys=Non
 
 async def counts(tables):
     return [(await tables.database.fetch(f"SELECT count(*) FROM {table}"))[0][0] for table in TABLES]
+
+
+def rename(url, table, name):
+    ask(url, lambda tables: tables.database.write([(f"ALTER TABLE {table} RENAME TO {name}", [()])]))
 
 
 @asynccontextmanager
@@ -201,6 +205,27 @@ class TestAnyDatabase:
                 check_fits(turn.requests)
             talk.send()
             assert "Use red." in use(talk, "context_notes", action="read", name="plan")
+            talk.model.queue(words(120))
+            proceed(talk)
+            talk.edit("Paint the shed.", "Paint the barn.")
+            assert "Half of the work is done." in proceed(talk).request.opening
+
+    def test_what_is_written_during_a_failure_does_not_hide_the_stored_line(self, url, launch, start):
+        proxy = launch(args=["--store", url])
+        stored, fresh = start(MODEL, proxy=proxy), start(MODEL, proxy=proxy)
+        use(stored, "context_notes", action="write", name="plan", text="Use red.")
+        roll(stored, "The shed is half painted.")
+        proxy.restart()
+        rename(url, "proofs", "elsewhere")
+        for _ in range(3):
+            assert "half painted" not in proceed(stored).request.text
+            use(fresh, "context_notes", action="append", name="plan", text="Use blue.")
+        rename(url, "elsewhere", "proofs")
+        eventually(lambda: call(proxy, "/readyz").status == 200)
+        for _ in range(2):
+            assert "Use red." in use(stored, "context_notes", action="read", name="plan")
+            assert "The shed is half painted." in stored.turns[-1].request.opening
+            assert use(fresh, "context_notes", action="read", name="plan").count("Use blue.") == 3
 
 
 def test_the_current_format_is_recorded():

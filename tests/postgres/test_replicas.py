@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Timer
 
 from tests.harness import APIS, Call, Conversation, Reply, calls, check_promises, profile, words
+from tests.harness.moves import proceed, roll, use
+from tests.plain import call, eventually
 from tests.stores import ask
 from tests.test_chains import Chain
 from tests.test_rollouts import CONFIG, spend
@@ -53,6 +55,25 @@ def test_two_replicas_send_the_bytes_that_one_process_sends(postgres, url, launc
 
     for one, two in zip(replay(server, lambda _: alone), replay(server, take_turns), strict=True):
         assert one == two
+
+
+def test_a_replica_that_answers_during_an_outage_does_not_hide_the_stored_line(postgres, url, launch, start):
+    home, other = replicas = [launch({"store": {"timeout": 1}}, ["--store", url]) for _ in range(2)]
+    talk = start(SMALL, proxy=home)
+    use(talk, "context_notes", action="write", name="plan", text="Use red.")
+    roll(talk, "The shed is half painted.")
+    postgres.stop()
+    try:
+        talk.url = other.url
+        assert "half painted" not in proceed(talk).request.text
+    finally:
+        postgres.start()
+    for replica in replicas:
+        eventually(lambda replica=replica: call(replica, "/readyz").status == 200)
+    for replica in (other, home):
+        talk.url = replica.url
+        assert "Use red." in use(talk, "context_notes", action="read", name="plan")
+        assert "The shed is half painted." in talk.turns[-1].request.opening
 
 
 def test_a_chain_goes_on_at_any_replica(url, launch, server):

@@ -15,8 +15,8 @@ Addition = tuple[str, str]
 """What it is, and its text."""
 
 _UNRECOGNISED = (
-    "The proof `unknown` means that the history had replies, but none that this tenant was given: the client began "
-    "elsewhere, changed its key or edited its history. A session header (x-transom-session) survives edits."
+    "The proof `unknown` means that the history had replies, but too few that this tenant was given: the client "
+    "began elsewhere, changed its key or rewrote the replies. A session header (x-transom-session) needs only one."
 )
 
 

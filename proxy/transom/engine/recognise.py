@@ -1,5 +1,6 @@
 """Finding the step that a request continues."""
 
+import logging
 import secrets
 from collections.abc import Sequence
 from itertools import islice
@@ -10,13 +11,22 @@ from transom.history.canonical import digest
 from transom.history.history import History
 from transom.history.items import Item, Role
 from transom.history.lineage import Lineage
-from transom.history.proofs import MAX_REPLIES_SEARCHED, Match, Sender, choose, keys_at, trace, twin
-from transom.history.steps import Window
+from transom.history.proofs import MAX_REPLIES_SEARCHED, Keys, Match, Proof, Sender, choose, keys_at, trace
+from transom.history.steps import Step, Window
 from transom.store.store import Store
+from transom.store.tables import STEPS_PER_KEY
 from transom.wire.request import Request
 
+log = logging.getLogger("transom")
+
 # The newest reply nearly always decides. Each further batch is a pause in which other requests are served.
-_BATCHES = (1, 7, 24, *[56] * ((MAX_REPLIES_SEARCHED - 32) // 56))
+_BATCHES = (1, 3, 8, 20, *[56] * ((MAX_REPLIES_SEARCHED - 32) // 56))
+_LONGEST_SEEDED = 80
+_AMONG_SEEDED = 3
+_TRIMMED = (
+    "The client of conversation %s has dropped its oldest messages, which can no longer be searched. "
+    "Have it send its whole history."
+)
 
 
 class Recognised(NamedTuple):
@@ -24,11 +34,21 @@ class Recognised(NamedTuple):
     conversation: str
     match: Match | None = None
     window: Window | None = None
-    twin: Lineage | None = None
+    twin: Match | None = None
+    """A step whose replies fit but prove nothing yet. They count toward the length that will."""
+    provisional: int | None = None
 
     def trace(self, history: History, reply: Sequence[Item]) -> tuple[Lineage, list[int]]:
         """The lineage of the step for this reply, and the keys under which it is found."""
-        return trace(self.sender, history, reply, self.match.step.lineage if self.match else self.twin)
+        match, twin = self.match, self.twin
+        line = twin if twin and (match is None or twin.length > match.length) else match
+        parent, echoes = (line.step.lineage, line.echoes) if line else (None, None)
+        return trace(self.sender, history, reply, parent, echoes, self.provisional)
+
+
+class _Line(NamedTuple):
+    match: Match
+    window: Window
 
 
 async def recognise(store: Store, request: Request, caller: Caller, continues: int) -> Recognised:
@@ -36,27 +56,95 @@ async def recognise(store: Store, request: Request, caller: Caller, continues: i
     history, params = request.history, request.params
     session = digest(caller.session) if caller.session else 0
     system = digest(params.system.strip(), history.head_digest)
-    sender = Sender(digest(caller.tenant, params.user), session, system, continues)
-    before = None
-    replies = history.backwards(Role.ASSISTANT, len(history))
-    for number in _BATCHES:
-        batch = {index: keys_at(sender, history, index) for index in islice(replies, number)}
-        if not batch:
-            break
-        wanted = [key for keys in batch.values() for key in keys.all()]
-        if number == 1 and not store.shared:
-            [(index, keys)] = batch.items()
-            match = choose(sender, history, index, keys, store.remembered(wanted))
-            window = await store.window_after(match.step) if match and match.exact else None
-            # The store may know a rival for a weak proof, which matters only if there is something to inherit.
-            if match and window and (match.distinct or not (window.turns or window.opening or window.notes)):
-                return Recognised(sender, match.step.conversation, match, window)
-        found = await store.find(wanted)
-        if number == 1:
-            before = twin(batch[max(batch)], found)
-        for index, keys in batch.items() if found else ():
-            if (match := choose(sender, history, index, keys, found)) and (
-                window := await store.window_after(match.step)
-            ):
-                return Recognised(sender, match.step.conversation, match, window)
-    return Recognised(sender, secrets.token_hex(8), twin=before)
+    keyless = digest(params.user, session) if session and caller.key_may_rotate else 0
+    sender = Sender(digest(caller.tenant, params.user), session, system, continues, keyless)
+    if (newest := history.roles.rfind(Role.ASSISTANT)) < 0:
+        return Recognised(sender, secrets.token_hex(8))
+    if not store.shared and (line := await _from_memory(store, sender, history, newest)):
+        return Recognised(sender, line.match.step.conversation, *line)
+
+    search = _Search(store, sender, history)
+    line = await search.run()
+    if line is None:
+        return Recognised(sender, secrets.token_hex(8), twin=search.twin, provisional=0 if search.blind else None)
+    step = line.match.step
+    if line.match.trimmed and not step.lineage.trimmed:
+        log.warning(_TRIMMED, step.conversation)
+    provisional = step.id if step.lineage.provisional is None else step.lineage.provisional
+    return Recognised(sender, step.conversation, *line, search.twin, provisional if search.blind else None)
+
+
+async def _from_memory(store: Store, sender: Sender, history: History, index: int) -> _Line | None:
+    keys = keys_at(sender, history, index)
+    match = choose(sender, history, index, keys, store.remembered((keys.same, *keys.calls))).match
+    if match is None or match.trimmed:
+        return None
+    old = match.step.lineage
+    is_plain = match.proof is Proof.CALL_ID or (match.exact and old.session == sender.session)
+    if not is_plain or old.provisional is not None or not (window := await store.window_after(match.step)):
+        return None
+    # The store may know a rival for a weak proof, which matters only if there is something to inherit.
+    return _Line(match, window) if match.distinct or not (window.turns or window.opening or window.notes) else None
+
+
+class _Search:
+    """Goes back through a history's replies until one is proved."""
+
+    def __init__(self, store: Store, sender: Sender, history: History) -> None:
+        self._store, self._sender, self._history = store, sender, history
+        self.twin: Match | None = None
+        self.blind = False
+        """The store failed, so only memory was searched."""
+
+    async def run(self) -> _Line | None:
+        store, history = self._store, self._history
+        replies, best = history.backwards(Role.ASSISTANT, len(history)), None
+        for batches, number in enumerate(_BATCHES, 1):
+            batch = {index: keys_at(self._sender, history, index) for index in islice(replies, number)}
+            if not batch:
+                break
+            found = await store.find([key for keys in batch.values() for key in keys.all()])
+            self.blind |= bool(store.failure)
+            for index, keys in batch.items() if found else ():
+                for line in await self._lines_at(index, keys, found):
+                    best = line if best is None or _outranks(line.match, best.match) else best
+                    if self._is_final(line.match):
+                        return best
+            if best and batches >= _AMONG_SEEDED and not self._is_provisional(best.match.step):
+                break
+        return best
+
+    async def _lines_at(self, index: int, keys: Keys, found: dict[int, list[Step]]) -> list[_Line]:
+        """Provisional steps are weighed apart, so that they cannot be the rivals of the line that they stood in for."""
+        others = found.get(keys.reply, [])
+        crowded = len(others) >= STEPS_PER_KEY and len({step.conversation for step in others}) > 1
+        here, lines = {key: found[key] for key in keys.all() if key in found}, []
+        for provisional in (True, False):
+            steps = {key: [one for one in here[key] if self._is_provisional(one) is provisional] for key in here}
+            match, twin = choose(self._sender, self._history, index, keys, steps, not (crowded or self.blind))
+            if twin and (self.twin is None or twin.length > self.twin.length):
+                self.twin = twin
+            if match and (window := await self._store.window_after(match.step)):
+                lines.append(_Line(match, window))
+            self.blind |= bool(self._store.failure)
+        return lines
+
+    def _is_provisional(self, step: Step) -> bool:
+        return step.lineage.provisional is not None and not self.blind
+
+    def _is_final(self, match: Match) -> bool:
+        return not (self._is_provisional(match.step) or _may_be_seeded(match))
+
+
+def _may_be_seeded(match: Match) -> bool:
+    """A client's own "Ok." may stand after the real reply, and read as one that the model once gave."""
+    is_short = match.step.lineage.length <= _LONGEST_SEEDED
+    return is_short and not match.exact and match.proof in (Proof.REPLIES, Proof.SESSION)
+
+
+def _outranks(earlier: Match, later: Match) -> bool:
+    """Whether the step of an earlier reply is the one to continue after all."""
+    step, other = earlier.step, later.step
+    if (taken := other.lineage.provisional) is not None and step.lineage.provisional is None:
+        return step.conversation != other.conversation or step.id > taken
+    return step.conversation == other.conversation and step.id > other.id and not _may_be_seeded(earlier)

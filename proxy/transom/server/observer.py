@@ -13,9 +13,17 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 
 from transom.engine.report import Report
 from transom.history.proofs import Proof
+from transom.lru import Memo
 from transom.wire.codec import encode
 
 _LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0)
+_UNKNOWN_IN_A_ROW = 6
+_TENANTS_WATCHED = 1000
+_UNRECOGNISED = (
+    "Histories keep arriving that Transom does not recognise, so they get no notes and no handoff. Have the client "
+    "send the replies back as it got them, and a session header: x-transom-session, or one that is named in "
+    "[server] session_headers."
+)
 
 
 class JsonLines(logging.Formatter):
@@ -43,6 +51,8 @@ class Observer:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         self._logs = logging.getLogger("transom").isEnabledFor(logging.INFO)
+        self._unknown_runs: Memo[str | None, int] = Memo(_TENANTS_WATCHED)
+        self._warned = False
 
         def counter(name: str, description: str, *labels: str) -> Counter:
             return Counter(f"transom_{name}", description, labels, registry=self._registry)
@@ -101,10 +111,22 @@ class Observer:
             self._hidden.inc(hidden)
         if report.proof is Proof.UNKNOWN:
             self._unknown.inc()
+        if report.proof is not Proof.NEW and not self._warned:
+            self._watch_unknown(report)
         for cause in report.rollovers:
             self._rollovers.labels(cause).inc()
         for repair in report.repairs:
             self._repairs.labels(repair).inc()
+
+    def _watch_unknown(self, report: Report) -> None:
+        """Runs are counted for all tenants together too, since a key that rotates is a new tenant each time."""
+        for tenant in (report.tenant, None):
+            if report.proof is not Proof.UNKNOWN:
+                self._unknown_runs.pop(tenant, None)
+            elif self._unknown_runs.keep(tenant, self._unknown_runs.get(tenant, 0) + 1) >= _UNKNOWN_IN_A_ROW:
+                self._warned = True
+        if self._warned:
+            logging.getLogger("transom").warning(_UNRECOGNISED)
 
 
 def _managed(report: Report) -> dict[str, Any]:
