@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 import aiohttp
 import uvloop
 
-from bench import capacity, cold, doors, streams, turns
+from bench import capacity, cold, doors, rewritten, streams, turns
 from bench.contenders import PEERS, Invalid, Stage
 from bench.traffic import APIS
 
@@ -24,6 +24,7 @@ PARTS = {
     "doors": doors.doors,
     "chunks": streams.chunks,
     "restless": turns.restless,
+    "rewritten": rewritten.rewritten,
     "restart": cold.restart,
     "beside": cold.beside,
     "scale": cold.scale,
