@@ -5,6 +5,7 @@ import hashlib
 import json
 import socket
 import sqlite3
+import threading
 from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
@@ -15,7 +16,7 @@ from starlette.background import BackgroundTask
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.middleware.gzip import GZipMiddleware
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Mount, Route, WebSocketRoute
 from starlette.testclient import TestClient
 
@@ -177,6 +178,51 @@ def test_a_background_task_that_fails_in_a_hidden_round_is_logged(http, host, mo
     model.queue(calls("get_context_remaining"), "Hello.")
     assert http.post("/v1/chat/completions", json=CHAT).json()["choices"][0]["message"]["content"] == "Hello."
     assert logged(caplog) == ["LookupError('in the meter')"]
+
+
+def metering_late(server, meter):
+    """An app that awaits `meter` after the last event of each stream, before it ends the body."""
+
+    async def relay(request):
+        async def body():
+            yield answer.content
+            await meter()
+            for _ in range(20):
+                yield b": metered\n\n"
+            ended.append(request.url.path)
+
+        async with httpx2.AsyncClient(verify=False, trust_env=False) as http:
+            url = f"{server.url}/{request.path_params['path']}"
+            answer = await http.post(url, content=await request.body(), headers=request.headers.items())
+        return StreamingResponse(body(), media_type="text/event-stream")
+
+    ended = []
+    return Starlette(routes=[Route("/v1/{path:path}", relay, methods=["POST"])]), ended
+
+
+def test_an_app_that_meters_after_its_last_event_finishes_behind_the_reply(server, transom, model, api, no_traceback):
+    replied = threading.Event()
+    app, ended = metering_late(server, lambda: asyncio.to_thread(replied.wait, 30))
+    model.queue(calls("get_context_remaining"), "Hello.")
+    with serving(TransomMiddleware(app, transom)) as url:
+        assert Conversation(url, model, "small", api, stream=True).say("Hi").text == "Hello."
+        assert not ended
+        replied.set()
+        wait_for(lambda: len(ended) == 2, 20)
+
+
+def test_an_app_that_never_ends_its_stream_is_cancelled(server, model, tmp_path, no_traceback):
+    async def meter():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    cancelled, config = threading.Event(), Config(server={"client_timeout": 1})
+    transom = Transom(config, store=tmp_path / "db", context_window=4000)
+    with transom, serving(TransomMiddleware(metering_late(server, meter)[0], transom)) as url:
+        assert Conversation(url, model, "any", "chat", stream=True).say("Hi").text == "Answer 1."
+        assert cancelled.wait(20)
 
 
 @pytest.mark.parametrize("begun", [False, True], ids=["before the headers", "in the stream"])

@@ -50,7 +50,7 @@ class TransomMiddleware:
             return await self.app(scope, recorder.replay, send)
         recorder.messages.clear()
         caller = make_caller(transom.tenant_of(headers), headers, scope["query_string"])
-        inner = _Inner(self.app, scope, prefix, caller.headers)
+        inner = _Inner(self.app, scope, prefix, caller.headers, transom.config.server.client_timeout)
         target = Target(transom.route(request.params.model), inner, inner)
         try:
             with host_errors(), Streaming(receive, send, transom.config.server) as downstream:
@@ -61,6 +61,8 @@ class TransomMiddleware:
 
 
 class _Recorder:
+    """Keeps what was read of a body, for the app to read again if the request is not a model call."""
+
     def __init__(self, receive: Receive) -> None:
         self._receive = receive
         self.messages: deque[Message] = deque()
@@ -76,9 +78,9 @@ class _Recorder:
 class _Inner:
     """The app as an upstream. Each call is a request of its own, with the client's connection and credentials."""
 
-    def __init__(self, app: ASGIApp, scope: Scope, prefix: str, headers: Headers) -> None:
+    def __init__(self, app: ASGIApp, scope: Scope, prefix: str, headers: Headers, linger: float) -> None:
         self.base_url = _ORIGIN + quote(prefix)
-        self._app, self._scope, self._headers = app, scope, headers
+        self._app, self._scope, self._headers, self._linger = app, scope, headers, linger
         self._tasks: list[asyncio.Future[object]] = []
 
     async def send(self, method: str, path: str, headers: Headers, body: Body) -> Piped:
@@ -90,7 +92,7 @@ class _Inner:
         return await self._open(method, url, merged(self._headers, headers), body).opened()
 
     async def wait(self) -> None:
-        """The request lasts as long as the app's own work for it, and fails if that did, as it would direct."""
+        """As without Transom, the request lasts until the app's work for it has ended, and raises what that raised."""
         for outcome in reversed(await asyncio.gather(*self._tasks, return_exceptions=True)):
             if isinstance(outcome, Exception):
                 raise outcome
@@ -118,5 +120,5 @@ class _Inner:
             await response.finished.wait()
             return {"type": "http.disconnect"}
 
-        response = Piped(lambda send: self._app(scope, receive, send))
+        response = Piped(lambda send: self._app(scope, receive, send), self._linger)
         return response

@@ -1,21 +1,31 @@
 """An ASGI response, read as it is written."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Self
 
 from starlette.types import Message, Send
 
 from transom.errors import HostError, Problem
-from transom.upstream.backend import is_event_stream
+from transom.upstream.backend import Headers, is_event_stream
 
 _READ_AHEAD = 8
 
 
-class Piped:
-    """Runs whatever writes the response in a task of its own."""
+def decode_headers(raw: Iterable[tuple[bytes, bytes]]) -> Headers:
+    return [(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in raw]
 
-    def __init__(self, write: Callable[[Send], Awaitable[object]]) -> None:
+
+class Piped:
+    """Runs whatever writes the response in a task of its own.
+
+    Closing cancels a writer that has not finished. But the engine closes a stream while it waits for a chunk only once
+    the last event has come, and apps meter after that event. Such a writer runs on unread, for up to `linger` seconds.
+    """
+
+    def __init__(self, write: Callable[[Send], Awaitable[object]], linger: float = 0) -> None:
+        self._linger = linger
+        self._waiting = self._lingering = False
         self._messages: asyncio.Queue[Message | None] = asyncio.Queue()
         self.finished = asyncio.Event()
         self.task = asyncio.ensure_future(write(self._take))
@@ -28,9 +38,7 @@ class Piped:
             self.close()
             raise
         self.status: int = start["status"]
-        self.headers = [
-            (name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in start.get("headers", ())
-        ]
+        self.headers = decode_headers(start.get("headers", ()))
         self.streamed = is_event_stream(self.headers)
         return self
 
@@ -42,20 +50,38 @@ class Piped:
                 return
 
     def close(self) -> None:
-        """A writer that has finished its response runs on: apps meter and log after it."""
+        if self._lingering:
+            return
+        if not (self._linger and self._waiting):
+            self._cancel()
+            return
+        self._lingering = True
+        self._messages.put_nowait({"type": "http.response.body"})
+        timer = self.task.get_loop().call_later(self._linger, self._cancel)
+        self.task.add_done_callback(lambda _: timer.cancel())
+
+    def _cancel(self) -> None:
         if not self.finished.is_set():
             self.finished.set()
             self.task.cancel()
 
     async def _take(self, message: Message) -> None:
-        self._messages.put_nowait(message)
+        if self._lingering:
+            # A writer that never waits must not hold the loop.
+            await asyncio.sleep(0)
+        else:
+            self._messages.put_nowait(message)
         if message["type"] == "http.response.body" and not message.get("more_body"):
             self.finished.set()
-        elif self._messages.qsize() > _READ_AHEAD:
+        elif not self._lingering and self._messages.qsize() > _READ_AHEAD:
             await self._messages.join()
 
     async def _next(self) -> Message:
-        message = await self._messages.get()
+        self._waiting = True
+        try:
+            message = await self._messages.get()
+        finally:
+            self._waiting = False
         self._messages.task_done()
         if message is not None:
             return message
