@@ -292,6 +292,16 @@ async def test_on_report_has_run_when_the_reply_is_returned(wrapped, model, repo
     assert report.billed.prompt == sum(request.tokens for request in model.requests)
 
 
+async def test_an_on_report_that_raises_is_logged_and_costs_no_second_call(
+    wrapped, shared_wrap, model, kind, stream, monkeypatch, caplog
+):
+    monkeypatch.setattr(shared_wrap.transom, "on_report", lambda report: 1 / 0)
+    assert await ask(wrapped(kind, max_retries=2), stream) == "Answer 1."
+    assert len(model.requests) == 1
+    assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [ZeroDivisionError]
+    caplog.clear()
+
+
 @pytest.mark.parametrize(
     ("options", "fix"),
     [
@@ -300,6 +310,7 @@ async def test_on_report_has_run_when_the_reply_is_returned(wrapped, model, repo
         ({"max_body_bytes": 1}, r"belongs under \[server\] in the config"),
         ({"config": {"budget": {}}}, r"give the path of a TOML file, or a transom\.Config"),
         ({"store": "redis://cache"}, "store: write the path of an SQLite file"),
+        ({"on_report": print}, r"on_report: give it to transom\.Transom"),
         ({"transom": 60_000}, "Give settings by name"),
     ],
 )

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 
 from starlette.types import Message, Send
 
-from transom.asgi.piped import Piped
+from transom.asgi.piped import Piped, decode_headers
 from transom.engine.caller import make_caller
 from transom.engine.downstream import Downstream
 from transom.engine.transom import Transom, engine_for
@@ -131,20 +131,15 @@ class _Call:
 class _Answer:
     """An httpx response as the engine reads it."""
 
-    def __init__(self, response: Any, read: Callable[[], Awaitable[bytes | None]], close: Callable[[], object]) -> None:
+    def __init__(self, response: Any, read: Callable[[], Awaitable[bytes | None]], close: Callable[[], None]) -> None:
         self.status: int = response.status_code
-        self.headers = [
-            (name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in response.headers.raw
-        ]
+        self.headers = decode_headers(response.headers.raw)
         self.streamed = is_event_stream(self.headers)
-        self._read, self._close = read, close
+        self._read, self.close = read, close
 
     async def chunks(self) -> AsyncIterator[bytes]:
         while (chunk := await _hosted(self._read())) is not None:
             yield chunk
-
-    def close(self) -> None:
-        self._close()
 
 
 async def _hosted(work: Awaitable[T]) -> T:
@@ -237,10 +232,17 @@ class _SyncCall(_Call):
 
     async def _run(self) -> None:
         async def deliver(message: Message) -> None:
-            self._queue.put(message)
+            if message["type"] == "http.response.body" and not message["more_body"]:
+                # An SDK returns at the last event, and `on_report` must have run by then.
+                last.append(message)
+            else:
+                self._queue.put(message)
 
+        last: list[Message] = []
         if handle := await self._handler():
             await handle(deliver)
+        for message in last:
+            self._queue.put(message)
 
     def _in_callers_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
         def job() -> None:
