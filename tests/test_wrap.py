@@ -7,6 +7,7 @@ import inspect
 import json
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -196,6 +197,20 @@ def test_ctrl_c_reaches_the_caller_and_ends_the_call(wrapped, model, reports):
     with pytest.raises(KeyboardInterrupt):
         create(wrapped(hooks={"response": [interrupt]}), stream=True)
     cli.wait_for(lambda: model.requests[0].abandoned and reports)
+
+
+def test_closing_the_transom_fails_a_sync_clients_open_stream(plain, model, tmp_path):
+    def read():
+        try:
+            list(stream)
+        except (httpx2.ReadError, openai.APIConnectionError) as error:
+            raised.append(error)
+
+    model.queue(unfinished(model, FOREVER))
+    with Transom(Config(), store=tmp_path / "db", context_window=4000) as transom:
+        stream, raised = create(wrap(plain(timeout=FOREVER), transom), stream=True), []
+    threading.Thread(target=read, daemon=True).start()
+    cli.wait_for(lambda: raised and model.requests[0].abandoned, 20)
 
 
 async def test_a_failed_connection_raises_the_sdks_own_error(wrapped, kind, stream):

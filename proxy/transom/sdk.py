@@ -63,6 +63,8 @@ def _wrapper_class(base: Any) -> Any:
     stream = type("Stream", (call, httpx.AsyncByteStream if call is _AsyncCall else httpx.SyncByteStream), {})
 
     class Wrapper(base):  # type: ignore[misc]
+        """It has no connections of its own. It is a subclass only because the SDKs check for one."""
+
         def __init__(self, http: Any, transom: Transom) -> None:
             super().__init__(transport=httpx.BaseTransport(), timeout=http.timeout, trust_env=False)
             self.unwrapped, self._transom, self.build_request = http, transom, http.build_request
@@ -91,18 +93,18 @@ class _Call:
         self._began = time.perf_counter()
 
     async def send(self, method: str, path: str, headers: Headers, body: Body) -> "_Answer":
-        return await self._upstream(self._sending(method, self.base_url + path, headers, body))
+        return await self._open(method, self.base_url + path, headers, body)
 
     async def call(self, method: str, url: str, headers: Headers, body: Body) -> "_Answer":
-        return await self._upstream(self._sending(method, url, merged(self._headers, headers), body))
+        return await self._open(method, url, merged(self._headers, headers), body)
 
-    def _sending(self, method: str, url: str, headers: Headers, body: Body) -> Callable[[], Any]:
+    async def _open(self, method: str, url: str, headers: Headers, body: Body) -> "_Answer":
         headers = [*headers, ("accept-encoding", self._request.headers.get("accept-encoding", "identity"))]
         extensions = self._request.extensions
         if method == "GET":
             extensions = {**extensions, "timeout": self._httpx.Timeout(_DISCOVERY_SECONDS).as_dict()}
         request = self._httpx.Request(method, url, headers=headers, content=b"".join(body), extensions=extensions)
-        return partial(self._http.send, request, **self._options | {"stream": True})
+        return await self._upstream(partial(self._http.send, request, **self._options | {"stream": True}))
 
     async def _upstream(self, send: Callable[[], Any]) -> "_Answer":
         raise NotImplementedError
@@ -199,6 +201,7 @@ class _SyncCall(_Call):
     def respond(self) -> Any:
         self._queue: SimpleQueue[Message | Callable[[], None] | None] = SimpleQueue()
         self._responses: list[Any] = []
+        self._closed = False
         self._exchange = self._transom.services.background.submit(self._run())
         self._exchange.add_done_callback(lambda _: self._queue.put(None))
         self._messages = self._receive()
@@ -213,6 +216,7 @@ class _SyncCall(_Call):
         return (bytes(message["body"]) for message in self._messages)
 
     def close(self) -> None:
+        self._closed = True
         self._exchange.cancel()
         for response in self._responses:
             response.close()
@@ -227,6 +231,8 @@ class _SyncCall(_Call):
             if not self._exchange.cancelled():
                 with host_errors():
                     self._exchange.result()
+            elif not self._closed:
+                raise self._httpx.ReadError("The Transom was closed during this request.", request=self._request)
         finally:
             self.close()
 
