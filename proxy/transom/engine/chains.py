@@ -40,7 +40,7 @@ class Chains:
     async def link(
         self, request: Request, tenant: str, match: Match | None, step: int, response: str, output: list[Json]
     ) -> Link:
-        """Holds only what is new, if the response before it is stored and is of the same conversation."""
+        """The record of a response: its whole history, or only the new items if it continues a stored response."""
         history, parent, start = request.history, 0, 0
         if match and match.exact and await self._continues(request, match):
             parent, start = match.step.id, match.echo.stop

@@ -31,7 +31,7 @@ class Account:
             raise Problem(429, "rollout_limit_exceeded", message)
 
     def left_if_near(self, next_request: int) -> int | None:
-        """Near is the last fifth, or so little that the request after this one may be the last."""
+        """The tokens left, once they are at most a fifth of the limit or two requests of this size."""
         left = self.limit - self.spent
         return left if left <= max(self.limit // 5, 2 * next_request) else None
 
@@ -42,9 +42,9 @@ class Rollouts:
         self._store = store
         self._roots: Lru[tuple[str, str], str] = Lru(_REMEMBERED)
         self._spent: Lru[tuple[str, str], int] = Lru(_REMEMBERED)
-        """By root. With `_roots`, it stands in for a store that fails."""
+        """Each root's spending. This and `_roots` are read in place of a store that has failed."""
         self._owed: Lru[tuple[str, str], int] = Lru(_REMEMBERED)
-        """What the store missed. It goes in with the rollout's next spending."""
+        """Tokens that could not be written. They are added to the rollout's next write."""
 
     async def account(self, caller: Caller, conversation: str) -> Account | None:
         limit, tenant = self._settings.limit_tokens, caller.tenant

@@ -52,7 +52,7 @@ def address_of(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    """Leaves signals to its caller."""
+    """A uvicorn server that installs no signal handlers."""
 
     def stop(self, *_: object) -> None:
         """Lets open requests finish. A second call does not."""
