@@ -50,9 +50,11 @@ def settings(tmp_path):
 @asynccontextmanager
 async def serving(settings, **environment):
     app = App(settings, environment)
-    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://127.0.0.1") as client:
+    async with (
+        app.opened(),
+        httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://127.0.0.1") as client,
+    ):
         yield client
-    await app.close()
 
 
 def bearer(key):
