@@ -20,6 +20,7 @@ from tiktoken_ext.openai_public import o200k_base
 
 from tests import cli
 from tests.harness import Error, Raw, Reply, calls, check_promises, free_port, profile, sse, words
+from tests.harness.checks import OWN_TOOLS
 from tests.harness.moves import chat_until
 from transom import Config, Transom, wrap
 from transom.tokens import load_tokenizer
@@ -148,7 +149,7 @@ async def test_azure_keeps_its_deployment_its_version_and_its_key(shared_wrap, s
 
 async def test_copies_stay_wrapped_and_a_second_wrap_adds_nothing(wrapped, shared_wrap, model, reports, kind):
     await ask(shared_wrap.wrap(wrapped(kind)).with_options(timeout=20))
-    assert (len(reports), len(model.requests[0].tools)) == (1, 4)
+    assert (len(reports), len(model.requests[0].tools)) == (1, len(OWN_TOOLS))
 
 
 async def test_closing_the_copy_closes_the_connections_that_it_shares(plain, shared_wrap, kind):
@@ -354,7 +355,7 @@ def test_a_host_process_is_left_as_it_was_and_may_fork(server, model, tmp_path):
     script = [sys.executable, Path(__file__).with_name("harness") / "host.py"]
     ran = subprocess.run(script, env=cli.environment(**env), cwd=tmp_path, capture_output=True, text=True, timeout=90)
     assert (ran.returncode, ran.stdout, ran.stderr) == (0, "", "")
-    assert [len(request.tools) for request in model.requests] == [4] * 4
+    assert [len(request.tools) for request in model.requests] == [len(OWN_TOOLS)] * 4
     shown = cli.transom("show", (tmp_path / "conversation").read_text(), env=env).stdout
     assert "3 requests" in shown, shown
 
