@@ -113,9 +113,11 @@ def test_a_client_that_rewrites_its_messages_has_one_conversation(start, proxy, 
     assert not warnings_about(proxy, seen[-1][0]["x-transom-conversation"])
 
 
-@pytest.mark.parametrize("shape", [sends_the_last_twenty, keeps_a_greeting_trims_and_moves_a_note])
-def test_a_client_that_sends_only_its_last_exchanges_has_one_conversation_and_one_warning(start, proxy, shape):
-    seen = run(start, proxy, shape, 130)
+@pytest.mark.parametrize(
+    ("shape", "turns"), [(sends_the_last_twenty, TURNS), (keeps_a_greeting_trims_and_moves_a_note, 70)]
+)
+def test_a_client_that_sends_only_its_last_exchanges_has_one_conversation_and_one_warning(start, proxy, shape, turns):
+    seen = run(start, proxy, shape, 130, turns)
     check_one_conversation(seen, most_windows=40)
     [warning] = warnings_about(proxy, seen[-1][0]["x-transom-conversation"])
     assert "can no longer be searched" in warning["message"]

@@ -184,7 +184,7 @@ class TestAnyDatabase:
         assert b"Use red." not in proceed(gone).request.raw
         assert "Use red." in use(kept, "context_notes", action="read", name="plan")
 
-    @pytest.mark.parametrize("name", sorted(path.name for path in FORMATS.iterdir()))
+    @pytest.mark.parametrize("name", sorted(path.name for path in FORMATS.iterdir() if path.stem.isdigit()))
     def test_conversations_go_on_from_a_store_of_each_released_format(self, url, launch, server, name):
         recording = json.loads((FORMATS / name).read_text())
         if "://" not in url:
@@ -226,6 +226,23 @@ class TestAnyDatabase:
             assert "Use red." in use(stored, "context_notes", action="read", name="plan")
             assert "The shed is half painted." in stored.turns[-1].request.opening
             assert use(fresh, "context_notes", action="read", name="plan").count("Use blue.") == 3
+
+
+def test_edited_chats_go_on_from_a_store_of_the_first_release(tmp_path, launch, server):
+    recording, url = json.loads((FORMATS / "1-chats.json").read_text()), str(tmp_path / "store.db")
+    asyncio.run(restore(url, recording))
+    proxy = launch(RECORDED_CONFIG, ["--store", url])
+    edited, trimmed = talks = [
+        Conversation(proxy.url, server.model(key=then["key"]), "recorded", "chat", headers=then["headers"])
+        for then in recording["talks"]
+    ]
+    edited.history, trimmed.history = recording["talks"][0]["history"], recording["talks"][1]["history"][2:]
+    edited.edit("Question 1.", "Question one.")
+    for talk in talks:
+        for n in range(2):
+            talk.edit("Question 2" + "." * n, "Question 2." + "." * n)
+            assert "Use red." in use(talk, "context_notes", action="read", name="plan")
+            assert "Half of the work is done." in talk.turns[-1].request.opening
 
 
 def test_the_current_format_is_recorded():

@@ -65,6 +65,8 @@ async def recognise(store: Store, request: Request, caller: Caller, continues: i
 
     search = _Search(store, sender, history)
     line = await search.run()
+    if line and not line.match.step.lineage.tenant and newest >= line.match.echo.stop:
+        line = await search.after_unlisted(line.match.step, newest) or line
     if line is None:
         return Recognised(sender, secrets.token_hex(8), twin=search.twin, provisional=0 if search.blind else None)
     step = line.match.step
@@ -113,6 +115,16 @@ class _Search:
             if best and batches >= _AMONG_SEEDED and not self._is_provisional(best.match.step):
                 break
         return best
+
+    async def after_unlisted(self, step: Step, index: int) -> _Line | None:
+        """The first release stored no key for a reply alone. After an edit, its conversation is searched instead."""
+        store, history = self._store, self._history
+        later = await store.attempt(lambda: store.tables.steps(step.conversation, step.id)) or []
+        keys = keys_at(self._sender, history, index)
+        same = [
+            one for one in later if history.digest_of(history.echo_around(index, one.lineage.span)) == one.lineage.echo
+        ]
+        return next(iter(await self._lines_at(index, keys, {keys.reply: same})), None)
 
     async def _lines_at(self, index: int, keys: Keys, found: dict[int, list[Step]]) -> list[_Line]:
         """Provisional steps are weighed apart, so that they cannot be the rivals of the line that they stood in for."""

@@ -256,6 +256,14 @@ def _by_replies(sender: Sender, history: History, index: int, step: Step, comple
         fits, telling = True, old.delivered >= TELLING_LENGTH and (complete or same_setting)
         if _has_other_key(sender, old) and old.system == sender.system:
             telling |= old.depth >= _REPLIES_WITHOUT_FRONT
+    elif not old.tenant:
+        # The first release kept only the digests of a few assistant messages before the reply.
+        before = [*islice(history.backwards(Role.ASSISTANT, match.echo.start), len(old.recent))]
+        fits = history.digest_of(match.echo) == old.echo and old.recent == tuple(
+            history.digests[at] >> 32 for at in before
+        )
+        length = length_of(history[at] for at in (*before, *match.echo)) if fits else 0
+        telling = same_setting and len(before) + 1 >= _REPLIES_WITHOUT_FRONT and length >= TELLING_LENGTH
     else:
         fits = echoes.gaps <= 1 and history.digest_of(match.echo) == old.echo
         from_the_first = echoes.origin_at is not None and echoes.gaps + echoes.lost <= 1
