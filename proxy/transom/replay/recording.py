@@ -71,7 +71,7 @@ def read_recording(file: Path, model: str | None = None) -> Recording:
         body = _as_body(_values(file.read_text(encoding="utf-8-sig")))
         recording = _recording({**body, "model": model} if model else body)
         # Reading the params checks the fields.
-        if recording.whole.params and recording.replies:
+        if recording.api.params(recording.whole) and recording.replies:
             return recording
         raise ValueError(f"it has no user message. {_FORMS}")
     except OSError as error:
