@@ -45,7 +45,7 @@ def test_sigterm_lets_a_stream_finish(launch, server, http, workers):
     wait_for(lambda: proxy.log.count("Listening") == workers)
     children = psutil.Process(proxy.process.pid).children()
     for _ in range(6):
-        http.post(f"{proxy.url}/v1/chat/completions", content=b"{", headers={"connection": "close"})
+        http.post(f"{proxy.url}/v1/chat/completions", json={"model": "m" * 600}, headers={"connection": "close"})
     wait_for(lambda: 'transom_requests_total{api="chat",status="400"} 6.0' in http.get(f"{proxy.url}/metrics").text)
 
     def slowly(request):

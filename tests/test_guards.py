@@ -179,7 +179,7 @@ def test_no_key_is_written_down(keyed, proxy, server, model):
             talk = Conversation(target.url, As(key, scripted), MODEL.name, api)
             use(talk, "context_notes", action="write", name="plan", text=f"Note on {api}")
             scripted.queue(Error(500, "Broken."))
-            said += [call(target, api, body, key) for body in (asking(api), b"{")]
+            said += [call(target, api, body, key) for body in (asking(api), asking(api, "m" * 600))]
             said.append(call(target, api, asking(api), WRONG))
         said += [call(target, path, key=KEYS["admin"]) for path, _ in ADMIN_ROUTES]
         eventually(lambda: target.log.count('"status":400') >= 3)  # noqa: B023

@@ -49,7 +49,7 @@ def test_repairs_unknown_histories_and_errors(proxy, start):
     talk.say("Go on.")
     talk.model.queue(Error(503, "Busy."))
     call(proxy, "chat", talk.fork().body(), talk.model.key)
-    call(proxy, "messages", b"{")
+    call(proxy, "messages", asking("messages", "m" * 600))
     call(proxy, "/v1/a-path-of-the-clients-choosing")
     grown = growth()
     assert grown["repairs_total tools"] == grown["unknown_histories_total"] == 1
@@ -72,7 +72,7 @@ def test_a_request_logs_one_line_without_its_text(proxy, start, api, stream):
 
 
 def test_a_refusal_is_logged_by_its_code_and_a_name_cannot_forge_a_line(proxy):
-    call(proxy, "chat", {"model": "m", "messages": ["okapi"]})
+    call(proxy, "chat", asking("chat", "m" * 600, "okapi"))
     name = 'x"}\n{"message":"forged"}'
     call(proxy, "chat", asking("chat", name))
     eventually(lambda: log_lines(proxy, model=name))

@@ -127,7 +127,7 @@ def test_hundreds_of_faults_leave_no_socket_and_no_memory(proxy, server):
     def faults(n):
         api, text = list(APIS)[n % 3], f"{n} " + "word " * 500
         assert b"error" in call(proxy, api, asking(api, "patient", text, stream=True), cut.key).body
-        assert call(proxy, api, b"{" + text.encode()).status == 400
+        assert call(proxy, api, asking(api, "m" * 600, text)).status == 400
         with connect(proxy) as client:
             client.sendall(request_bytes(api, stalled.key)[:-5])
         with connect(proxy) as client:
