@@ -23,8 +23,7 @@ def chat(url, api):
 
 def check_one_plain_reply(turn):
     STREAM_CHECKS[turn.sent.api](turn.chunks)
-    # So small a model may spend all its tokens on a copy of Transom's text, which leaves nothing.
-    assert turn.text.strip() or turn.finish == "length", f"no answer: {turn.body}"
+    assert turn.text.strip(), f"no answer: {turn.body}"
     assert not OWN_TEXT.search(turn.text + turn.response.text), turn.text
     assert not turn.calls
     assert "<tool_call>" not in turn.text
@@ -53,15 +52,12 @@ def hold_chat(upstream, proxy, api, windows, record_property):
         length += count_tokens(upstream, message + turn.text)
 
     prompt, cached, calls = map(sum, zip(*map(bill, talk.turns), strict=True))
-    empty = sum(not turn.text.strip() for turn in talk.turns)
     record_property(
         "figures",
         f"{length} tokens in {len(talk.turns)} turns, {turn.window} windows and {calls} upstream calls; "
-        f"{cached} of {prompt} prompt tokens cached ({cached / prompt:.1%}); "
-        f"{empty} replies were nothing but a copy",
+        f"{cached} of {prompt} prompt tokens cached ({cached / prompt:.1%})",
     )
     assert turn.window > windows
-    assert empty < len(talk.turns) / 2
     assert prompt - cached == pytest.approx(tokens_read(upstream), rel=0.02)
     return talk, cached / prompt
 
