@@ -24,6 +24,8 @@ class Found(Struct, frozen=True):
     """A safe figure for now: ask again on the next request."""
     truncates: bool = False
     """The server cuts an overflow silently."""
+    guessed: bool = False
+    """It is the largest figure that any host gives the model's name."""
 
 
 # Where an entry of the model list holds the window. Of several, the least counts.

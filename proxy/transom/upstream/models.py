@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from transom.errors import Problem
 from transom.history.steps import Quirk
-from transom.lru import Lru
+from transom.lru import Lru, Memo
 from transom.upstream.backend import JSON, KEY_HEADERS, Headers, Target, fetch_json
 from transom.upstream.discovery import Found, discover
-from transom.upstream.table import listed_window
+from transom.upstream.table import PROVIDERS, TABLE, listed_window
 
-TABLE = "LiteLLM's model table"
 LESSON_SECONDS = 3600
 _FOUND_SECONDS = 300
 _NOT_FOUND_SECONDS = 30
@@ -28,7 +28,11 @@ class ModelFacts:
     named: int | None = None
     """A limit that an overflow error named."""
     named_until: float = 0
-    scale: float = 1.0
+    accepted: int = 0
+    """The largest prompt that was accepted."""
+    scale: float | None = None
+    unknown: Memo[int, bool] = field(default_factory=lambda: Memo(1000))
+    """The digests of the newest histories that were not recognised."""
     quirks: tuple[Quirk, ...] = ()
     quirks_until: float = 0
     asking: dict[asyncio.AbstractEventLoop, asyncio.Lock] = field(default_factory=dict)
@@ -46,10 +50,12 @@ class Models:
             self._known.put(key, known := ModelFacts())
         if known.quirks and known.quirks_until < self._clock():
             known.quirks = ()
+        if known.named and known.named_until < self._clock():
+            known.named = None
         return known
 
     async def window(self, known: ModelFacts, target: Target, headers: Headers) -> Found | None:
-        """The setting, else the server's word, else LiteLLM's table; but never more than an error has named."""
+        """The setting, else the server's word, else LiteLLM's table."""
         if tokens := target.route.settings.context_window:
             found: Found | None = Found(tokens, target.route.sources["context_window"])
         else:
@@ -60,8 +66,6 @@ class Models:
                         await self._ask(known, target, headers)
                 known.asking.clear()
             found = known.found
-        if known.named and known.named_until > self._clock() and (found is None or known.named < found.tokens):
-            return Found(known.named, "an overflow error")
         return found
 
     def learn_limit(self, known: ModelFacts, limit: int) -> None:
@@ -93,6 +97,13 @@ class Models:
             found = known.found
         if found is None:
             name = route.settings.litellm if isinstance(route.settings.litellm, str) else route.model
-            listed = await asyncio.to_thread(listed_window, name)
-            found = Found(listed, TABLE) if listed else None
+            found = await asyncio.to_thread(listed_window, name, _provider(target))
         known.found, known.found_until = found, self._clock() + lasts
+
+
+def _provider(target: Target) -> str | None:
+    """LiteLLM's name for the provider, if the request goes to that provider's own host."""
+    settings = target.route.settings
+    if isinstance(settings.litellm, str):
+        return None if settings.upstream else settings.litellm.partition("/")[0]
+    return PROVIDERS.get(urlsplit(target.server.base_url).hostname or "") if target.server else None

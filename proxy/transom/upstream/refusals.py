@@ -46,6 +46,18 @@ _REASONING = (
 _ROLE = r"\broles?\b(?!:(?:user|assistant|tool))|`developer`|\bdeveloper is|角色"
 _SYSTEM = r"\b(?:system|developer)`? (?:role|message|prompt|instruction)|role:? `?(?:system|developer)"
 
+# Only a smaller request cures these: one above the account's tokens a minute, too many bytes, too many images.
+_ABOVE_THE_RATE = r"request (?:is )?too large[^\n]*(?:tokens per min|\btpm\b)"
+_TOO_MANY_MEDIA = (
+    r"too (?:much|many) (?:total )?(?:media|images|documents)|(?:at most|maximum of|more than) \d+ (?:image|pdf pages)"
+    r"|(?:max\w*|total) (?:number of )?(?:images|image size)[^\n]{0,60}exceed"
+    r"|exceed\w* (?:the )?max\w* (?:number of )?images"
+)
+_TOO_MANY_BYTES = (
+    r"request_too_large|(?:entity|payload|request|body|content) (?:is )?too large"
+    r"|(?:request|body|payload)(?: \w+)? exceeds"
+)
+
 _RULES: tuple[tuple[Cause, *tuple[str, ...]], ...] = (
     (Cause.OVERFLOW, r"(?<![`\w])(?:\w*context_?(?:length|window)?_?exceeded|exceed_context_size)"),
     (Cause.OTHER, _ACCOUNT),
@@ -117,12 +129,17 @@ _LOWER_BOUND = r"at least \d"
 
 def read_refusal(status: int, body: bytes) -> Refusal:
     """Why the upstream refused. `body` is an HTTP error's body or, with status 200, the JSON of an error event."""
+    words = own_words(body)
+    if re.search(_ABOVE_THE_RATE, words):
+        return Refusal(Cause.OVERFLOW, _number((r"limit:? #",), words))
     if status in _NOT_THE_REQUEST:
         return Refusal(Cause.OTHER)
-    words = own_words(body)
     cause = next((cause for cause, *ideas in _RULES if all(re.search(idea, words) for idea in ideas)), Cause.OTHER)
     if cause is Cause.OVERFLOW:
         return _overflow(words)
+    is_other = cause is Cause.OTHER and not re.search(_ACCOUNT, words)
+    if is_other and (status == 413 or re.search(f"{_TOO_MANY_MEDIA}|{_TOO_MANY_BYTES}", words)):
+        return Refusal(Cause.OVERFLOW)
     return Refusal(cause, wants_signature=cause is Cause.REASONING_MISSING and "signature" in words)
 
 
