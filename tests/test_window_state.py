@@ -11,15 +11,16 @@ from tests.harness import words
 from transom.engine.transom import meter_for
 from transom.history.items import Call, Item, Role
 from transom.history.proofs import Match, Proof, Sender, trace
-from transom.history.steps import Quirk, Usage
+from transom.history.steps import Handoff, Quirk, Reading, Usage
 from transom.window import policy
 from transom.window.inputs import Cause, Inputs, Refusal, Reply
 from transom.window.repairs import remedy_for
-from transom.window.rollover.handoff import handoff_view
+from transom.window.rollover.handoff import Asker
 from transom.window.rollover.next_window import next_window
 from transom.window.settings import Budget
 from transom.window.state import Event, Remedy, RolloverCause, Send, WindowState
 from transom.window.tools import Tool
+from transom.window.view import Attempt
 from transom.wire.apis import CHAT
 from transom.wire.reader import Reader
 
@@ -47,7 +48,7 @@ class Script:
         state.count_reply(reply(state, item), None)
         self.messages.append({"role": "assistant", "content": item.text})
         lineage, _ = trace(Sender(1, 0, 0), state.history, [item], state.parent and state.parent.lineage)
-        step, self.window = state.step(at, "c", lineage, None)
+        step, self.window = state.step(at, "c", lineage, Reading(1, state.used, None, 0, Usage(), 1, "", ()))
         self.match = Match(step, Proof.HISTORY, range(at, at + 1), True, True)
 
     def reaches(self, used):
@@ -64,7 +65,7 @@ def reply(state, item):
 def call(state, name, /, **arguments):
     made = reply(state, Item(Role.ASSISTANT, calls=(Call("1", name, json.dumps(arguments)),)))
     spoken = state.count_reply(made, None)
-    state.add_round(made, spoken, results := policy.answer_calls(state, made, lambda query: []))
+    state.add_round(made, spoken, results := policy.answer_calls(state, made, lambda query: []), ())
     return results.texts[0]
 
 
@@ -91,7 +92,7 @@ def test_the_fallback_is_due_past_the_limit_and_a_rollover_past_the_cap():
 
 def test_a_rollover_frees_the_room_and_is_not_due_again():
     state = Script().reaches(9600)
-    state.roll_over(next_window(state, RolloverCause.LIMIT, "Half done."))
+    state.roll_over(next_window(state, RolloverCause.LIMIT, Handoff("Half done.", 1)))
     assert (state.window.number, state.rollovers, policy.next_action(state)) == (2, (RolloverCause.LIMIT,), Send())
     assert "Half done." in state.window.opening.text
     assert state.remaining >= state.limits.room // 2
@@ -138,8 +139,8 @@ def test_asking_changes_nothing(used):
     policy.next_view(state)
     policy.spoilt_by_tools(state, note)
     policy.answer_calls(state, note, lambda query: [])
-    handoff_view(state)
-    next_window(state, RolloverCause.LIMIT, "Half done.")
+    Asker(state).ask(Attempt(), 10_000)
+    next_window(state, RolloverCause.LIMIT, Handoff("Half done.", 1))
     for cause in Cause:
         remedy_for(state, Refusal(cause))
     assert repr(vars(state)) == before

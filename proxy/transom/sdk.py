@@ -7,9 +7,11 @@ import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from copy import copy
 from datetime import timedelta
 from functools import cache, partial
 from queue import SimpleQueue
+from threading import Thread
 from typing import Any, TypeVar, cast
 
 from starlette.types import Message, Send
@@ -109,6 +111,9 @@ class _Call:
     async def _upstream(self, send: Callable[[], Any]) -> "_Answer":
         raise NotImplementedError
 
+    def _detached(self) -> "_Call | None":
+        return None
+
     async def _handler(self) -> Callable[[Send], Awaitable[object]] | None:
         """None if the request is not one that Transom can read."""
         transom, url, headers = self._transom, self._request.url, dict(self._request.headers)
@@ -120,7 +125,7 @@ class _Call:
             return None
         caller = make_caller(transom.tenant_of(headers), headers, url.query)
         self.base_url, self._headers = f"{url.scheme}://{url.netloc.decode()}{place.prefix}", caller.headers
-        target = Target(transom.route(request.params.model), self, self)
+        target = Target(transom.route(request.params.model), self, self, detached=self._detached())
         return lambda send: transom.handle(request, target, caller, Downstream(send), place.count_only)
 
     def _response(self, status: int, headers: object, on_drop: Callable[[], None]) -> Any:
@@ -201,6 +206,7 @@ class _SyncCall(_Call):
     def respond(self) -> Any:
         self._queue: SimpleQueue[Message | Callable[[], None] | None] = SimpleQueue()
         self._responses: list[Any] = []
+        self._run_job: Callable[[Callable[[], None]], None] = self._queue.put
         self._closed = False
         self._exchange = self._transom.services.background.submit(self._run())
         self._exchange.add_done_callback(lambda _: self._queue.put(None))
@@ -250,6 +256,12 @@ class _SyncCall(_Call):
         for message in last:
             self._queue.put(message)
 
+    def _detached(self) -> "_SyncCall":
+        """A handoff may be asked for when no caller waits, so its blocking calls get threads of their own."""
+        other = copy(self)
+        other._responses, other._run_job = [], lambda job: Thread(target=job, daemon=True).start()
+        return other
+
     def _in_callers_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
         def job() -> None:
             if outcome.set_running_or_notify_cancel():
@@ -259,11 +271,11 @@ class _SyncCall(_Call):
                     outcome.set_exception(error)
 
         outcome = Future[T]()
-        self._queue.put(job)
+        self._run_job(job)
         return asyncio.wrap_future(outcome)
 
     async def _upstream(self, send: Callable[[], Any]) -> _Answer:
         await _hosted(self._in_callers_thread(lambda: self._responses.append(send())))
         response = self._responses[-1]
         read = partial(self._in_callers_thread, partial(next, response.iter_bytes(), None))
-        return _Answer(response, read, lambda: self._queue.put(response.close))
+        return _Answer(response, read, lambda: self._run_job(response.close))

@@ -1,6 +1,8 @@
 """A client on an ASGI connection: heartbeats, and noticing that it has left or stopped reading."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from starlette.types import Receive, Send
@@ -11,6 +13,8 @@ from transom.upstream.backend import Headers
 
 # Watching for a disconnect takes a task, which a request that ends sooner than this is spared.
 _UNWATCHED_SECONDS = 0.05
+# With the default hold, this stays under the 60 seconds for which many fronts wait for headers.
+_HANDOFF_SECONDS = 40
 
 
 class Streaming(Downstream):
@@ -35,6 +39,15 @@ class Streaming(Downstream):
         for pending in filter(None, (self._watcher, self._beat)):
             pending.cancel()
         return kind is asyncio.CancelledError and self._gone and self._task is not None and not self._task.uncancel()
+
+    @contextmanager
+    def patient(self) -> Iterator[None]:
+        if not self.started:
+            self._last_sent = self._loop.time() + _HANDOFF_SECONDS
+        try:
+            yield
+        finally:
+            self._last_sent = self._last_sent if self.started else self._loop.time()
 
     async def _write(self, data: bytes, more: bool) -> None:
         self._sending, self._ending, self._last_sent = True, not more, self._loop.time()
@@ -62,7 +75,7 @@ class Streaming(Downstream):
         elif silent >= hold - 0.01:
             self._beat = self._loop.create_task(self._send_heartbeat())
         wait = hold - silent if silent < hold - 0.01 else hold
-        self._timer = self._loop.call_later(min(wait, self._settings.client_timeout), self._tick)
+        self._timer = self._loop.call_later(min(wait, hold, self._settings.client_timeout), self._tick)
 
     async def _send_heartbeat(self) -> None:
         if self.joiner and self.joiner.request.params.stream and not self._sending:

@@ -36,7 +36,7 @@ def _variable_name(value: str) -> str:
 def _store_url(value: str) -> str:
     if re.match(r"postgres(ql)?://", value, re.IGNORECASE):
         return value
-    if "://" in value or not value.strip():
+    if "://" in value or value.strip() in ("", ":memory:"):
         raise ValueError("write the path of an SQLite file, or a postgresql:// URL")
     return os.path.expanduser(value)
 

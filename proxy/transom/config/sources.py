@@ -39,7 +39,7 @@ _FIXES = {
     "int_parsing": "write a whole number",
     "float_parsing": "write a number, with no unit",
 }
-_LISTS = ("allowed_origins", "allowed_hosts", "passthrough_routes", "session_headers")
+_LISTS = ("allowed_origins", "allowed_hosts", "passthrough_routes", "session_headers", "keep_tools")
 _BLANK_IS_A_VALUE = ("guidance_message", "fallback_prompt", "seed_message")
 
 

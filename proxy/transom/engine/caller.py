@@ -19,8 +19,8 @@ class Caller:
     parent_session: str = ""
     rollout: str = ""
     agent: str = ""
-    off: bool = False
-    """It has asked that this request be passed through."""
+    command: str = ""
+    """The `x-transom` header."""
     checked_model: bool = False
     """Its model was checked against a list, so the upstream must not find a second `model` in the body."""
     may_reach_stored: bool = True
@@ -40,5 +40,5 @@ def make_caller(tenant: str, headers: Mapping[str, str], query: bytes, withheld:
         next(filter(None, map(headers.get, known.parent_headers)), ""),
         headers.get("x-transom-rollout", ""),
         headers.get("x-transom-agent", ""),
-        headers.get("x-transom", "").lower() == "off",
+        headers.get("x-transom", "").strip().lower(),
     )

@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from typing import NamedTuple
+from collections.abc import Awaitable
+from typing import NamedTuple, TypeVar
 
 from transom.engine.caller import Caller
 from transom.engine.downstream import Downstream
 from transom.engine.rollouts import Account, Rollouts
-from transom.errors import Problem
+from transom.errors import EmptyAnswer, Problem
 from transom.history.steps import Usage
 from transom.upstream.backend import MAX_ANSWER_BYTES, Headers, Response, Target, read_body, too_large
 from transom.window.inputs import Reply
@@ -18,6 +19,8 @@ from transom.wire.copies import Copies
 from transom.wire.joiner import Joiner
 from transom.wire.render import render
 from transom.wire.request import Request
+
+T = TypeVar("T")
 
 # After its last event a server ends the body, and only then can the connection be used again.
 _GRACE_SECONDS = 0.25
@@ -34,19 +37,15 @@ class Calls:
     def __init__(
         self, request: Request, target: Target, caller: Caller, state: WindowState, rollouts: Rollouts
     ) -> None:
-        self._request, self._target, self._caller, self._state, self._rollouts = (
-            request,
-            target,
-            caller,
-            state,
-            rollouts,
-        )
+        self._request, self._target, self._caller = request, target, caller
+        self._state, self._rollouts = state, rollouts
         self.made = self.answered = 0
         self.billed = Usage()
         self.seconds = 0.0
         self.headers: Headers = []
         """The headers of the newest response."""
         self.account: Account | None = None
+        self._suffix = ""
 
     def bill(self) -> Json | None:
         """The value of `usage.transom`."""
@@ -76,14 +75,32 @@ class Calls:
         await downstream.send(output)
         return reply
 
-    async def hidden_round(self, view: View) -> Reply | None:
-        """A round of which nothing reaches the client, not even its failure."""
+    async def hidden_round(self, view: View) -> Reply | Failure:
+        """A round of which nothing reaches the client."""
         listener = self._listener(view)
+        return await self._call(view, listener, None, None) or await self._paid(listener.close(last=False)[0])
+
+    def beside(self, name: str, target: Target | None) -> "Calls":
+        """For calls that may outlive this request. They spend from its rollout, and have their own bill."""
+        target = target or self._target
+        target = target._replace(backend=target.detached or target.backend)
+        calls = Calls(self._request, target, self._caller, self._state, self._rollouts)
+        calls.account, calls._suffix = self.account, f"-{name}"
+        return calls
+
+    def add(self, billed: Usage, answered: int) -> None:
+        self.billed, self.answered = self.billed + billed, self.answered + answered
+
+    async def timed(self, waiting: Awaitable[T]) -> T:
+        began = time.perf_counter()
         try:
-            failure = await self._call(view, listener, None, None)
-            return None if failure else await self._paid(listener.close(last=False)[0])
-        except Problem:
-            return None
+            return await waiting
+        finally:
+            self.seconds += time.perf_counter() - began
+
+    @property
+    def model_key(self) -> tuple[str, ...]:
+        return self._caller.tenant, self._request.api.name, self._target.route.upstream, self._target.route.model
 
     async def pass_on(self, failure: Failure, joiner: Joiner, downstream: Downstream) -> None:
         if failure.status == 200:
@@ -98,10 +115,11 @@ class Calls:
     ) -> Failure | None:
         request, headers = self._request, self._caller.headers
         body = render(request, view, self._target.route.model)
-        if self.made:
+        if self.made or self._suffix:
             # The same key would get the first call's answer again.
             headers = [
-                (name, f"{value}-{self.made}" if name == "idempotency-key" else value) for name, value in headers
+                (name, f"{value}{self._suffix}-{self.made}" if name == "idempotency-key" else value)
+                for name, value in headers
             ]
         self.made += 1
         began, status = time.perf_counter(), 0
@@ -144,6 +162,8 @@ async def _read_answer(
         response.close()
     if joiner.error:
         return Failure(200, joiner.error)
+    if not (joiner.complete or joiner.spoke_this_round):
+        raise EmptyAnswer
     if not joiner.complete:
         raise Problem(502, "upstream_unavailable", "The upstream's stream ended before its reply was finished.")
     return None

@@ -1,6 +1,7 @@
 """The client's side of a request. Every door takes the reply as ASGI's two response messages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from starlette.types import Send
 
@@ -30,6 +31,11 @@ class Downstream:
         self.joiner: Joiner | None = None
         """While a managed reply is open, it writes the heartbeats and the event that ends a broken stream."""
         self._send, self._fixed = send, fixed_headers or []
+
+    @contextmanager
+    def patient(self) -> Iterator[None]:
+        """Holds the status back for longer, so that an error after a slow handoff still has its own."""
+        yield
 
     async def start(self, status: int, streamed: bool, length: int | None = None) -> None:
         self.started, self.status = True, status

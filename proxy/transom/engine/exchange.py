@@ -1,5 +1,6 @@
 """One managed request: recognise it, call the upstream until there is a reply for the client, and record a step."""
 
+import secrets
 import time
 from functools import partial
 
@@ -9,21 +10,27 @@ from transom.engine.background import HEAVY_TOKENS, maybe_in_thread
 from transom.engine.caller import Caller
 from transom.engine.calls import Calls, Failure
 from transom.engine.downstream import Downstream
-from transom.engine.handoffs import handoff_key
+from transom.engine.handover import Handover
 from transom.engine.recognise import recognise
 from transom.engine.report import Report
 from transom.engine.services import Services
+from transom.errors import EmptyAnswer
+from transom.history.canonical import measure
+from transom.history.items import Role
 from transom.history.proofs import Proof
+from transom.history.sources import find_sources
+from transom.history.steps import Prepared
 from transom.store.tables import Entry
 from transom.upstream.backend import JSON, Headers, Target
-from transom.upstream.models import TABLE
 from transom.upstream.refusals import read_refusal
+from transom.upstream.table import bounds_output_too
 from transom.window import policy
 from transom.window.counting import Meter
-from transom.window.inputs import Cause, Inputs, Reply
+from transom.window.inputs import Cause, Inputs, Refusal, Reply
+from transom.window.overflow import means_overflow, stall
 from transom.window.repairs import MAX_REPAIRS, remedy_for
 from transom.window.rollover.next_window import next_window
-from transom.window.state import Send, WindowState
+from transom.window.state import Remedy, Send, WindowState
 from transom.window.tools import Tool
 from transom.window.view import View
 from transom.wire.apis import COUNT_TOKENS
@@ -38,26 +45,32 @@ class Exchange:
         self._services, self._request, self._target, self._caller = services, request, target, caller
         caller.headers = [*(header for header in caller.headers if header[0] != "content-type"), JSON]
         self._repairs: tuple[Cause, ...] = ()
-        self._handoff_keys: list[int] = []
         self._delivered = False
 
-    async def prepare(self, meter: Meter, continues: int) -> None:
-        """`continues` is the step that a `previous_response_id` names."""
+    async def prepare(self, meter: Meter, continues: int, writer: Target | None) -> None:
+        """`continues` is the step that a `previous_response_id` names, and `writer` the target of `handoff_model`."""
         services, request, caller, route = self._services, self._request, self._caller, self._target.route
         history, params = request.history, request.params
         self._known = known = services.models.facts(caller.tenant, self._target)
         self._found = found = await services.models.window(known, self._target, caller.headers)
         self._recognised = recognised = await recognise(services.store, request, caller, continues)
         match, window, self._conversation = recognised.match, recognised.window, recognised.conversation
+        reply = history.reply_before(len(history)) if match is None or match.echo.stop < len(history) - 1 else None
         inputs = Inputs(
             history, params, route.settings, meter, route.model, found.tokens if found else None,
-            partial(own_tools, request.api), recognised.sender.session, caller.agent, known.scale, known.quirks,
-            window_is_guessed=found is None or found.source == TABLE,
+            partial(own_tools, request.api), request.api.name, recognised.sender.session, caller.agent,
+            window_is_guessed=found is None or found.guessed, output_shares=bounds_output_too(found, route.model),
+            rollover_wanted=caller.command == "rollover",
+            system_changed=match is not None and match.step.lineage.system != recognised.sender.system,
+            follows_unknown=reply is not None and history.chain[reply.start] in known.unknown,
+            seed_scale=known.scale, seed_window=known.named, accepted=known.accepted, known_quirks=known.quirks,
         )  # fmt: skip
-        counted = match.echo.stop if match and match.exact else min(window.start, len(history)) if window else 0
+        counted = match.echo.stop if match else 0
+        counted = 0 if window and not (window.traced and (match and match.exact)) else counted
         heavy = history.weight(counted, len(history)) > HEAVY_TOKENS
         self._state = await maybe_in_thread(heavy, partial(WindowState, inputs, match, window))
         self._calls = Calls(request, self._target, caller, self._state, services.rollouts)
+        self._handover = Handover(services.handoffs, self._state, self._calls, recognised.sender, writer)
 
     async def run(self, downstream: Downstream) -> None:
         state, calls, request = self._state, self._calls, self._request
@@ -66,26 +79,40 @@ class Exchange:
         while True:
             if account:
                 account.check()
-            view = await self._next_view(may_call=True)
+            view = await self._next_view(downstream)
             if calls.made and not joiner.spoken:
                 downstream.joiner = joiner = request.api.joiner(request)
-            outcome = await calls.round(view, joiner, downstream)
+            try:
+                outcome = await calls.round(view, joiner, downstream)
+            except EmptyAnswer:
+                if means_overflow(state, None) and self._repair(Refusal(Cause.OVERFLOW)):
+                    continue
+                raise
             if isinstance(outcome, Failure):
-                if joiner.spoke_this_round or not self._repair(outcome):
+                if joiner.spoke_this_round or not self._repair(read_refusal(*outcome)):
                     return await calls.pass_on(outcome, joiner, downstream)
+            elif not joiner.spoken and means_overflow(state, outcome) and self._repair(Refusal(Cause.OVERFLOW)):
+                continue
             elif remedy := policy.spoilt_by_tools(state, outcome):
                 state.apply(remedy)
             else:
                 await self._take_in(outcome, joiner.emptied)
                 if not outcome.goes_on:
                     break
+        self._handover.collect_bill()
+        prepared = self._plan_ahead(joiner)
         await self._record(joiner)
-        return await downstream.end(200, joiner.finish(calls.bill()), joiner.streaming)
+        try:
+            return await downstream.end(200, joiner.finish(calls.bill()), joiner.streaming)
+        finally:
+            # A client may hang up as soon as it has the last event.
+            if prepared:
+                self._handover.prepare(prepared, outcome)
 
     async def count_tokens(self, downstream: Downstream) -> None:
         """Answers with the upstream's count of the window, or with Transom's own where the upstream has none."""
         caller, target = self._caller, self._target
-        body = render(self._request, await self._next_view(may_call=False), target.route.model)
+        body = render(self._request, await self._next_view(None), target.route.model)
         response = await target.backend.send("POST", COUNT_TOKENS + caller.query, caller.headers, body)
         if response.status not in (404, 405, 501):
             return await downstream.pass_on(response)
@@ -107,24 +134,38 @@ class Exchange:
             calls=calls.answered, delivered=self._delivered, tools=state.tools, events=state.events,
             rollovers=state.rollovers, repairs=self._repairs, quirks=state.quirks,
             untouched_because=state.untouched_because, compacted=state.compacted,
+            waited_for_handoff=self._handover.waited,
         )  # fmt: skip
 
-    async def _next_view(self, may_call: bool) -> View:
+    async def _next_view(self, downstream: Downstream | None) -> View:
+        """With no `downstream` the request is only counted, and nothing is asked of the model."""
         state, account = self._state, self._calls.account
         while True:
-            action, handoff = policy.next_action(state, account.left_if_near(state.used) if account else None), ""
+            action = policy.next_action(state, account.left_if_near(state.used) if account else None)
             if isinstance(action, Send):
                 state.add_fragments(action)
                 state.sending(view := policy.next_view(state))
                 return view
-            if may_call and action.ask_for_handoff:
-                self._handoff_keys = [handoff_key(state, self._conversation)]
-                handoff = await self._services.handoffs.get(self._handoff_keys[0], state, self._calls)
-            build = partial(next_window, state, action.cause, handoff)
-            state.roll_over(await maybe_in_thread(state.room > HEAVY_TOKENS, build))
+            if isinstance(action, Remedy):
+                state.apply(action)
+                continue
+            handoff = None
+            if downstream and action.ask_for_handoff:
+                with downstream.patient():
+                    handoff = await self._handover.get()
+                if handoff is None:
+                    state.handoff_failed(put_off=action.can_wait)
+                    if action.can_wait:
+                        continue
+            state.roll_over(await maybe_in_thread(self._is_long, partial(next_window, state, action.cause, handoff)))
 
-    def _repair(self, failure: Failure) -> bool:
-        state, refusal = self._state, read_refusal(*failure)
+    @property
+    def _is_long(self) -> bool:
+        history = self._request.history
+        return history.weight(0, len(history)) > HEAVY_TOKENS
+
+    def _repair(self, refusal: Refusal) -> bool:
+        state = self._state
         if refusal.limit:
             self._services.models.learn_limit(self._known, refusal.limit)
         if refusal.cause is Cause.OVERFLOW:
@@ -137,18 +178,36 @@ class Exchange:
 
     async def _take_in(self, reply: Reply, emptied: bool) -> None:
         state = self._state
-        spoken = state.count_reply(reply, policy.truncated_at(state, reply))
+        spoken = state.count_reply(reply, stall(state, reply))
+        if reply.overflowed and not reply.goes_on:
+            # The client has this reply already, so only the next request can make use of what it shows.
+            state.apply(Remedy(ceiling=state.used))
         if emptied or state.rounds or any(call.name in state.tools for call in reply.calls):
             search = partial(
                 self._services.indexes.search, self._recognised.sender.tenant, state.history, state.window.start
             )
             searches = any(call.name == Tool.HISTORY.name_in(state.tools) for call in reply.calls)
             results = await maybe_in_thread(searches, partial(policy.answer_calls, state, reply, search))
-            state.add_round(reply, spoken, results)
+            find = partial(find_sources, state.history, state.params.system, policy.new_words(state, reply, results))
+            state.add_round(reply, spoken, results, await maybe_in_thread(self._is_long, find))
+
+    def _plan_ahead(self, joiner: Joiner) -> Prepared | None:
+        state, account = self._state, self._calls.account
+        if not policy.should_prepare(state) or (account and account.spent >= account.limit):
+            return None
+        echoes = joiner.echoes()
+        said = [item for item in echoes[0] if item.role == Role.ASSISTANT]
+        if len(echoes) > 1 or not said:
+            return None
+        state.preparing(prepared := Prepared(secrets.randbits(63), len(state.history), measure(said[-1])[0]))
+        return prepared
 
     async def _record(self, joiner: Joiner) -> None:
         services, state, request, tenant = self._services, self._state, self._request, self._caller.tenant
         self._known.scale = state.seed_scale or self._known.scale
+        self._known.accepted = max(self._known.accepted, state.accepted)
+        if state.unseen:
+            self._known.unknown.keep(state.history.chain[-1], True)
         if self._repairs:
             services.models.learn_quirks(self._known, state.quirks)
         if state.seems_truncated:
@@ -160,7 +219,7 @@ class Exchange:
             link = None
             if isinstance(joiner, ResponsesJoiner) and joiner.id and request.value("store", bool) is not False:
                 link = await services.chains.link(request, tenant, state.match, step.id, joiner.id, joiner.as_history())
-            entry = Entry(step, keys + self._handoff_keys, tenant, request.api.name, int(time.time()), link)
+            entry = Entry(step, keys + self._handover.keys, tenant, request.api.name, int(time.time()), link)
             await services.store.add(entry, window)
             # With several choices, only the first step counts as a request.
             reading = replace(reading, calls=0)

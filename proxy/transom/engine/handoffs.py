@@ -1,38 +1,127 @@
-"""Getting a handoff once: a retry, or a fork from the same reply, opens the same window."""
+"""Getting each handoff once. The engine owns the call: it outlives its request, and other requests share it."""
 
-from transom.engine.calls import Calls
-from transom.history.canonical import digest
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from transom.engine.calls import Calls, Failure
+from transom.errors import Problem
+from transom.history.steps import Handoff, Source, Usage
 from transom.lru import Lru
 from transom.store.store import Store
-from transom.window.rollover.handoff import handoff_view, read_handoff
-from transom.window.state import WindowState
+from transom.upstream.refusals import read_refusal
+from transom.upstream.wording import own_words
+from transom.window.inputs import Cause
+from transom.window.rollover.handoff import TRIES, Asker, after_bad_answer, after_refusal
+from transom.window.view import LengthField
+
+log = logging.getLogger("transom")
+
+_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 10
+_HOPELESS = (401, 402, 403, 404)
+_BYTES_PER_JOB = 4000
 
 
-def handoff_key(state: WindowState, conversation: str) -> int:
-    """Stands for all that the model will have seen. The step that opens the next window is stored under it too."""
-    history, rounds = state.history, state.turn.rounds
-    seen = history.chain[len(history) if rounds or not state.last_reply else state.last_reply.stop]
-    return digest(conversation, state.window.number, state.parent and state.parent.id, seen, rounds)
+@dataclass(slots=True)
+class Job:
+    """One handoff, asked for or had. Its future works from any event loop."""
+
+    outcome: Future[Handoff | None] = field(default_factory=Future)
+    sources: tuple[Source, ...] = ()
+    billed: Usage = field(default_factory=Usage)
+    calls: int = 0
+    """What it has cost that no reply has reported yet."""
+
+    async def wait(self) -> Handoff | None:
+        return await asyncio.wrap_future(self.outcome)
 
 
 class Handoffs:
     def __init__(self, store: Store, cache_bytes: int) -> None:
         self._store = store
-        self._undelivered: Lru[int, str] = Lru(cache_bytes)
-        """A request may fail after its handoff round, and then no step holds the answer."""
+        self._jobs: Lru[int, Job] = Lru(max(cache_bytes, 100 * _BYTES_PER_JOB))
+        self._tasks: set[asyncio.Task[Handoff | None]] = set()
+        self._lengths: Lru[object, LengthField] = Lru(1000)
 
     def clear(self) -> None:
-        self._undelivered.clear()
+        self._jobs.clear()
 
-    async def get(self, key: int, state: WindowState, calls: Calls) -> str:
-        if (handoff := self._undelivered.get(key)) is not None:
-            return handoff
-        for step in (await self._store.find([key])).get(key, ()):
-            if step.window and step.window.handoff and step.window.handoff.window == state.window.number:
-                return step.window.handoff.text
-        view = handoff_view(state)
-        if view is None or (reply := await calls.hidden_round(view)) is None:
-            return ""
-        handoff = read_handoff(state, reply)
-        self._undelivered.put(key, handoff, 200 + len(handoff))
-        return handoff
+    def job(self, key: int) -> Job | None:
+        return self._jobs.get(key)
+
+    def live_job(self, key: int) -> Job | None:
+        """None if there is no such job, or if it has failed."""
+        job = self._jobs.get(key)
+        return None if job is None or (job.outcome.done() and not job.outcome.result()) else job
+
+    async def cancel(self) -> None:
+        for task in tuple(self._tasks):
+            task.cancel()
+        await self.idle()
+
+    async def idle(self) -> None:
+        if mine := [task for task in tuple(self._tasks) if task.get_loop() is asyncio.get_running_loop()]:
+            await asyncio.wait(mine)
+
+    async def stored(self, key: int) -> Handoff | None:
+        """The step that opens a window is stored under its handoff's key, so a retry opens the same window."""
+        steps = (await self._store.find([key])).get(key, ())
+        return next((step.window.handoff for step in steps if step.window and step.window.handoff), None)
+
+    def start(self, key: int, work: Callable[[Job], Coroutine[Any, Any, Handoff | None]]) -> Job:
+        def finish(task: asyncio.Task[Handoff | None]) -> None:
+            self._tasks.discard(task)
+            if error := None if task.cancelled() else task.exception():
+                log.error("Asking for a handoff failed inside Transom.", exc_info=error)
+            handoff = None if error or task.cancelled() else task.result()
+            self._jobs.put(key, job, _BYTES_PER_JOB + (4 * len(handoff.text) if handoff else 0))
+            job.outcome.set_result(handoff)
+
+        job = Job()
+        # A running future cannot be cancelled, so a waiter that leaves does not end it for the others.
+        job.outcome.set_running_or_notify_cancel()
+        self._jobs.put(key, job, _BYTES_PER_JOB)
+        self._tasks.add(task := asyncio.create_task(work(job)))
+        task.add_done_callback(finish)
+        return job
+
+    async def ask(self, job: Job, asker: Asker, calls: Calls, window: int | None, number: int) -> Handoff | None:
+        """Each try after the first has the remedy for the one before. `number` is the closing window's."""
+        attempt = asker.first_attempt(self._lengths.get(calls.model_key) or LengthField.USUAL)
+        try:
+            for tries_left in reversed(range(TRIES)):
+                attempt = attempt if tries_left else replace(attempt, forbid_calls=True)
+                if (ask := await asyncio.to_thread(asker.ask, attempt, window)) is None:
+                    break
+                try:
+                    outcome = await calls.hidden_round(ask.view)
+                except Problem as problem:
+                    outcome = Failure(problem.status, b"")
+                if not isinstance(outcome, Failure):
+                    if text := asker.check(outcome):
+                        self._lengths.put(calls.model_key, attempt.length)
+                        return Handoff(text, number, ask.through)
+                    attempt = after_bad_answer(attempt, outcome)
+                elif outcome.status in _HOPELESS:
+                    break
+                elif (overflow := read_refusal(*outcome).cause is Cause.OVERFLOW) or outcome.status in (400, 422):
+                    window = window or (ask.size if overflow else None)
+                    attempt = after_refusal(attempt, own_words(outcome.body), overflow)
+                elif tries_left:
+                    await asyncio.sleep(_pause(dict(calls.headers).get("retry-after", ""), TRIES - tries_left))
+            return None
+        finally:
+            job.billed, job.calls = calls.billed, calls.answered
+
+
+def _pause(retry_after: str, tries: int) -> float:
+    with suppress(ValueError):
+        if (seconds := float(retry_after)) >= 0:
+            return min(seconds, _LONGEST_PAUSE_SECONDS)
+    return _PAUSE_SECONDS * tries**2

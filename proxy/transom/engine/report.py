@@ -46,6 +46,7 @@ class Report(Struct, frozen=True, gc=False):
     quirks: tuple[Quirk, ...] = ()
     untouched_because: str = ""
     compacted: bool = False
+    waited_for_handoff: bool = False
 
     def headers(self) -> Headers:
         headers = [

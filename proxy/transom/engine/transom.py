@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import hashlib
+import inspect
 import logging
 import os
 import time
@@ -21,7 +22,7 @@ from transom.engine.exchange import Exchange
 from transom.engine.passthrough import pass_through, refuse_stored
 from transom.engine.report import Report
 from transom.engine.services import Services
-from transom.errors import HostError, Problem, SetupError
+from transom.errors import HostError, Problem, SetupError, invalid
 from transom.store.tables import open_tables
 from transom.tokens import load_tokenizer
 from transom.upstream.backend import Target, offered_keys
@@ -47,6 +48,8 @@ class Transom:
         on_report: Callable[[Report], object] | None = None,
         **budget: Any,
     ) -> None:
+        if on_report is not None and (not callable(on_report) or inspect.iscoroutinefunction(on_report)):
+            raise TypeError("on_report must be a plain function that takes a Report. It is not awaited.")
         self.settings = settings = library_settings(config, store, budget, os.environ)
         self.config = settings.config
         self.on_report = on_report
@@ -77,6 +80,7 @@ class Transom:
         try:
             yield services
         finally:
+            await services.handoffs.cancel()
             await services.store.close()
             services.background.stop()
             self._services = None
@@ -127,7 +131,9 @@ class Transom:
         own = (value for name, value in caller.headers if name in self.config.server.session_headers)
         caller.session, caller.key_may_rotate = next(own, caller.session), not self.config.keys
         try:
-            wanted = target.route.settings.enabled and not caller.off
+            if caller.command not in ("", "off", "rollover"):
+                raise invalid("Invalid 'x-transom' header: it must be off or rollover.", "x-transom")
+            wanted = target.route.settings.enabled and caller.command != "off"
             managed = wanted and request.is_readable and not api.is_self_managed(request)
             request, step = await self._with_chain(request, caller)
             if api.reaches_stored(request):
@@ -162,13 +168,15 @@ class Transom:
         return report
 
     async def collect(self, request: Request, target: Target, caller: Caller) -> tuple[Report, bytes]:
-        """Handles a request that has no client, and returns the body of the reply too."""
+        """Handles a request that has no client, with any handoff that it prepares, and returns the reply too."""
         pieces: list[bytes] = []
 
         async def keep(message: Mapping[str, Any]) -> None:
             pieces.append(message.get("body", b""))
 
-        return await self.handle(request, target, caller, Downstream(keep)), b"".join(pieces)
+        report = await self.handle(request, target, caller, Downstream(keep))
+        await self.services.handoffs.idle()
+        return report, b"".join(pieces)
 
     async def _with_chain(self, request: Request, caller: Caller) -> tuple[Request, int]:
         """Puts the history in place of a `previous_response_id` that Transom knows, and names the step that gave it."""
@@ -183,7 +191,10 @@ class Transom:
 
     async def _exchange(self, request: Request, target: Target, caller: Caller, continues: int) -> Exchange:
         exchange = Exchange(self.services, request, target, caller)
-        await exchange.prepare(meter_for(target.route.settings.tokenizer), continues)
+        settings, writer = target.route.settings, None
+        if (name := settings.handoff_model) and name != request.params.model:
+            writer = target.resolve(name) if target.resolve else target._replace(route=self.route(name))
+        await exchange.prepare(meter_for(settings.tokenizer), continues, writer)
         return exchange
 
 

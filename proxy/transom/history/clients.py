@@ -10,6 +10,13 @@ import msgspec
 class KnownClient(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     session_headers: tuple[str, ...] = ()
     parent_headers: tuple[str, ...] = ()
+    program_tags: tuple[str, ...] = ()
+    program_blocks: tuple[str, ...] = ()
+    standing_blocks: tuple[str, ...] = ()
+    skill_blocks: tuple[str, ...] = ()
+    answer_tools: tuple[str, ...] = ()
+    state_tools: tuple[str, ...] = ()
+    keep_tools: tuple[str, ...] = ()
 
 
 @cache

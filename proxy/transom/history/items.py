@@ -52,10 +52,18 @@ class Item(Struct, frozen=True):
     id: str = ""
     """The provider's id for the message, by which a client may refer to it."""
     is_reference: bool = False
+    blocks: tuple[str, ...] = ()
+    """The texts of a user message that has several."""
+    changes_tools: bool = False
+    """It loads, adds or removes a tool."""
+    compaction: bool = False
+    """It holds a provider's summary of all that came before it."""
+    running: tuple[str, ...] = ()
+    """The ids of the calls that it leaves open, whose results may come many messages later."""
 
     def transcript(self) -> str:
         """All its text, as search indexes it and the model reads it back."""
-        calls = [f"{call.name}({_unescaped(call.arguments)})" for call in self.calls]
+        calls = [f"{call.name}({unescaped(call.arguments)})" for call in self.calls]
         return "\n".join(filter(None, [*(result.text for result in self.results), self.text, *calls]))
 
 
@@ -65,7 +73,7 @@ def open_calls(reply: Sequence[Item]) -> tuple[Call, ...]:
     return tuple(call for item in reply for call in item.calls if call.id not in answered)
 
 
-def _unescaped(arguments: str) -> str:
+def unescaped(arguments: str) -> str:
     """JSON arguments with each escape as its character, so that a file that was written reads as that file."""
     if "\\" not in arguments or not arguments.lstrip().startswith("{"):
         return arguments

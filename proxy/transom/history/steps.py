@@ -31,6 +31,11 @@ class Quirk(StrEnum):
     NO_TOOLS_TO_FORBID_CALLS = "no-tools-to-forbid-calls"
     FILL_REASONING = "fill-reasoning"
     FILL_SIGNATURE = "fill-signature"
+    QUOTE_EXCHANGE = "quote-exchange"
+    OUTPUT_SHARES = "output-shares"
+    """The prompt and max tokens together must fit the window."""
+    TRUNCATES = "truncates"
+    """The upstream cuts what is over the step's `ceiling`, and refuses nothing."""
 
 
 class Cut(Record, frozen=True):
@@ -70,6 +75,32 @@ class Note(Record, frozen=True):
 class Handoff(Record, frozen=True):
     text: str
     window: int
+    through: int = 0
+    """The number of messages that the model had seen."""
+    outdated: bool = False
+    """The client has compacted its history since, so its own summary is newer."""
+
+
+class Prepared(Record, frozen=True):
+    """A handoff that was asked for ahead, after one reply of this window. The process that asked holds its text."""
+
+    key: int
+    at: int
+    """Where that reply began."""
+    reply: int
+    """The digest of its last message."""
+
+
+class Source(Record, frozen=True):
+    """A message of the client's that holds some words of the hidden text."""
+
+    words: str
+    at: int
+    """Its index, or -1 for the system prompt."""
+    digest: int = 0
+    front: int = 0
+    """The digest of the history's first reply, which goes when the client drops its oldest messages."""
+    call_id: str = ""
 
 
 class Turn(Record, frozen=True):
@@ -90,7 +121,7 @@ class Turn(Record, frozen=True):
     guidance: str | None = None
     reminded: bool = False
     fell_back: bool = False
-    saved: bool = False
+    sources: tuple[Source, ...] = ()
 
 
 class Opening(Record, frozen=True):
@@ -100,11 +131,14 @@ class Opening(Record, frozen=True):
     horizon: int
     """The length of the history when it was written."""
     allowances: tuple[int, ...]
-    """The tokens given to each part, so that it can be written again if the client edits what it quotes."""
+    """Its `Shape`, from which it is written again if the client edits what it quotes."""
     record: str = ""
-    """The part of the text that quotes the handoff and the notes."""
+    """What it says of when the handoff was written."""
     media: tuple[int, ...] = ()
     """The messages whose images and files it carries."""
+    before: tuple[int, ...] = ()
+    """The messages from before the tail that stand in front of it, as they are."""
+    after: tuple[int, ...] = ()
 
 
 class Window(Record, frozen=True):
@@ -123,7 +157,11 @@ class Window(Record, frozen=True):
     tools: tuple[str, ...] = ()
     """The names of Transom's tools. With none, the window has no fragments either."""
     scale: float = 1.0
-    """The gauge's scale when the window opened. It fixes the base, so that the limit does not drift."""
+    """Turns the base's estimate into the upstream's count. It is set once, so that the limit does not drift."""
+    measured: bool = False
+    """`scale` comes from a report in this window."""
+    held: int = 0
+    """The tokens after the base with which it opened. Above half of the room, they stretch the limit."""
     opened_at: int = 0
     """The tokens used when it opened."""
     signed_from: int = 0
@@ -136,8 +174,16 @@ class Window(Record, frozen=True):
     handoff: Handoff | None = None
     reminded: bool = False
     fell_back: bool = False
-    saved: bool = False
-    """The model has written a note or a handoff since the reminder."""
+    earlier_handoffs: tuple[Handoff, ...] = ()
+    seeded_replies: int = 0
+    """The assistant messages that came with the first request."""
+    sources: tuple[Source, ...] = ()
+    traced: bool = False
+    """`sources` covers all its hidden text. Store format 1 has none."""
+
+    @property
+    def handoff_is_fresh(self) -> bool:
+        return self.handoff is not None and self.handoff.window == self.number
 
     def without_turns(self, before: int) -> "Window":
         """The reasoning in a joined reply is valid only with the rounds that it came from."""
@@ -163,7 +209,10 @@ class Window(Record, frozen=True):
             guidance=self.guidance if turn.guidance is None else turn.guidance,
             reminded=self.reminded or turn.reminded,
             fell_back=self.fell_back or turn.fell_back,
-            saved=self.saved or turn.saved,
+            sources=self.sources + turn.sources,
+            earlier_handoffs=(*self.earlier_handoffs, self.handoff)
+            if turn.handoff and self.handoff
+            else self.earlier_handoffs,
         )
 
 
@@ -174,6 +223,10 @@ class Gauge(Record, frozen=True):
     estimate: int = 0
     """Transom's own count of the same tokens."""
     scale: float = 1.0
+    seeded: bool = False
+    """The scale is from another conversation or model. It may time a reminder, and decides nothing else."""
+    stalls: int = 0
+    """The reports that did not grow with their requests, since the last one that was the largest yet."""
 
     @staticmethod
     def of(reported: int, estimate: int) -> "Gauge":
@@ -182,7 +235,7 @@ class Gauge(Record, frozen=True):
         return Gauge(reported, estimate, min(max(round(scaled / max(1, estimate), 3), MIN_SCALE), MAX_SCALE))
 
     def for_new_window(self) -> "Gauge":
-        return Gauge(self.overhead, 0, self.scale)
+        return Gauge(self.overhead, 0, self.scale, self.seeded)
 
     @property
     def overhead(self) -> int:
@@ -243,7 +296,19 @@ class Step(Record, frozen=True):
     """Fragments travel as developer messages."""
     quirks: tuple[Quirk, ...] = ()
     ceiling: int | None = None
-    """A window size guessed from an overflow that named none."""
+    """The context window that an overflow in this conversation has shown."""
+    accepted: int = 0
+    """The largest prompt that the upstream has accepted in it."""
+    seed_window: int | None = None
+    """The context window that another conversation's overflow had named when this one began."""
+    api: str = ""
+    requests: int = 0
+    """The number of replies in its window."""
+    growth: int = 0
+    """The most tokens that one of those requests has added, less a tenth for each later one."""
+    prepared: Prepared | None = None
+    rollover_put_off: bool = False
+    """A rollover of its window has been put off once, for want of a handoff."""
     rollover_asked: bool = False
     rollout_warned: bool = False
 

@@ -35,7 +35,7 @@ class Played(NamedTuple):
     @property
     def seen(self) -> int:
         """The tokens from which the model wrote its reply."""
-        return self.counted[-1].usage.prompt
+        return next(one for one in reversed(self.counted) if not one.handoff).usage.prompt
 
 
 class Player:

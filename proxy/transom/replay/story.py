@@ -47,7 +47,7 @@ class Story:
             self._noted, text = True, "Store every timestamp in UTC.\nLeave migrations/ alone."
             return [self._calls("context_notes", action="write", name="rules", text=text)]
         # Like a real model, it acts on some reminders and misses others.
-        if newest.endswith("</context_fallback>" if window % 3 == 2 else "</context_reminder>") and window % 3:
+        if newest.endswith(("</context_fallback>", "</context_reminder>")) and window % 3 == 1:
             return [self._calls("new_context_window", handoff=self._handoff(at))]
         return [self.messages[at]]
 

@@ -59,6 +59,8 @@ class Store:
 
     async def close(self) -> None:
         """Runs on the store's own loop."""
+        # The tasks that `start` has scheduled may not exist yet.
+        await asyncio.sleep(0)
         await self._wait_for_writer()
         for task in self._tasks:
             task.cancel()

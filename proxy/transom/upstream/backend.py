@@ -1,7 +1,7 @@
 """The seam between the exchange and whatever answers it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple, Protocol
 
@@ -59,6 +59,10 @@ class Target(NamedTuple):
     route: Route
     backend: Backend
     server: ModelServer | None = None
+    resolve: "Callable[[str], Target] | None" = None
+    """Finds another model's target. Without it, every model has this back end."""
+    detached: Backend | None = None
+    """Takes the calls that may outlive their request, if `backend` cannot."""
 
 
 def offered_keys(headers: Mapping[str, str]) -> list[str]:

@@ -1,6 +1,7 @@
 """The upstreams of a config, and which of them serves a model."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from transom.config.routes import route_for
 from transom.config.schema import DEFAULT_UPSTREAM, Upstream
@@ -39,7 +40,9 @@ class Pool:
 
     def target(self, model: str, provider: Provider = OPENAI) -> Target:
         key = model, provider
-        return self._targets.get(key) or self._targets.keep(key, self._resolve(model, provider))
+        return self._targets.get(key) or self._targets.keep(
+            key, self._resolve(model, provider)._replace(resolve=partial(self.target, provider=provider))
+        )
 
     async def close(self) -> None:
         for server in (*self._servers.values(), *self._defaults.values()):

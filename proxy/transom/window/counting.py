@@ -1,6 +1,6 @@
 """Unscaled estimates of tokens, each made once."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 from transom.history.canonical import MESSAGE_OVERHEAD
 from transom.history.history import History
@@ -37,19 +37,24 @@ class Meter:
         return tokens
 
     def message(self, history: History, index: int, cut: Cut | None = None) -> int:
-        key = history.outline.fingerprints[index], cut
-        known = self._known.get(key)
+        fingerprint = history.outline.fingerprints[index]
+        known = self._known.get(key := (fingerprint, cut) if cut else fingerprint)
         if known is None:
             item = cut_item(history[index], cut) if cut else history[index]
             known = self._known.keep(key, self.item(item) + self.count(item.reasoning))
         return known
 
-    def messages(self, history: History, indexes: range, cuts: tuple[Cut, ...]) -> int:
+    def messages(self, history: History, indexes: Sequence[int], cuts: tuple[Cut, ...]) -> int:
+        if not cuts and isinstance(indexes, range):
+            # This looks up a whole window without a call in Python for each message.
+            sizes = list(map(self._known.get, history.outline.fingerprints[indexes.start : indexes.stop]))
+            missing = (at for at, size in zip(indexes, sizes, strict=True) if size is None) if None in sizes else ()
+            return sum(filter(None, sizes)) + sum(self.message(history, at) for at in missing)
         cut_at = {cut.index: cut for cut in cuts}
         return sum(self.message(history, index, cut_at.get(index)) for index in indexes)
 
     def fragments(self, texts: tuple[str | None, ...]) -> int:
-        return sum(MESSAGE_OVERHEAD + self.count(text) for text in texts if text)
+        return sum(MESSAGE_OVERHEAD + self.constant(text) for text in texts if text)
 
     def round(self, hidden: Round) -> int:
         return hidden.tokens + self.fragments(hidden.results + hidden.fragments)
@@ -72,8 +77,8 @@ class Meter:
         turns = sum(map(self.turn, window.turns))
         if window.opening is None:
             return turns
-        pinned = sum(self.message(history, index) for index in history.pinned_before(window.start))
-        return turns + pinned + self.opening(history, window.opening)
+        beside = *history.pinned_before(window.start), *window.opening.before, *window.opening.after
+        return turns + self.messages(history, beside, window.cuts) + self.opening(history, window.opening)
 
     def fitting(self, text: str, tokens: int) -> int:
         """How many characters of the text's two ends come to about `tokens` and no more."""

@@ -1,9 +1,9 @@
 """A history, with the means to measure its messages and cut them to size."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from transom.history.history import History
-from transom.history.items import Role
 from transom.history.steps import Cut, Turn
 from transom.window.counting import Meter
 
@@ -21,44 +21,41 @@ class Cutter:
     """The name of the history tool, if the model has it."""
     tool_output_max: int | None
 
-    def capped(self, index: int) -> Cut | None:
-        """The cut that a tool result gets when it is first sent."""
-        history, most = self.history, self.tool_output_max
+    def size(self, indexes: range, cuts: tuple[Cut, ...], turns: tuple[Turn, ...] = ()) -> int:
+        return self.meter.messages(self.history, indexes, cuts) + sum(map(self.meter.turn, turns))
+
+    def caps(self, indexes: range) -> tuple[Cut, ...]:
+        """The cuts that `tool_output_max_tokens` makes."""
+        if (most := self.tool_output_max) is None:
+            return ()
         # No text has more tokens than bytes, and a weight is a quarter of those.
-        if most is None or history.weight(index, index + 1) * 4 <= most:
-            return None
-        texts = [result.text for result in history[index].results]
-        if (keep := self._keep_within(texts, most)) is None:
-            return None
-        spared = tuple(position for position, text in enumerate(texts) if not self._is_over(text, most))
-        return Cut(index, history.digests[index], results=keep, reader=self.reader, spared=spared)
+        large = (at for at in indexes if self.history.weight(at, at + 1) * 4 > most)
+        return tuple(filter(None, (self._cut(at, most, results_only=True) for at in large)))
 
-    def caps(self, start: int, stop: int) -> tuple[Cut, ...]:
-        return tuple(filter(None, map(self.capped, range(start, stop))))
+    def cuts(self, indexes: Sequence[int], most: int) -> tuple[Cut, ...]:
+        """The cuts after which no text of these messages is above `most`."""
+        return tuple(filter(None, (self._cut(at, most, results_only=False) for at in indexes)))
 
-    def size(self, start: int, stop: int, cuts: tuple[Cut, ...], turns: tuple[Turn, ...]) -> int:
-        return self.meter.messages(self.history, range(start, stop), cuts) + sum(map(self.meter.turn, turns))
-
-    def squeeze(self, start: int, allowance: int, request_level: int) -> tuple[Cut, ...] | None:
-        """Cuts the tail's largest texts until it fits. None if it has too many messages to fit at all."""
-        history = self.history
-        most = min(allowance, self.tool_output_max or allowance)
-        while True:
-            cuts = []
-            for index in range(start, len(history)):
-                item = history[index]
-                own = request_level if item.role == Role.USER else most
-                results = self._keep_within([result.text for result in item.results], most)
-                text = self._keep_within([item.text, item.reasoning, *(call.arguments for call in item.calls)], own)
-                media = sum(tokens for _, tokens in item.media) <= (most if item.results else own - (text or 0) // 4)
-                if results is not None or text is not None or (item.media and not media):
-                    cuts.append(Cut(index, history.digests[index], results, text, media, self.reader))
-            excess = self.size(start, len(history), tuple(cuts), ()) - allowance
-            if excess <= 0:
-                return tuple(cuts)
+    def squeeze(self, indexes: range, allowance: int, most: int) -> tuple[Cut, ...] | None:
+        """Cuts the largest texts until all fit. None if there are too many to fit at all."""
+        most = max(_LEAST_TEXT, min(most, allowance, self.tool_output_max or most))
+        while (excess := self.size(indexes, cuts := self.cuts(indexes, most)) - allowance) > 0:
             if most <= _LEAST_TEXT:
                 return None
             most = max(_LEAST_TEXT, min(most * 9 // 10, max(most // 2, most - excess)))
+        return cuts
+
+    def _cut(self, index: int, most: int, results_only: bool) -> Cut | None:
+        item = self.history[index]
+        texts = [result.text for result in item.results]
+        results, text, media = self._keep_within(texts, most), None, True
+        if not results_only:
+            text = self._keep_within([item.text, item.reasoning, *(call.arguments for call in item.calls)], most)
+            media = sum(tokens for _, tokens in item.media) <= most
+        if results is None and text is None and media:
+            return None
+        spared = () if results is None else tuple(n for n, one in enumerate(texts) if not self._is_over(one, most))
+        return Cut(index, self.history.digests[index], results, text, media, self.reader, spared)
 
     def _keep_within(self, texts: list[str], most: int) -> int | None:
         """The characters to keep of each text so that none is above `most`. None if none is."""

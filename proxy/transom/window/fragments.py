@@ -26,11 +26,17 @@ def with_names(text: str, tools: tuple[str, ...]) -> str:
     return text
 
 
-def guidance(text: str, tools: tuple[str, ...]) -> str:
-    return tagged("context_guidance", with_names(text, tools)) if text else ""
+def guidance(text: str, tools: tuple[str, ...], room: int | None) -> str:
+    """The room is rounded, so that conversations with the same system prompt share the provider's cache."""
+    size = (
+        prompts().window_size.format(n_tokens=f"{round(room, 2 - len(str(room))):,}")
+        if room
+        else prompts().no_window_size
+    )
+    return tagged("context_guidance", with_names(text, tools).replace("{window_size}", size)) if text else ""
 
 
-def preamble(budget: Budget, tools: tuple[str, ...], thread: str, number: int, agent: str) -> str:
+def preamble(budget: Budget, tools: tuple[str, ...], room: int | None, thread: str, number: int, agent: str) -> str:
     name = " ".join((agent or budget.agent_name).split())[:100] if budget.identity == "name" else ""
     lines = [
         f"Agent name: {escape(name)}" if name else f"Thread id: {thread}",
@@ -39,7 +45,7 @@ def preamble(budget: Budget, tools: tuple[str, ...], thread: str, number: int, a
     ]
     if number > 1:
         lines.append(f"Previous context window id: {label(thread, number - 1)}")
-    return f"{guidance(budget.guidance_message, tools)}\n{tagged('context_window', chr(10).join(lines))}".lstrip()
+    return f"{guidance(budget.guidance_message, tools, room)}\n{tagged('context_window', chr(10).join(lines))}".lstrip()
 
 
 def reminder(budget: Budget, tools: tuple[str, ...], remaining: int) -> str:
@@ -56,13 +62,9 @@ def rollout_notice(remaining: int) -> str:
     return tagged("context_rollout", prompts().rollout.format(n_remaining=remaining))
 
 
-def handoff_request(tokens: int) -> str:
-    return tagged("handoff_request", prompts().handoff_request.format(n_words=max(40, min(tokens // 2, 1200))))
-
-
-def handoff_pointer() -> str:
-    """The result of each of several calls but the last, which gets the request itself."""
-    return tagged("handoff_request", "…")
+def handoff_request(budget: Budget, tools: tuple[str, ...], tokens: int) -> str:
+    text = budget.handoff_prompt.replace("{n_words}", str(max(30, tokens // 2)))
+    return tagged("handoff_request", with_names(f"{text}\n{prompts().handoff_form if tools else ''}".strip(), tools))
 
 
 def seed(budget: Budget, tools: tuple[str, ...]) -> str:

@@ -32,10 +32,14 @@ class Params(Struct, frozen=True):
     takes_tools: bool = True
     steers_tools: bool = False
     """Its `tool_choice` is none, or names a tool."""
+    forces_tool: bool = False
+    requires_call: bool = False
     structured: bool = False
     thinking: int = 0
     """A thinking budget, which max tokens must stay above."""
     allows_developer: bool = True
+    takes_unsigned: bool = False
+    """The provider goes on with an open tool exchange whose signed reasoning has been dropped."""
 
     def may_lower_to(self, max_tokens: int) -> bool:
         return max(self.thinking + 1, _MIN_MAX_TOKENS) <= max_tokens < (self.max_tokens or 0)
@@ -53,12 +57,27 @@ class Inputs(Struct, frozen=True):
     context_window: int | None
     tools_json: Callable[[tuple[str, ...]], bytes]
     """Writes Transom's tools of these names as this API does."""
+    api: str = ""
     session: int = 0
     agent: str = ""
-    seed_scale: float = 1.0
-    known_quirks: tuple[Quirk, ...] = ()
     window_is_guessed: bool = False
-    """Neither the settings nor the server named the context window."""
+    """Neither the settings, nor the server, nor its own provider's table named the context window."""
+    output_shares: bool = True
+    """The context window is known to bound the prompt and max tokens together."""
+    rollover_wanted: bool = False
+    system_changed: bool = False
+    follows_unknown: bool = False
+    """The history is unknown, and so was the one that it extends."""
+
+    # What the tenant's other conversations have shown of this model.
+    seed_scale: float | None = None
+    seed_window: int | None = None
+    accepted: int = 0
+    known_quirks: tuple[Quirk, ...] = ()
+
+    def client_base(self) -> int:
+        head = sum(self.meter.message(self.history, index) for index in range(self.history.head))
+        return head + self.meter.constant(self.params.tools) + self.meter.constant(self.params.system)
 
 
 class Reply(Struct, frozen=True):
@@ -74,6 +93,7 @@ class Reply(Struct, frozen=True):
     measured: Usage | None
     """The usage of the window alone. After a provider's own tool loop, `usage` is the sum of its passes."""
     dropped: tuple[Call, ...] = ()
+    cut_off: bool = False
     overflowed: bool = False
     """Its finish reason says that the context window was exceeded."""
 

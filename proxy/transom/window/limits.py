@@ -1,6 +1,7 @@
 """The arithmetic of a window. All of it is on integers, rounded down."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from transom.window.settings import Budget
 
@@ -14,10 +15,8 @@ class Limits(Struct, frozen=True):
     limit: int
     threshold: int
     buffer: int
-
-    @property
-    def room(self) -> int:
-        return self.limit - self.base
+    room: int
+    """The tokens from the base to the limit, before any stretch."""
 
     def remaining(self, used: int) -> int:
         return max(0, self.limit - used)
@@ -48,7 +47,23 @@ def limits_for(budget: Budget, window: int | None, base: int, max_tokens: int | 
     threshold, buffer = budget.reminder_threshold or room // 5, budget.fallback_buffer or room // 10
     if raised or max(threshold, buffer) > room:
         threshold, buffer = room // 5, room // 10
-    return Limits(window, cap, base, limit, threshold, buffer if budget.fallback_prompt else 0)
+    return Limits(window, cap, base, limit, threshold, buffer if budget.fallback_prompt else 0, room)
+
+
+def stretched(limits: Limits, held: int, most: int | None) -> Limits:
+    """With half a room free beyond the `held` tokens that a window opened with, as far as `most` allows."""
+    if (more := held - limits.room // 2) <= 0:
+        return limits
+    cap = None if limits.cap is None else limits.cap + more
+    if cap is not None and most is not None:
+        cap = max(cap - more, min(cap, most))
+    limit = limits.limit + more if cap is None else max(limits.limit, min(limits.limit + more, cap - limits.room // 20))
+    return replace(limits, limit=limit, cap=cap)
+
+
+def short_reply(window: int, max_tokens: int | None, thinking: int) -> int:
+    """The space for its reply that a request needs in order to fit."""
+    return min(max_tokens or window, min(4096, window // 8) + min(thinking, window // 2))
 
 
 def _reserve(budget: Budget, window: int, max_tokens: int | None) -> int:

@@ -1,90 +1,116 @@
-"""What happens next in a request. Every function here reads the state and changes nothing."""
+"""What happens next in a request. Every function here reads the state and changes nothing.
+
+The limit and the cap are soft, and so is a context window that is only guessed. Where the request may work as the
+client sent it, an estimate never costs it input or space for its reply: it is tried, and a refusal is repaired.
+"""
 
 from msgspec import Struct
 
-from transom.history.history import SIGNED
-from transom.history.items import Role
+from transom.history.items import Role, unescaped
+from transom.history.sources import words_of
 from transom.history.steps import Quirk
 from transom.window import fragments
 from transom.window.inputs import Reply
 from transom.window.limits import reply_space
 from transom.window.prompts import prompts
-from transom.window.state import (
-    ROOM_WHEN_UNKNOWN,
-    TELLING_SIZE,
-    Remedy,
-    RolloverCause,
-    Send,
-    WindowState,
-    reasoning_tokens,
-)
-from transom.window.tools import Search, Toolbox, ToolResults
+from transom.window.rollover.required import required
+from transom.window.rollover.sections import LEAST_FREE, MOST_SINCE, SCANT_OPTIONAL, percent
+from transom.window.state import ROOM_WHEN_UNKNOWN, Event, Remedy, RolloverCause, Send, WindowState
+from transom.window.tools import Search, Tool, Toolbox, ToolResults
 from transom.window.view import View
 
 _MOST_RESULT_TOKENS = 20_000
-_MOST_MISSED_REPLIES = 3
+_REQUESTS_BEFORE_PREPARING = 3
+TOO_LARGE_WITH_ADDITIONS = "a first request is never cut, and this one leaves no space for Transom's additions"
 
 
 class RollOver(Struct, frozen=True):
     cause: RolloverCause
     ask_for_handoff: bool
+    can_wait: bool = False
+    """If no handoff can be had, it is put off for this request."""
 
 
-def next_action(state: WindowState, rollout_left: int | None = None) -> RollOver | Send:
+def next_action(state: WindowState, rollout_left: int | None = None) -> RollOver | Remedy | Send:
     """`rollout_left` is given once the rollout is near its limit."""
     if cause := rollover_due(state):
-        seen_by_model = cause is not RolloverCause.COMPACTED and not is_unseen(state) and not state.just_opened
-        return RollOver(cause, state.budget.ask_for_handoff and seen_by_model and not state.window.saved)
-    # Nothing may follow a prefill.
-    if not state.tools or state.history.is_reply(len(state.history) - 1):
+        has_one = state.just_opened or state.window.handoff_is_fresh or cause is RolloverCause.COMPACTED
+        asks = state.budget.ask_for_handoff and not has_one and Event.HANDOFF_FAILED not in state.events
+        return RollOver(cause, asks, cause is RolloverCause.LIMIT and not state.rollover_put_off and _still_fits(state))
+    if not state.tools:
         return Send()
-    budget, window, remaining = state.budget, state.window, state.remaining
-    reminder = fallback = notice = ""
-    if state.limits and remaining is not None and remaining <= state.limits.threshold and not window.reminded:
+    if _additions_overflow(state):
+        return without_additions(state)
+    # `tool_choice: none` would give plain text to a client that requires a call.
+    if state.is_last_round and state.params.requires_call:
+        return Remedy(hide_tools=True)
+    # Nothing may follow a prefill.
+    if state.history.is_reply(len(state.history) - 1) and not state.turn.rounds:
+        return Send()
+    budget, window, remaining, reminder, fallback = state.budget, state.window, state.remaining, "", ""
+    if remaining == 0 and budget.fallback_prompt:
+        fallback = "" if window.fell_back else fragments.fallback(budget, state.tools)
+    elif state.limits and remaining is not None and remaining <= state.limits.threshold and not window.reminded:
         reminder = fragments.reminder(budget, state.tools, remaining)
-    if remaining == 0 and budget.fallback_prompt and not window.fell_back:
-        fallback = fragments.fallback(budget, state.tools)
-    if rollout_left is not None and not state.rollout_warned:
-        notice = fragments.rollout_notice(rollout_left)
-    return Send(reminder, fallback, notice)
+    if (reminder or fallback) and is_put_off(state):
+        reminder = fallback = ""
+    warn = rollout_left is not None and not state.rollout_warned
+    return Send(reminder, fallback, fragments.rollout_notice(rollout_left or 0) if warn else "")
 
 
 def rollover_due(state: WindowState) -> RolloverCause | None:
-    limits, params = state.limits, state.params
-    if state.pending or state.just_opened or limits is None or not can_roll_over(state):
+    if state.pending or state.just_opened or state.waits or not can_roll_over(state):
         return state.pending
-    if limits.is_spent(state.used, buffered=bool(state.tools and (state.parent or state.rounds))):
-        return RolloverCause.LIMIT
-    if limits.window and 0 < params.thinking < (params.max_tokens or 0):
-        afterwards = reply_space(limits.window, limits.base + limits.room * 6 // 10)
-        if reply_space(limits.window, state.used) <= params.thinking < afterwards:
-            return RolloverCause.MAX_TOKENS
-    return None
+    limits, params, used = state.own_limits, state.params, state.own_used
+    if limits is None:
+        return None
+    cause = None
+    if limits.is_spent(used, buffered=bool(state.tools and (state.parent or state.rounds))):
+        cause = RolloverCause.LIMIT
+    elif _additions_overflow(state):
+        cause = RolloverCause.MAX_TOKENS
+    elif (window := state.shared_window) and 0 < params.thinking < (params.max_tokens or 0):
+        afterwards = reply_space(window, limits.base + limits.room * 6 // 10)
+        cause = RolloverCause.MAX_TOKENS if reply_space(window, used) <= params.thinking < afterwards else None
+    return None if cause is None or is_put_off(state) else cause
 
 
 def can_roll_over(state: WindowState) -> bool:
     return bool(state.last_reply or state.turn.rounds)
 
 
-def is_unseen(state: WindowState) -> bool:
-    """The model has not seen this window up to its last reply: no step leads here, or only an old one does."""
-    if state.rounds or state.last_reply is None:
+def is_put_off(state: WindowState) -> bool:
+    """Whether a forced rollover would now do more harm than going on."""
+    if not state.may_work_direct:
         return False
-    if state.match is None:
+    if state.unseen and not state.inputs.follows_unknown:
         return True
-    history, stop = state.history, state.last_reply.stop
-    start = min(state.match.echo.stop, stop)
-    missed = history.roles.count(Role.ASSISTANT, start, stop)
-    return missed > _MOST_MISSED_REPLIES or history.weight(start, stop) > state.room
-
-
-def in_signed_exchange(state: WindowState) -> bool:
-    """A tool exchange is open, and rests on signed reasoning that a change of prefix would void."""
-    history, reply = state.history, state.last_reply
-    if reply is None or not history.has_calls(reply):
+    room, history = state.room if state.limits else state.size, state.history
+    least = required(state, state.cutter(state.window, state.fit, state.gauge.scale), state.fit, room, 0)
+    held = max(state.size, int((state.own_used - state.limits.base) / state.gauge.scale) if state.limits else 0)
+    if least.is_cut or held - least.size - percent(room, SCANT_OPTIONAL) < percent(room, LEAST_FREE):
+        return True
+    # The next question is often about a document that was just pasted. Only a budget is a reason to drop it early.
+    has_budget = state.budget.work_budget or state.budget.auto_compact_limit
+    pasted = history.roles.rfind(Role.USER, state.window.start, least.start)
+    if has_budget or state.hard_window is None or pasted < 0 or pasted in least.kept.quotes or history[pasted].results:
         return False
-    hidden = (one for turn in state.settled.turns for one in (*turn.rounds, turn.reply))
-    return history.outline.signed.find(SIGNED, state.window.start) >= 0 or any(one and one.signed for one in hidden)
+    return state.meter.message(history, pasted) > room // 2
+
+
+def should_prepare(state: WindowState) -> bool:
+    """Whether the next turn or two will reach a rollover, so that its handoff is best asked for now."""
+    limits = state.own_limits
+    if limits is None or state.prepared or not state.budget.ask_for_handoff or state.window.handoff_is_fresh:
+        return False
+    if state.requests + 1 < _REQUESTS_BEFORE_PREPARING or limits.remaining(state.own_used) > limits.threshold:
+        return False
+    gap = min(filter(None, (limits.limit + limits.buffer * bool(state.tools), limits.cap))) - state.own_used
+    return gap <= min(2 * state.largest_growth, percent(limits.room, MOST_SINCE)) and not is_put_off(state)
+
+
+def without_additions(state: WindowState) -> Remedy:
+    return Remedy(hide_tools=True) if state.parent or state.rounds else Remedy(disengage=TOO_LARGE_WITH_ADDITIONS)
 
 
 def next_view(state: WindowState) -> View:
@@ -101,21 +127,6 @@ def spoilt_by_tools(state: WindowState, reply: Reply) -> Remedy | None:
     return None
 
 
-def truncated_at(state: WindowState, reply: Reply) -> int | None:
-    """The window of a server that truncates: its count stalls under a power of two while the estimate goes on."""
-    match, history = state.match, state.history
-    if not (state.inputs.window_is_guessed and match and match.exact and match.step.model == state.inputs.model):
-        return None
-    reported, before, expected = reply.measured.prompt if reply.measured else 0, state.gauge.used, state.used
-    window = 1 << (max(reported, before * 9 // 10) - 1).bit_length()
-    stalled = state.gauge.estimate and window // 2 < reported <= window < expected and reported < expected * 9 // 10
-    if not stalled or window < TELLING_SIZE or reported - before > (expected - before) // 2 or not state.last_reply:
-        return None
-    # Servers drop old reasoning by themselves, and bill media in their own ways.
-    newest = map(history.__getitem__, range(state.last_reply.start, len(history)))
-    return None if reasoning_tokens(reply, state.meter) or any(one.reasoning or one.media for one in newest) else window
-
-
 def answer_calls(state: WindowState, reply: Reply, search: Search) -> ToolResults:
     if state.rounds >= state.budget.max_hidden_rounds:
         exhausted = prompts().results.exhausted
@@ -127,13 +138,44 @@ def answer_calls(state: WindowState, reply: Reply, search: Search) -> ToolResult
     return toolbox.answer(reply.calls)
 
 
+def new_words(state: WindowState, reply: Reply, results: ToolResults) -> set[str]:
+    """The words of a hidden round that the client may have given, and whose sources are not known yet."""
+    texts = [reply.text if reply.goes_on else "", *(item.reasoning for item in reply.items)]
+    for call, result in zip(reply.calls, results.texts, strict=True):
+        if result is not None:
+            texts += unescaped(call.arguments), result if Tool.named(call.name) is Tool.HISTORY else ""
+    return words_of(*texts).difference(*(source.words.split() for source in state.window.sources))
+
+
+def _still_fits(state: WindowState) -> bool:
+    window = state.hard_window or state.context_window
+    return window is None or state.own_used + max(state.short_reply, state.params.max_tokens or 0) <= window * 99 // 100
+
+
+def _additions_overflow(state: WindowState) -> bool:
+    """Whether Transom's tools and texts are what takes the request past the model's window."""
+    window = state.hard_window
+    if window is None or not state.tools or state.window.opening:
+        return False
+    if state.last_reply is None and state.own_used + state.short_reply > window:
+        return True
+    past_the_cap = state.limits is None or state.own_used >= (state.limits.cap or 0)
+    reply = (
+        state.params.max_tokens if state.shared_window and state.params.max_tokens else state.short_reply * past_the_cap
+    )
+    return state.own_used + reply > window and state.may_work_direct
+
+
 def _lowered_max_tokens(state: WindowState) -> int | None:
-    params, window = state.params, state.context_window
-    if not params.max_tokens or window is None:
+    params, window, used = state.params, state.shared_window, state.own_used
+    if state.max_tokens_bound or not params.max_tokens or window is None:
+        return state.max_tokens_bound
+    if Quirk.OUTPUT_SHARES not in state.quirks:
+        used = min(used, state.base + state.size)
+    if used + params.max_tokens <= window or state.may_fit_direct(window, params.max_tokens):
         return None
-    most = state.max_tokens_bound or reply_space(window, state.used)
-    works_as_it_is = not state.tools and not state.max_tokens_bound and state.used + params.max_tokens <= window
-    return None if works_as_it_is or not params.may_lower_to(most) else most
+    most = state.reply_space(window)
+    return most if params.may_lower_to(most) else None
 
 
 def _rollover_refusal(state: WindowState) -> str | None:

@@ -9,8 +9,27 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-_TAGS = "context_(?:opening|window|guidance|reminder|fallback|rollout)|(?:user|system)_message|handoff(?:_request)?"
-_OWN_TAG = re.compile(rf"<(?=[\s/]{{0,16}}(?:{_TAGS}|notes?|ledger|last_exchange|already_told\w*)\b)", re.IGNORECASE)
+_TAGS = (
+    "context_(?:opening|window|guidance|reminder|fallback|rollout|recall)|handoff(?:_request)?|notes?|ledger|working_state"
+    "|(?:user|system|client|assistant|unverified)_message|user_answer|tool_output|already_told_the_user"
+)
+_OWN_TAG = re.compile(rf"<(?=[\s/]{{0,16}}(?:{_TAGS})\b)", re.IGNORECASE)
+
+
+class OpeningTexts(Struct, frozen=True):
+    begin: str
+    data: str
+    outdated: str
+    exchange: str
+    current_above: str
+    current_below: str
+    after_all: str
+    before_newest: str
+    before_tail: str
+    gap_after: str
+    older_handoff: str
+    files: str
+    trimmed: str
 
 
 class Results(Struct, frozen=True):
@@ -20,6 +39,7 @@ class Results(Struct, frozen=True):
     too_soon: str
     exhausted: str
     no_room: str
+    waiting: str
 
 
 class Schema(Struct, frozen=True):
@@ -33,15 +53,18 @@ class Prompts(Struct, frozen=True):
     fallback: str
     seed: str
     recall: str
-    opening: str
-    data_label: str
+    window_size: str
+    no_window_size: str
+    opening: OpeningTexts
     handoff_request: str
+    handoff_form: str
     rollout: str
     cut: str
     cut_readable: str
     media_cut: str
-    left_out: str
-    some_cut: str
+    gap: str
+    not_shown: str
+    ledger_gap: str
     results: Results
     tools: dict[str, Schema]
 

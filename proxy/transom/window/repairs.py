@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from transom.history.steps import Quirk
 from transom.window.inputs import Cause, Refusal
-from transom.window.limits import reply_space
-from transom.window.policy import can_roll_over, in_signed_exchange, rollover_due
+from transom.window.policy import TOO_LARGE_WITH_ADDITIONS, can_roll_over, is_put_off, rollover_due, without_additions
+from transom.window.rollover.required import in_signed_exchange
 from transom.window.state import Remedy, RolloverCause, WindowState
 
 MAX_REPAIRS = 6
@@ -23,23 +23,39 @@ def _quirk(quirk: Quirk, applies: Callable[[WindowState], object]) -> Rule:
 
 
 def _overflow(state: WindowState, refusal: Refusal) -> Remedy | None:
-    if refusal.limit:
-        space = reply_space(refusal.limit, state.used)
-        if state.params.may_lower_to(space) and not state.max_tokens_bound and not rollover_due(state):
+    is_first = not can_roll_over(state) or (state.last_reply is None and state.just_opened)
+    if state.tools and not state.window.opening and state.may_work_direct and (is_first or is_put_off(state)):
+        return without_additions(state)
+    if refusal.limit and not state.max_tokens_bound and not (state.may_work_direct and not is_first):
+        space = state.reply_space(refusal.limit)
+        if state.params.may_lower_to(space) and not rollover_due(state):
             return Remedy(max_tokens=space)
-    if not can_roll_over(state) or (state.last_reply is None and state.just_opened):
-        return _disengage(state, "a first request is never cut, and this one is too large with Transom's additions")
-    if not refusal.limit or state.just_opened:
-        ceiling = state.sent * 3 // 4
-        if state.fit_of(state.window, state.window_under(ceiling)).limits:
-            return Remedy(ceiling=ceiling, rollover=RolloverCause.OVERFLOW)
-        if state.just_opened:
-            return _disengage(state, "the window has no room for Transom's tools")
-    return None if state.limits is None and state.context_window else Remedy(rollover=RolloverCause.OVERFLOW)
+    if is_first:
+        return _disengage(state, TOO_LARGE_WITH_ADDITIONS)
+    if refusal.limit and not state.just_opened:
+        return Remedy(rollover=RolloverCause.OVERFLOW) if state.limits else None
+    # The window is somewhere between the largest size that was accepted and the size that was refused.
+    lower = state.sent * 3 // 4
+    ceiling = state.accepted if state.sent // 2 <= state.accepted < state.sent and not state.just_opened else lower
+    bound = lower if state.just_opened else state.sent + state.short_reply
+    if state.fit_of(state.window, state.window_under(ceiling)).limits:
+        return Remedy(ceiling=ceiling, bound=bound, rollover=RolloverCause.OVERFLOW)
+    if state.just_opened and (remedy := _disengage(state, "the window has no room for Transom's tools")):
+        return remedy
+    return (
+        None if state.limits is None and state.context_window else Remedy(bound=bound, rollover=RolloverCause.OVERFLOW)
+    )
 
 
 def _disengage(state: WindowState, because: str) -> Remedy | None:
-    return Remedy(disengage=because) if state.window.tools else None
+    return Remedy(disengage=because) if state.tools else None
+
+
+def _quote_exchange(state: WindowState, _: Refusal) -> Remedy | None:
+    """A fresh window has sent an open exchange without its signed reasoning, and this upstream wants that."""
+    if state.just_opened and state.params.takes_unsigned and Quirk.QUOTE_EXCHANGE not in state.quirks:
+        return Remedy(Quirk.QUOTE_EXCHANGE, rollover=RolloverCause.REASONING)
+    return None
 
 
 def _without_tools(state: WindowState, refusal: Refusal) -> Remedy | None:
@@ -77,7 +93,7 @@ _RULES: dict[Cause, tuple[Rule, ...]] = {
     Cause.TOOL_CHOICE: (_quirk(Quirk.NO_TOOL_CHOICE, lambda state: state.is_last_round), _without_tools),
     Cause.ROLE: (_inline, _without_tools),
     Cause.ROLE_ORDER: (_inline, _without_tools),
-    Cause.REASONING_MISSING: (_fill_reasoning, _without_tools),
+    Cause.REASONING_MISSING: (_quote_exchange, _fill_reasoning, _without_tools),
     Cause.REASONING_INVALID: (_drop_reasoning, _without_tools),
     Cause.STREAM_OPTIONS: (_quirk(Quirk.NO_STREAM_USAGE, lambda state: state.params.stream),),
     Cause.INCLUDE: (_quirk(Quirk.NO_INCLUDE, lambda state: state.tools),),

@@ -58,15 +58,17 @@ class Budget(Table):
     min_absolute_work_room: Natural = 4096
     """A work budget is raised to at least this."""
     user_trail_max_tokens: Natural | None = None
-    """For the user's earlier messages in an opening. Default: 10% of the room, at most 20,000."""
+    """For the user's earlier messages in an opening. Default: 10% of the room, at most 20,000; 20% for rules."""
     tail_max_tokens: Natural | None = None
     """For the newest exchanges after a forced rollover. Default: 15% of the room."""
     tool_output_max_tokens: Positive | None = None
-    """A larger tool result is cut. Default: a third of the room while the model can read the rest back."""
+    """A larger tool result is cut. Default: only one that no window can hold."""
+    keep_tools: list[str] | None = None
+    """Tools whose calls and results each new window carries. Default: the plans, lists and skills of known clients."""
     max_hidden_rounds: Annotated[int, Field(ge=0, le=100)] = 8
     """Hidden rounds in one request, after which Transom's tools only say that the limit is reached."""
     ask_for_handoff: bool = True
-    """Ask for a handoff at a rollover if the model has saved nothing since the reminder."""
+    """Ask for a handoff at a rollover unless the model has given one."""
     tools: bool = True
     """False: requests go untouched until the limit, and roll over with no tools."""
     history_notes: bool = True
@@ -82,15 +84,19 @@ class Budget(Table):
     tokenizer: str | None = None
     """The path of the model's Hugging Face `tokenizer.json`. Default: tiktoken's o200k."""
     guidance_message: Text = Field(default_factory=lambda: prompts().guidance)
-    """Given once a window. Blank: none."""
+    """Given once a window. `{window_size}` stands for a phrase that says how large it is. Blank: none."""
     reminder_template: Text = Field(default_factory=lambda: prompts().reminder)
     """The reminder. `{n_remaining}` stands for the tokens that remain."""
     fallback_prompt: Text = Field(default_factory=lambda: prompts().fallback)
     """Given when no tokens remain. Blank: none, and no buffer."""
+    handoff_prompt: Text = Field(default_factory=lambda: prompts().handoff_request)
+    """The ask for a handoff. `{n_words}` stands for the length that there is space for."""
+    handoff_model: str | None = None
+    """The model that writes handoffs, as clients name it. It gets no cache. Default: the conversation's own."""
     seed_message: Text = Field(default_factory=lambda: prompts().seed)
     """Ends each opening."""
 
-    @field_validator("reminder_template")
+    @field_validator("reminder_template", "handoff_prompt")
     @classmethod
     def _not_blank(cls, value: str) -> str:
         if not value:

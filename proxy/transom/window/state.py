@@ -18,13 +18,26 @@ from msgspec.structs import replace
 from transom.history.items import Role
 from transom.history.lineage import Lineage
 from transom.history.proofs import Match
-from transom.history.steps import MAX_SCALE, Gauge, Quirk, Reading, Round, Step, Turn, Usage, Window
+from transom.history.steps import (
+    MAX_SCALE,
+    Cut,
+    Gauge,
+    Prepared,
+    Quirk,
+    Reading,
+    Round,
+    Source,
+    Step,
+    Turn,
+    Usage,
+    Window,
+)
 from transom.window import fragments
 from transom.window.counting import Meter
 from transom.window.cutter import Cutter
 from transom.window.inputs import Inputs, Refusal, Reply
-from transom.window.limits import MIN_ROOM, Limits, limits_for
-from transom.window.start import first_window, inherited_window, wants_developer
+from transom.window.limits import MIN_ROOM, Limits, limits_for, reply_space, short_reply, stretched
+from transom.window.start import ends_in_prefill, first_window, inherited_window, wants_developer
 from transom.window.tools import Tool, ToolResults, remaining_text
 from transom.window.view import Layout, View
 
@@ -32,6 +45,11 @@ ROOM_WHEN_UNKNOWN = 16_000
 # Below this many tokens, a report says more of the server's template than of its tokenizer.
 TELLING_SIZE = 2000
 _MAX_SEED_SCALE = 2.0
+_MOST_MISSED_REPLIES = 3
+_COUNTED_AT_ONCE = 128
+# How far an estimate may be too high, as a divisor. The benefit of the doubt can cost one refusal, so it is large only
+# where nothing is known of the model's counting, or where the new input alone is in danger of being cut.
+_DOUBT, _DOUBT_OF_LARGE_INPUT, _DOUBT_UNTAUGHT = 64, 8, 4
 
 
 class Event(StrEnum):
@@ -43,12 +61,15 @@ class Event(StrEnum):
     CUT = auto()
     MAX_TOKENS = "max-tokens"
     UNTOUCHED = auto()
+    HANDOFF_FAILED = "handoff-failed"
 
 
 class RolloverCause(StrEnum):
     LIMIT = auto()
     ASKED = auto()
     """The model called `new_context_window`."""
+    CLIENT = auto()
+    """The request has `x-transom: rollover`."""
     OVERFLOW = auto()
     """The upstream refused the request as too large."""
     MAX_TOKENS = "max-tokens"
@@ -79,7 +100,16 @@ class Remedy(Struct, frozen=True):
     """Take Transom's tools and fragments out of the window, for this reason."""
     drop_reasoning: bool = False
     ceiling: int | None = None
+    bound: int | None = None
+    """A size that this request is known not to fit in."""
     rollover: RolloverCause | None = None
+
+
+class Stall(Struct, frozen=True):
+    """A report that did not grow with its request."""
+
+    window: int | None
+    """The size at which the server truncates, once that is clear."""
 
 
 class NextWindow(Struct, frozen=True):
@@ -113,29 +143,43 @@ class WindowState:
     def __init__(self, inputs: Inputs, match: Match | None, stored: Window | None) -> None:
         self.inputs, self.match = inputs, match
         self.history, self.params, self.budget, self.meter = inputs.history, inputs.params, inputs.budget, inputs.meter
-        history, meter = self.history, self.meter
+        history = self.history
         self.parent = parent = match.step if match else None
-        self.last_reply = history.reply_before(len(history))
-        head = sum(meter.message(history, index) for index in range(history.head))
-        self.client_base = head + meter.constant(self.params.tools) + meter.constant(self.params.system)
+        self.client_base = inputs.client_base()
+        newest = history.reply_before(len(history))
+        if newest and ends_in_prefill(history) and not (match and match.echo.stop == len(history)):
+            newest = history.reply_before(newest.start)
+        missed = history.roles.count(Role.ASSISTANT, match.echo.stop, newest.stop) if match and newest else 0
+        self.unseen = newest is not None and (match is None or missed > _MOST_MISSED_REPLIES)
+        """The model has not seen this history: no step leads to it, or only an old one does."""
+        self.last_reply = history.reply_before(match.echo.stop) if match and not self.unseen else newest
+        """All that follows it is unanswered input."""
 
         # These pass from one step to the next.
         same_model = parent if parent and parent.model == inputs.model else None
         self.quirks = same_model.quirks if same_model else inputs.known_quirks
         self.ceiling = same_model.ceiling if same_model else None
+        self.accepted = same_model.accepted if same_model else 0
+        self.seed_window = same_model.seed_window if same_model else None if parent else inputs.seed_window
         self.developer = same_model.developer if same_model else wants_developer(inputs)
-        self.gauge = parent.gauge if parent else Gauge(scale=inputs.seed_scale)
+        self.gauge = same_model.gauge if same_model else Gauge(scale=inputs.seed_scale or 1.0, seeded=True)
         self.rollout_warned = bool(parent and parent.rollout_warned)
         self.pending = RolloverCause.ASKED if parent and parent.rollover_asked else None
         """A rollover that is due whatever the count."""
+        self.requests, self.growth = (parent.requests, parent.growth) if parent else (0, 0)
+        self.prepared = parent.prepared if parent else None
+        self.rollover_put_off = bool(parent and parent.rollover_put_off)
 
         # These hold for this request alone.
         self.rounds = self.reasoning = self.sent = 0
         self.said: tuple[str, ...] = ()
         """The text of each hidden round of this window, which the client already has."""
-        self.forbid_calls = self.hide_tools = self.just_opened = False
+        self.forbid_calls = self.hide_tools = self.just_opened = self.prepared_now = self.waits = False
         self.max_tokens_bound: int | None = None
-        self.named_limit: int | None = None
+        self.bound: int | None = None
+        """The context window by this request's own refusals."""
+        self.refused_bare = False
+        """The upstream has refused it as too large when it had none of Transom's additions."""
 
         # These are only reported.
         self.events: tuple[Event, ...] = ()
@@ -145,12 +189,12 @@ class WindowState:
         self.seed_scale: float | None = None
 
         self.turn = self._no_turn = Turn(len(history))
-        self._start(stored)
-        self._take_in_new_messages()
+        self._take_in_new_messages(recount=self._start(stored))
+        if inputs.rollover_wanted and self.last_reply:
+            self.pending = self.pending or RolloverCause.CLIENT
         if parent and not same_model and self.tools and (text := self.budget.guidance_message) != self.window.guidance:
-            self._add_fragment(fragments.guidance(text, self.tools), replace(self.turn, guidance=text))
-        if self.last_reply is None and self.limits and self.limits.is_spent(self.base + self.size, bool(self.tools)):
-            self._disengage("a first request is never cut, and this one seems too large")
+            guidance = fragments.guidance(text, self.tools, self.limits.room if self.limits else None)
+            self._add_fragment(guidance, replace(self.turn, guidance=text))
 
     # Queries.
 
@@ -163,12 +207,51 @@ class WindowState:
         return self.limits.remaining(self.used) if self.limits else None
 
     @property
+    def own_used(self) -> int:
+        """The count without what other conversations have taught."""
+        return self.base + self.size if self.gauge.seeded else self.used
+
+    @property
     def context_window(self) -> int | None:
+        """The size that the limits follow, certain or not."""
         return self.window_under(self.ceiling)
+
+    @property
+    def hard_window(self) -> int | None:
+        """The size that this request is certain not to fit beyond. Only this may cut anything."""
+        known = None if self.inputs.window_is_guessed else self.inputs.context_window
+        return min(filter(None, (known, self.bound, Quirk.TRUNCATES in self.quirks and self.ceiling)), default=None)
+
+    @property
+    def shared_window(self) -> int | None:
+        """The size that the prompt and max tokens are known to share."""
+        if Quirk.OUTPUT_SHARES in self.quirks:
+            return self.context_window
+        return self.hard_window if self.inputs.output_shares else None
+
+    @property
+    def own_limits(self) -> Limits | None:
+        """The limits without what other conversations have taught."""
+        return self.fit_of(self.window, self.context_window).limits if self.seed_window else self.limits
+
+    @property
+    def short_reply(self) -> int:
+        window, params = self.hard_window, self.params
+        return short_reply(window, params.max_tokens, params.thinking) if window else 0
+
+    @property
+    def may_work_direct(self) -> bool:
+        window, max_tokens = self.hard_window, self.params.max_tokens if self.shared_window else None
+        return not self.refused_bare and (window is None or self.may_fit_direct(window, max_tokens or 0))
 
     @property
     def room(self) -> int:
         return self.fit.room(self.gauge)
+
+    @property
+    def largest_growth(self) -> int:
+        grown = self.used - self.parent.reading.used if self.parent and not self.rollovers else 0
+        return max(grown, self.growth * 9 // 10)
 
     @property
     def is_last_round(self) -> bool:
@@ -180,8 +263,37 @@ class WindowState:
         refused = self.hide_tools or Quirk.NO_TOOLS in self.quirks
         return self.budget.tools and self.params.takes_tools and not refused
 
+    def may_fit_direct(self, window: int, reply: int) -> bool:
+        """By a low estimate of the request as the client sent it."""
+        gauge, history, estimate = self.gauge, self.history, self.base + self.size
+        added = self.base - self.client_base + self.meter.additions(history, self.window)
+        left_behind = history.weight(history.head, max(history.head, self.window.start)) * 2 // 3
+        counted, known = (0, 0) if gauge.seeded else (gauge.used, gauge.estimate)
+        doubt = _DOUBT_OF_LARGE_INPUT if estimate - known > window * 3 // 4 and not gauge.seeded else _DOUBT
+        if gauge.seeded and not self.inputs.follows_unknown:
+            doubt = _DOUBT_UNTAUGHT if self.inputs.seed_scale is None else _DOUBT_OF_LARGE_INPUT
+        new = (estimate - known + left_behind) * min(gauge.scale, 1) * (doubt - 1) / doubt
+        return not self.refused_bare and counted + new - added * max(gauge.scale, 1) * 9 / 8 + reply <= window
+
+    def reply_space(self, window: int) -> int:
+        """What max tokens are lowered to. A window that is nearly full gives up most of its margin."""
+        return max(reply_space(window, self.own_used), min(self.short_reply, window * 99 // 100 - self.own_used))
+
+    def capacity(self, fit: Fit) -> int | None:
+        """The unscaled tokens after the base that the model's window has space for. None if that is not certain."""
+        if (window := self.hard_window) is None:
+            return None
+        gauge = Gauge() if self.gauge.seeded else self.gauge
+        return int((window * 99 // 100 - self.short_reply - gauge.overhead) / gauge.scale) - fit.base
+
     def window_under(self, ceiling: int | None) -> int | None:
-        return min(filter(None, (self.inputs.context_window, self.named_limit, ceiling)), default=None)
+        """A guess gives way to what this conversation has shown, and is raised to any size that was accepted."""
+        known = self.inputs.context_window
+        if self.inputs.window_is_guessed:
+            known = None if ceiling or known is None else max(known, self.accepted, self.inputs.accepted)
+        if ceiling and self.accepted > ceiling and not self.bound:
+            ceiling = self.accepted
+        return min(filter(None, (known, ceiling)), default=None)
 
     def fit_of(self, window: Window, context_window: int | None) -> Fit:
         """A window whose tools leave too little room goes without them."""
@@ -193,6 +305,10 @@ class WindowState:
             for scale in (window.scale, 1.0):
                 limits = limits_for(self.budget, context_window, int(base * scale), self.params.max_tokens)
                 if limits is None or limits.room >= MIN_ROOM:
+                    if limits and window.held:
+                        limits = stretched(
+                            limits, window.held, self.hard_window and self.hard_window - self.short_reply
+                        )
                     return Fit(tools, base, limits, because)
                 too_small = f"a base of {limits.base} tokens leaves a room of {limits.room}, under {MIN_ROOM}"
             because = too_small
@@ -203,23 +319,19 @@ class WindowState:
         fit = self.fit_of(empty, self.context_window)
         return replace(empty, tools=(), preamble="", signed_from=0) if empty.tools and not fit.tools else empty, fit
 
-    def cutter(self, window: Window, fit: Fit, room: int, scale: float) -> Cutter:
-        reader, most = Tool.HISTORY.name_in(fit.tools), self.budget.tool_output_max_tokens
-        if most is not None:
-            most = int(most / scale)
-        elif reader and fit.limits:
-            most = room // 3
-        untouched = not fit.tools and window.number == 1
-        return Cutter(self.history, self.meter, reader, None if untouched or self.last_reply is None else most)
+    def cutter(self, window: Window, fit: Fit, scale: float) -> Cutter:
+        most, untouched = self.budget.tool_output_max_tokens, not fit.tools and window.number == 1
+        most = None if most is None or untouched or self.last_reply is None else int(most / scale)
+        return Cutter(self.history, self.meter, Tool.HISTORY.name_in(fit.tools), most)
 
     def layout(self, stop: int) -> Layout:
         window = self.window.without_turns(len(self.history)) if self.window.tools and not self.tools else self.window
         return Layout(self.history, window, stop, self.developer)
 
-    def view(self, layout: Layout, max_tokens: int | None, handoff: bool = False) -> View:
+    def view(self, layout: Layout, max_tokens: int | None) -> View:
         preamble = self.window.preamble if self.tools else ""
-        forbid = self.is_last_round and not handoff and bool(self.tools) and Quirk.NO_TOOL_CHOICE not in self.quirks
-        return View(layout.parts, preamble, self.developer, self.tools, max_tokens, forbid, handoff, self.quirks)
+        forbid = self.is_last_round and bool(self.tools) and Quirk.NO_TOOL_CHOICE not in self.quirks
+        return View(layout.parts, preamble, self.developer, self.tools, max_tokens, forbid, None, self.quirks)
 
     def step(self, step_id: int, conversation: str, lineage: Lineage, reading: Reading) -> tuple[Step, Window]:
         """The step that records this state, and the window after it."""
@@ -241,12 +353,23 @@ class WindowState:
             developer=self.developer,
             quirks=self.quirks,
             ceiling=self.ceiling,
+            accepted=self.accepted,
+            seed_window=self.seed_window,
+            api=self.inputs.api,
+            requests=self.requests + 1,
+            growth=self.largest_growth,
+            prepared=self.prepared,
+            rollover_put_off=self.rollover_put_off,
             rollover_asked=self.pending is RolloverCause.ASKED,
             rollout_warned=self.rollout_warned,
         )
         return step, self.settled.after(turn) if turn else self.settled
 
     # Changes, in the order in which a request meets them.
+
+    def handoff_failed(self, put_off: bool) -> None:
+        self._note(Event.HANDOFF_FAILED)
+        self.waits, self.rollover_put_off = put_off, self.rollover_put_off or put_off
 
     def roll_over(self, fresh: NextWindow) -> None:
         history, meter, window = self.history, self.meter, fresh.window
@@ -264,6 +387,7 @@ class WindowState:
             results = tuple(left if call.name == asker else text for call, text in pairs)
             self._extend(replace(self.turn, rounds=(replace(carried, results=results),)))
         self.just_opened, self.pending, self.max_tokens_bound = True, None, None
+        self.requests, self.prepared, self.rollover_put_off, self.waits = 0, None, False, False
         self.rollovers += (fresh.cause,)
         self._note(Event.ROLLOVER)
         if window.cuts:
@@ -274,7 +398,7 @@ class WindowState:
             self._add_fragment(due.reminder, replace(self.turn, reminded=True))
             self._note(Event.REMINDER)
         if due.fallback:
-            self._add_fragment(due.fallback, replace(self.turn, fell_back=True))
+            self._add_fragment(due.fallback, replace(self.turn, reminded=True, fell_back=True))
             self._note(Event.FALLBACK)
         if due.rollout_notice:
             self._add_fragment(due.rollout_notice, self.turn)
@@ -289,14 +413,17 @@ class WindowState:
     def overflowed(self, refusal: Refusal) -> None:
         """Takes in the sizes that an overflow error names."""
         limit, prompt, estimate = refusal.limit, refusal.prompt_tokens, self.base + self.size
-        self.sent = self.used
+        self.sent = self.own_used
+        self.refused_bare |= not (self.tools or self.window.opening)
         if limit and not prompt and not refusal.output_counts and self.sent + (self.params.max_tokens or 0) < limit:
             prompt = limit
         if prompt and prompt * 2 >= estimate:
-            self.gauge = Gauge(prompt, estimate, max(self.gauge.scale, Gauge.of(prompt, estimate).scale))
+            scale = Gauge.of(prompt, estimate).scale
+            self.gauge = Gauge(prompt, estimate, scale if self.gauge.seeded else max(self.gauge.scale, scale))
         if limit:
-            self.named_limit = min(limit, self.named_limit or limit)
-            self._refit()
+            self.ceiling = self.bound = min(limit, self.bound or limit)
+            self.accepted, self.seed_window = min(self.accepted, limit), None
+            self.apply(Remedy(Quirk.OUTPUT_SHARES if refusal.output_counts else None))
 
     def apply(self, remedy: Remedy) -> None:
         if remedy.quirk and remedy.quirk not in self.quirks:
@@ -306,6 +433,8 @@ class WindowState:
         self.hide_tools |= remedy.hide_tools
         self.max_tokens_bound = remedy.max_tokens or self.max_tokens_bound
         self.ceiling = remedy.ceiling or self.ceiling
+        self.bound = remedy.bound or self.bound
+        self.accepted = min(self.accepted, remedy.ceiling or self.accepted)
         self.pending = remedy.rollover or self.pending
         if remedy.disengage:
             self._disengage(remedy.disengage)
@@ -313,35 +442,43 @@ class WindowState:
             self._rewrite(replace(self.settled, reasoning_from=len(self.history)))
         self._refit()
 
-    def count_reply(self, reply: Reply, truncated_at: int | None) -> int:
+    def count_reply(self, reply: Reply, stall: Stall | None) -> int:
         """Ties the count to the reply's usage. Returns the reply's own size, without its reasoning."""
         meter, usage, estimate = self.meter, reply.measured or Usage(), self.base + self.size
         self.reasoning = reasoning_tokens(reply, meter)
         spoken = sum(map(meter.item, reply.items))
         self.sent = usage.prompt or self.used
-        if truncated_at:
-            self.ceiling, self.seems_truncated = truncated_at, True
-            self._refit()
+        if stall and stall.window:
+            self.seems_truncated = True
+            self.apply(Remedy(Quirk.TRUNCATES, ceiling=stall.window))
         # A lower report comes from a server that truncates, counts only uncached tokens, or does not count.
         elif usage.prompt * 2 >= estimate:
             completion = max(0, usage.completion - self.reasoning) if usage.completion else spoken
             scale = Gauge.of(usage.prompt, estimate).scale
-            self.gauge = Gauge(usage.prompt + completion, estimate + spoken, scale)
+            stalls = 0 if usage.prompt > self.accepted else self.gauge.stalls + bool(stall)
+            self.gauge = Gauge(usage.prompt + completion, estimate + spoken, scale, stalls=stalls)
+            if not self.window.measured and not self.hide_tools:
+                base = min(usage.prompt, self.gauge.overhead + int(self.base * scale))
+                self._settle(replace(self.settled, scale=base / max(1, self.base), measured=True))
             if estimate >= TELLING_SIZE and scale < MAX_SCALE:
                 self.seed_scale = min(scale, _MAX_SEED_SCALE)
         elif usage.prompt >= TELLING_SIZE:
             self.seems_truncated = True
         if self.just_opened:
-            self.settled = replace(self.settled, opened_at=max(usage.prompt, self.gauge.read(estimate) - spoken))
-            self._extend(self.turn)
+            self._settle(replace(self.settled, opened_at=max(usage.prompt, self.gauge.read(estimate) - spoken)))
+        if not (stall or reply.overflowed):
+            self.accepted = max(self.accepted, usage.prompt if usage.prompt * 2 >= estimate else estimate)
+        if self.seed_window and self.accepted > self.seed_window:
+            self.seed_window = None
+            self._refit()
         self.size += spoken
         return spoken
 
-    def add_round(self, reply: Reply, spoken: int, tools: ToolResults) -> None:
+    def add_round(self, reply: Reply, spoken: int, tools: ToolResults, sources: tuple[Source, ...]) -> None:
         """Keeps a reply that the client will not get as it came, with the results of its hidden calls."""
         turn, kept = self.turn, int(self.reasoning / self.gauge.scale)
-        saved = turn.saved or bool(tools.handoff or (tools.notes and self.window.reminded))
-        turn = replace(turn, notes=turn.notes + tools.notes, handoff=tools.handoff or turn.handoff, saved=saved)
+        notes, handoff = turn.notes + tools.notes, tools.handoff or turn.handoff
+        turn = replace(turn, notes=notes, handoff=handoff, sources=turn.sources + sources)
         self.pending = RolloverCause.ASKED if tools.rollover_asked else self.pending
         self.size, self.reasoning = self.size + self.meter.fragments(tools.texts) + kept, 0
         messages, said = tuple(map(msgspec.json.encode, reply.messages)), reply.text.strip()
@@ -352,40 +489,47 @@ class WindowState:
             self.just_opened, self.max_tokens_bound = False, None
         self._extend(replace(turn, rounds=(*turn.rounds, answered)) if reply.goes_on else replace(turn, reply=answered))
 
-    def _start(self, stored: Window | None) -> None:
+    def preparing(self, prepared: Prepared) -> None:
+        self.prepared, self.prepared_now = prepared, True
+
+    def _start(self, stored: Window | None) -> bool:
+        """Returns whether the window must be counted anew."""
         if self.match and stored:
-            self.settled, self.compacted = inherited_window(self.inputs, self.match, stored)
+            start = inherited_window(self.inputs, self.match, stored)
+            self.settled, self.compacted = start.window, start.compacted
             self.rewritten = self.settled is not stored and self.settled != stored
             if self.compacted and (stored.opening or stored.notes):
                 self.pending = RolloverCause.COMPACTED
         else:
-            self.settled, fit = self.fitted(first_window(self.inputs, self.can_take_tools))
-            self.rewritten, self.untouched_because = True, fit.untouched_because
+            start = first_window(self.inputs, self.context_window, self.can_take_tools)
+            self.settled, fit = self.fitted(start.window)
+            self.rewritten, self.untouched_because = True, fit.untouched_because or start.untouched_because
         self.window = self.settled
         self._refit()
+        return start.recount
 
-    def _take_in_new_messages(self) -> None:
-        """Counts them, and cuts the tool results among them that are too large."""
+    def _take_in_new_messages(self, recount: bool) -> None:
+        """Counts them, and cuts the tool results among them that are above `tool_output_max_tokens`."""
         history, match, window = self.history, self.match, self.window
-        if match and match.exact:
+        if match and not recount:
             size, start = match.step.size, match.echo.stop
             if match.step.reasoning and any(history[i].reasoning or history.roles[i] == Role.ASIDE for i in match.echo):
                 size += int(match.step.reasoning / self.gauge.scale)
         else:
             size, start = self.meter.additions(history, window), window.start or history.head
-        cutter = self.cutter(window, self.fit, self.room, self.gauge.scale)
-        cuts, new = {cut.index: cut for cut in window.cuts}, []
-        for index in reversed(range(start, len(history))):
-            cut = cuts.get(index)
-            if cut is None and (cut := cutter.capped(index)):
-                new.append(cut)
-            size += self.meter.message(history, index, cut)
-            # Once a rollover is certain, the exact figure no longer matters.
-            if self.last_reply and self.limits and self.limits.is_spent(self.gauge.read(self.base + size), True):
+        cutter, cut_before = self.cutter(window, self.fit, self.gauge.scale), {cut.index for cut in window.cuts}
+        cuts: tuple[Cut, ...] = ()
+        # Far past the model's window a rollover is certain, and the exact figure no longer matters.
+        enough = self.hard_window * 3 // 2 if self.hard_window and self.limits and self.last_reply else None
+        for stop in range(len(history), start, -_COUNTED_AT_ONCE):
+            span = range(max(start, stop - _COUNTED_AT_ONCE), stop)
+            new = tuple(cut for cut in cutter.caps(span) if cut.index not in cut_before)
+            size, cuts = size + cutter.size(span, window.cuts + new), new + cuts
+            if enough and size > enough:
                 break
         self.size = size
-        if new:
-            self._extend(replace(self.turn, cuts=tuple(reversed(new))))
+        if cuts:
+            self._extend(replace(self.turn, cuts=cuts))
             self._note(Event.CUT)
 
     def _add_fragment(self, text: str, turn: Turn) -> None:
@@ -408,6 +552,12 @@ class WindowState:
     def _extend(self, turn: Turn) -> None:
         self.turn, self.window = turn, self.settled.after(turn)
 
+    def _settle(self, settled: Window) -> None:
+        """Changes what is stored of the window, and nothing that the model sees."""
+        self.settled, self.rewritten = settled, True
+        self._extend(self.turn)
+        self._refit()
+
     def _rewrite(self, settled: Window) -> None:
         turn = self.turn
         self.settled, self.rewritten = settled.after(replace(turn, fragments=(), rounds=())), True
@@ -415,7 +565,11 @@ class WindowState:
         self._refit()
 
     def _refit(self) -> None:
-        self.fit = fit = self.fit_of(self.window, self.context_window)
+        fit = self.fit_of(self.window, self.context_window)
+        if self.seed_window and self.seed_window < (self.context_window or 2 * self.seed_window):
+            seeded = self.fit_of(self.window, self.seed_window)
+            fit = seeded if seeded.limits and seeded.tools == fit.tools else fit
+        self.fit = fit
         self.tools, self.base, self.limits = fit.tools, fit.base, fit.limits
         self.untouched_because = fit.untouched_because or self.untouched_because
 

@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 from enum import StrEnum
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, assert_never
 
 from msgspec import Struct
 
 from transom.history.history import History
 from transom.history.items import Call
+from transom.history.sources import words_of
 from transom.history.steps import Handoff, Note, Turn, Window
 from transom.search.index import Hit
 from transom.window.counting import Meter
@@ -21,6 +22,11 @@ MAX_NOTES = 100
 _NOTE_NAME = re.compile(r'[^<>"\x00-\x1f]{1,80}')
 _MIN_RESULT = 60
 _PREFIX = "transom_"
+_FEW_WORDS = 4
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+")
+_ASSENT = re.compile(
+    r"(?:ok(?:ay)?|sure|understood|got it|will do|alright|noted|i['’]ll|i will|let me)\b|好的|明白|收到", re.I
+)
 
 Search = Callable[[str], list[Hit]]
 
@@ -65,6 +71,13 @@ def tool_names(history_notes: bool, taken: Set[str]) -> tuple[str, ...]:
             name = _PREFIX + name
         names.append(name)
     return tuple(names)
+
+
+def says_nothing(text: str, earlier: Handoff | None) -> bool:
+    """A few words must not replace a handoff."""
+    words = len(_WORD.findall(text))
+    meagre = _ASSENT.match(text) or (earlier and len(text) * 10 < len(earlier.text))
+    return words < _FEW_WORDS or bool(meagre and words < 3 * _FEW_WORDS)
 
 
 def remaining_text(remaining: int | None) -> str:
@@ -122,7 +135,8 @@ class Toolbox:
         if self.rollover_refusal:
             return self.rollover_refusal
         text = handoff.strip() if isinstance(handoff, str) else json.dumps(handoff, ensure_ascii=False)
-        self.handoff = Handoff(text, self.window.number) if text else None
+        is_one = text and not (self.window.handoff and says_nothing(text, self.window.handoff) and len(text) < 12)
+        self.handoff = Handoff(text, self.window.number, len(self.history)) if is_one else None
         self.rollover_asked = True
         return prompts().results.rolled
 
@@ -177,16 +191,49 @@ class Toolbox:
 
     def _find(self, query: str, most: int) -> str:
         hits = self.search(query)[: max(1, most // _MIN_RESULT)]
-        if not hits:
+        lines = self._in_handoffs(query, most // 4)
+        if not (hits or lines):
             return "Nothing matches. Try other or fewer words."
-        lines = []
+        most -= sum(map(self.meter.count, lines))
         for hit in hits:
-            passage, share = hit.passage, most // len(hits) - 14
+            passage, share = hit.passage, most // len(hits) - 14 - self.meter.count(pair := self._pair_of(hit.id))
             if excess := len(passage) - len(self.meter.front(passage, share)):
                 # The match is in the middle.
                 passage = passage[excess // 2 : len(passage) - excess + excess // 2]
-            lines.append(f"#{hit.id} {self.history[hit.id].role.name.lower()}, offset {hit.offset}: {escape(passage)}")
+            lines.append(
+                f"#{hit.id} {self.history[hit.id].role.name.lower()}, offset {hit.offset}{pair}: {escape(passage)}"
+            )
         return "\n".join(lines)
+
+    def _pair_of(self, index: int) -> str:
+        """Names the call that made a result, or the results of a call."""
+        history, item = self.history, self.history[index]
+        if not (reply := history.reply_before(index + 1)):
+            return ""
+        if item.calls:
+            answers = takewhile(lambda at: history[at].results, range(reply.stop, len(history)))
+            wanted = {call.id for call in item.calls}
+            ids = [f"#{at}" for at in answers if any(result.call_id in wanted for result in history[at].results)]
+            return f", result in {', '.join(ids[:8])}" if ids else ""
+        wanted = {result.call_id for result in item.results}
+        made = [(at, call) for at in reply for call in history[at].calls if call.id in wanted]
+        calls = (f"#{at} {escape(' '.join(f'{call.name}({call.arguments[:80]})'.split()))}" for at, call in made[:2])
+        return f", result of {' and '.join(calls)}" if made else ""
+
+    def _in_handoffs(self, query: str, most: int) -> list[str]:
+        """The line of the earlier handoffs that has most of the query's words, if it has half of them."""
+        asked = words_of(query)
+        lines = [
+            (len(asked & words_of(line)), handoff.window, line)
+            for handoff in self.window.earlier_handoffs
+            for line in handoff.text.splitlines()
+        ]
+        shared, window, line = max(lines, default=(0, 0, ""))
+        return (
+            [f"Handoff of window {window}: {escape(self.meter.abridged(line, most))}"]
+            if 2 * shared >= len(asked) > 0
+            else []
+        )
 
     def _windows(self, most: int) -> str:
         starts = [*self.window.earlier_starts, self.window.start, len(self.history)][-(most // 20 + 1) :]

@@ -1,5 +1,7 @@
 """What the model is to see, as edits that `wire/` applies to the client's own JSON."""
 
+from enum import IntEnum
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -52,6 +54,29 @@ class Answer(Struct, frozen=True):
 Part = Keep | Edit | Say | Replay | Answer
 
 
+class LengthField(IntEnum):
+    """How an ask for a handoff gives its max tokens."""
+
+    USUAL = 0
+    OTHER = 1
+    """Under the API's other name for them, where it has two."""
+    NONE = 2
+    """It leaves the client's own field as it is."""
+
+
+class Attempt(Struct, frozen=True):
+    """The form of one ask for a handoff."""
+
+    length: LengthField = LengthField.USUAL
+    forbid_calls: bool = False
+    reasons: bool = False
+    """The model is known to reason, and needs space for that."""
+    less_reasoning: bool = False
+    brief: bool = False
+    shrink: int = 0
+    """The times that it was refused as too large."""
+
+
 class View(Struct, frozen=True):
     parts: list[Part]
     """All that follows the system prompt and the preamble."""
@@ -61,8 +86,8 @@ class View(Struct, frozen=True):
     max_tokens: int | None = None
     """Set where the client's must be replaced."""
     forbid_calls: bool = False
-    handoff: bool = False
-    """The answer is for Transom, and must be plain text."""
+    handoff: Attempt | None = None
+    """Set in an ask for a handoff."""
     quirks: tuple[Quirk, ...] = ()
 
 
@@ -76,10 +101,12 @@ class Layout:
         self._developer = developer
         self._cuts = {cut.index: cut for cut in window.cuts}
         self._next = window.start or history.head
-        if window.opening:
+        if opening := window.opening:
             self.parts += (Keep(index, index + 1) for index in history.pinned_before(window.start))
             marker = self._marker(history.head, window.start)
-            self.parts.append(Say(window.opening.text, media=window.opening.media, marker=marker))
+            self.parts += map(self._carried, opening.before)
+            marker = None if marker in (*opening.before, *opening.after) else marker
+            self.parts += (Say(opening.text, media=opening.media, marker=marker), *map(self._carried, opening.after))
         for turn in window.turns:
             if self._next <= turn.at <= stop:
                 self._copy(turn.at)
@@ -113,19 +140,24 @@ class Layout:
             case last:
                 self.parts += [last, Say(text.lstrip())] if last else [Say(text.lstrip())]
 
+    def _carried(self, index: int) -> Edit:
+        return Edit(index, self._cuts.get(index), unsigned=self._history.is_reply(index))
+
     def _add_turn(self, turn: Turn, stop: int) -> None:
         history = self._history
+        echo = history.echo_from(turn.at, turn.span)
+        edited = bool(turn.reply and echo) and history.digest_of(echo) != turn.echo
         self.add_fragments(turn.fragments)
-        for hidden in turn.rounds:
+        # What the model said in a hidden round is part of the reply, which the client may have edited.
+        for hidden in (one for one in turn.rounds if not (edited and one.spoke)):
             self.parts += (
                 Replay(hidden.messages, self._unsigned(turn.at, hidden.signed)),
                 Answer(hidden.calls, hidden.results),
             )
             self.add_fragments(hidden.fragments)
-        echo = history.echo_from(turn.at, turn.span)
         if not (turn.reply and turn.at < echo.stop <= stop):
             return
-        if history.digest_of(echo) == turn.echo:
+        if not edited:
             self._restore(turn.reply, echo, stop, self._unsigned(turn.at, turn.reply.signed))
         else:
             # The client has edited a joined reply, whose reasoning belongs to rounds that it never had.

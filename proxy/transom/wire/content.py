@@ -46,6 +46,13 @@ def read(content: Any, separator: str = "\n") -> tuple[str, Media]:
     return separator.join(filter(None, texts)), tuple(media)
 
 
+def blocks(content: Any) -> tuple[str, ...]:
+    """Its texts, if it has several."""
+    if not isinstance(content, list) or len(content) < 2:
+        return ()
+    return tuple(as_text(part.get("text")) for part in parts_of(content) if _TEXT_FIELDS.get(kind_of(part)) == "text")
+
+
 def parts_of(content: Any, text_type: str = "text") -> list[Json]:
     entries = content if isinstance(content, list) else [content] if content else []
     return [entry if isinstance(entry, dict) else {"type": text_type, "text": as_text(entry)} for entry in entries]
@@ -70,6 +77,10 @@ def replaced(content: Any, text: str, keep_media: bool, text_type: str = "text")
     parts += [] if placed else [{"type": text_type, "text": text}]
     marker = marker_in(content)
     return marked(parts, marker) if marker and parts and not marker_in(parts) else parts
+
+
+def with_block(content: Any, text: str, text_type: str = "text") -> list[Json]:
+    return [*parts_of(content, text_type), {"type": text_type, "text": text}]
 
 
 def appended(content: Any, suffix: str, text_type: str = "text") -> Any:

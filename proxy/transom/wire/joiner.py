@@ -12,6 +12,7 @@ from transom.wire.copies import Copies
 from transom.wire.request import Request
 
 _OVERFLOW_FINISHES = ("model_context_window_exceeded", "context_length_exceeded", "model_length")
+_LENGTH_FINISHES = ("length", "max_tokens", "max_output_tokens", *_OVERFLOW_FINISHES)
 
 
 class Joiner(ABC):
@@ -168,7 +169,17 @@ class Joiner(ABC):
         items = tuple(map(self._item, messages))
         calls = open_calls(items)
         goes_on = bool(calls) and all(call.name in self.hidden for call in calls)
-        return Reply(messages, items, calls, usage, goes_on, usage, self._dropped, finish in _OVERFLOW_FINISHES)
+        return Reply(
+            messages,
+            items,
+            calls,
+            usage,
+            goes_on,
+            usage,
+            self._dropped,
+            finish in _LENGTH_FINISHES,
+            finish in _OVERFLOW_FINISHES,
+        )
 
     def _item(self, message: Json) -> Item:
         try:

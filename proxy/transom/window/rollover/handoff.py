@@ -1,105 +1,219 @@
-"""The round in which Transom asks for a handoff. It extends the last request, which the provider still has cached."""
+"""Asking for a handoff, and checking the answer. The ask extends a request that the provider still has cached."""
 
 import json
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
-from transom.history.items import Call, open_calls
+from transom.history.items import Call, Role, open_calls
+from transom.history.steps import Opening, Quirk, Window
 from transom.window import fragments
 from transom.window.counting import CALL_OVERHEAD
 from transom.window.inputs import Reply
-from transom.window.limits import reply_space
+from transom.window.prompts import escape, prompts, tagged
+from transom.window.rollover.sections import Section, most_for
 from transom.window.state import WindowState
-from transom.window.view import Answer, Layout, Say, View
+from transom.window.tools import Tool, says_nothing
+from transom.window.view import Answer, Attempt, Layout, LengthField, Replay, Say, View
 
-_CUT_OFF_TEXT = re.compile(r'"(?:handoff|text)"\s*:\s*"(.*)', re.DOTALL)
-_MIN_SPACE = 96
-_MOST_STEPS_BACK = 4
-# The percentage of the window that a short handoff may reach, since the upstream has counted nearly all of its request.
+TRIES = 3
+_MOST_TOKENS_ASKED = 2400
+_LEAST_SPACE = 96
+_REASONING_SPACE = 4096
+_MOST_STEPS_BACK = 8
+# The percentage of the window that a handoff may reach, since the upstream has counted nearly all of its request.
 _FULLEST = 98
+_MAX_TOKENS_NAMED = re.compile(r"max_?(?:completion_?|output_?)?tokens")
 
 
-def handoff_view(state: WindowState) -> View | None:
-    """None if no request of this window has space for it."""
-    params, meter = state.params, state.meter
-    room = state.limits.room if state.limits else state.room
-    ask, pointer = fragments.handoff_request(room // 8), fragments.handoff_pointer()
-    wanted = min(max(room // 4, 256), max(params.max_tokens or 4096, 1024)) + params.thinking
-    wanted = min(wanted, params.max_tokens or wanted) if params.thinking else wanted
+class Ask(NamedTuple):
+    view: View
+    through: int
+    """The number of messages that it shows."""
+    size: int
 
-    for layout, size, calls in _places(state):
-        others = max(0, len(calls or ()) - 1)
-        asking = meter.fragments((ask, *(pointer,) * others)) + others * CALL_OVERHEAD
-        space = wanted
-        if window := state.context_window:
-            estimate = state.base + size + asking
-            # What the upstream has not counted, as after a crash, may be a good deal larger than it seems.
-            used = state.gauge.read(estimate) + max(0, estimate - asking - state.gauge.estimate) // 8
-            space = min(wanted, max(reply_space(window, used), min(window * _FULLEST // 100 - used, 3 * _MIN_SPACE)))
-        if space < min(wanted, _MIN_SPACE * (1 if calls is None else 2)) or not all(
-            call.takes_text for call in calls or ()
-        ):
-            continue
-        if calls is None:
-            layout.append(ask)
+
+class _Place(NamedTuple):
+    layout: Layout
+    size: int
+    through: int
+    calls: tuple[Call, ...] | None = None
+    """Those of the reply that it ends in. None if it ends in a request."""
+
+
+class Asker:
+    """Works out the asks of one rollover."""
+
+    def __init__(self, state: WindowState, delivered: Reply | None = None, cut: int | None = None) -> None:
+        """`delivered` is a reply that the history does not have yet. A `cut` is the end of what the model is shown."""
+        self._state, self._delivered, self._cut = state, delivered, cut
+        self._room = state.limits.room if state.limits else state.room
+        self._asked = min(self._room // 8, _MOST_TOKENS_ASKED)
+
+    def first_attempt(self, length: LengthField) -> Attempt:
+        state, params = self._state, self._state.params
+        # A choice that forces one of the client's tools leaves the model no way to answer.
+        forced = params.forces_tool or (params.requires_call and not state.tools)
+        reasons = bool(state.reasoning or (state.parent and state.parent.reasoning))
+        return Attempt(length=length, forbid_calls=forced, reasons=reasons)
+
+    def ask(self, attempt: Attempt, window: int | None) -> Ask | None:
+        """`window` is that of the model that is asked. None if it has no space for any ask."""
+        thinking = self._state.params.thinking
+        reasoning = thinking or attempt.reasons * min(_REASONING_SPACE, self._room // 3)
+        needed = self._asked + reasoning
+        if window and attempt.shrink:
+            window = window * 3**attempt.shrink // 4**attempt.shrink
+        places = [(place, self._space(place, window)) for place in (self._places() if self._cut is None else ())]
+        roomy = [(place, space) for place, space in places if space >= needed - self._asked // 2]
+        if not roomy and (trimmed := self._trimmed(window, needed)):
+            roomy = [(trimmed, self._space(trimmed, window))]
+        place, space = roomy[0] if roomy else max(places, key=lambda pair: pair[1], default=(None, 0))
+        if place is None or space < _LEAST_SPACE:
+            return None
+        most = max(2 * self._asked, 256) + max(reasoning, attempt.less_reasoning * 2 * _REASONING_SPACE)
+        asked = min(self._asked, max(space - reasoning, space // 2)) // (1 + attempt.brief)
+        return Ask(
+            self._view(place, attempt, min(most, space), asked),
+            place.through,
+            self._state.gauge.read(self._state.base + place.size),
+        )
+
+    def check(self, reply: Reply) -> str:
+        """The handoff in a reply. It is empty if the reply is no good answer."""
+        state, given = self._state, ""
+        for call in reply.calls:
+            if call.name == Tool.NEW_WINDOW.name_in(state.tools):
+                given = _handoff_argument(call.arguments)
+        text = reply.text.rpartition("</think>")[2].strip()
+        unusable = reply.calls or reply.dropped or reply.cut_off or text.startswith("<think>")
+        text = given if given and (unusable or len(given) >= len(text)) else "" if unusable else text
+        return "" if says_nothing(text, state.window.handoff) else text
+
+    def _view(self, place: _Place, attempt: Attempt, max_tokens: int, asked: int) -> View:
+        state, layout = self._state, place.layout
+        ask = fragments.handoff_request(state.budget, state.tools, asked)
+        if place.calls:
+            layout.parts.append(Answer(place.calls, (prompts().results.waiting,) * len(place.calls)))
+        if place.calls == () or (place.calls and state.developer):
+            layout.parts.append(Say(ask))
         else:
-            layout.parts.append(Answer(calls, (*(pointer,) * others, ask)) if calls else Say(ask))
+            layout.append(ask)
         # A provider that needs markers reads its cache only from one, and the client's are on its newest messages.
         layout.mark_end()
-        return state.view(layout, space, handoff=True)
-    return None
-
-
-def _places(state: WindowState) -> Iterator[tuple[Layout, int, tuple[Call, ...] | None]]:
-    """Where the ask can go, best first: after the last reply, else at the end of the last request or an earlier one.
-
-    Each comes with its size, and with the calls of the reply that it ends in, or None if it ends in a request.
-    """
-    history, meter, window, reply = state.history, state.meter, state.window, state.last_reply
-    start = window.start or history.head
-
-    def size_at(stop: int) -> int:
-        earlier = replace(window, turns=tuple(turn for turn in window.turns if turn.at <= stop))
-        return meter.additions(history, earlier) + meter.messages(history, range(start, stop), window.cuts)
-
-    if state.turn.rounds:
-        last, layout = state.turn.rounds[-1], state.layout(len(history))
-        size = state.size - meter.fragments(last.results + last.fragments)
-        # Its results, and the fragments after them, were never sent.
-        while not isinstance(layout.parts.pop(), Answer):
-            pass
-        yield layout, size, last.calls
-        layout.parts.pop()
-        yield layout, size - last.tokens, None
-    elif reply and reply.start >= start:
-        layout, calls = state.layout(reply.stop), open_calls([history[index] for index in reply])
-        if isinstance(restored := layout.parts[-1], Answer):
-            calls = restored.calls
-            layout.parts.pop()
-        counted = (
-            state.match.step if state.match and state.match.exact and state.match.echo.stop == reply.stop else None
+        can_forbid = bool(state.tools or state.params.tool_names) and Quirk.NO_TOOL_CHOICE not in state.quirks
+        return replace(
+            state.view(layout, max_tokens), forbid_calls=attempt.forbid_calls and can_forbid, handoff=attempt
         )
-        yield layout, counted.size + counted.reasoning if counted else size_at(reply.stop), calls
-    for _ in range(_MOST_STEPS_BACK):
-        if reply is None or reply.start < start:
-            return
-        yield state.layout(reply.start), size_at(reply.start), None
-        reply = history.reply_before(reply.start)
+
+    def _space(self, place: _Place, window: int | None) -> int:
+        state, calls = self._state, place.calls or ()
+        if not all(call.takes_text for call in calls):
+            return 0
+        if window is None:
+            return self._room
+        texts = (
+            fragments.handoff_request(state.budget, state.tools, self._asked),
+            *(prompts().results.waiting,) * len(calls),
+        )
+        shown = state.base + place.size
+        # What the upstream has not counted, as after a crash, may be a good deal larger than it seems.
+        doubt = max(0, shown - state.gauge.estimate) // 8
+        return (
+            window * _FULLEST // 100
+            - state.gauge.read(shown + state.meter.fragments(texts) + len(calls) * CALL_OVERHEAD)
+            - doubt
+        )
+
+    def _places(self) -> Iterator[_Place]:
+        """Where the ask can go, best first: after the last reply, else at the end of an earlier request."""
+        state = self._state
+        history, meter, window, reply = state.history, state.meter, state.window, state.last_reply
+        start, end = window.start or history.head, len(history)
+
+        def size_at(stop: int) -> int:
+            earlier = replace(window, turns=tuple(turn for turn in window.turns if turn.at <= stop))
+            return meter.additions(history, earlier) + meter.messages(history, range(start, stop), window.cuts)
+
+        if delivered := self._delivered:
+            layout = state.layout(end)
+            layout.parts.append(Replay(tuple(map(msgspec.json.encode, delivered.messages))))
+            yield _Place(layout, state.size + state.reasoning, end + 1, delivered.calls)
+            yield _Place(state.layout(end), size_at(end), end)
+        elif state.turn.rounds and state.tools:
+            last, layout = state.turn.rounds[-1], state.layout(end)
+            # Its results, and the fragments after them, were never sent.
+            while not isinstance(layout.parts.pop(), Answer):
+                pass
+            yield _Place(layout, state.size - meter.fragments(last.results + last.fragments), end, last.calls)
+        elif reply and reply.start >= start:
+            layout, calls = state.layout(reply.stop), open_calls([history[index] for index in reply])
+            if isinstance(restored := layout.parts[-1], Answer):
+                calls = restored.calls
+                layout.parts.pop()
+            step = (
+                state.match.step if state.match and state.match.exact and state.match.echo.stop == reply.stop else None
+            )
+            yield _Place(layout, step.size + step.reasoning if step else size_at(reply.stop), reply.stop, calls)
+        for _ in range(_MOST_STEPS_BACK):
+            if reply is None or reply.start < start:
+                return
+            yield _Place(state.layout(reply.start), size_at(reply.start), reply.start)
+            reply = history.reply_before(reply.start)
+
+    def _trimmed(self, window: int | None, needed: int) -> _Place | None:
+        """As much of the history's end as fits, behind the first request and the earlier handoff."""
+        state, history, meter = self._state, self._state.history, self._state.meter
+        stop = self._cut or (state.last_reply.start if state.last_reply else 0)
+        cutter, room = state.cutter(state.window, state.fit, state.gauge.scale), min(self._room, state.room)
+        first, old = history.roles.find(Role.USER, 0, stop), state.window.handoff
+        if first < 0:
+            return None
+        lines = [
+            prompts().opening.trimmed,
+            tagged("user_message", escape(meter.clip(history[first].text, room // 8, first, ""))),
+        ]
+        lines += [tagged("handoff", escape(meter.abridged(old.text, most_for(Section.HANDOFF, room))))] if old else []
+        opening = Opening(tagged("context_opening", "\n".join(lines)), 0, stop, ())
+        size, start, cuts = meter.opening(history, opening), stop, tuple(cutter.cuts((), 0))
+        while reply := history.reply_before(start):
+            more_cuts = cutter.cuts(span := range(reply.start, start), room // 3)
+            more = cutter.size(span, more_cuts)
+            # The estimate of a history that the upstream has never counted gets a wide margin.
+            if (
+                size + more > room
+                or self._space(_Place(state.layout(0), (size + more) * 9 // 8, stop), window) < needed
+            ):
+                break
+            size, start, cuts = size + more, reply.start, more_cuts + cuts
+        shown = Window(state.window.thread, start=start, opening=opening, cuts=cuts, signed_from=stop)
+        return _Place(Layout(history, shown, stop, state.developer), size, stop)
 
 
-def read_handoff(state: WindowState, reply: Reply) -> str:
-    """Models often answer by calling a tool with it, whatever they are told."""
-    texts = [reply.text.rpartition("</think>")[2].strip()]
-    for call in reply.calls:
-        try:
-            given = json.loads(call.arguments) if call.name in state.tools else None
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(given, dict) and isinstance(text := given.get("handoff") or given.get("text"), str):
-            texts.append(text.encode(errors="replace").decode().strip())
-    for call in reply.dropped:
-        if begun := _CUT_OFF_TEXT.search(call.arguments):
-            texts.append(begun[1].replace("\\n", "\n").replace('\\"', '"').strip())
-    return "\n".join(filter(None, texts))
+def after_bad_answer(attempt: Attempt, reply: Reply) -> Attempt:
+    unclosed = reply.text.lstrip().startswith("<think>") and "</think>" not in reply.text
+    reasoned = any(item.reasoning for item in reply.items) or bool(reply.usage and reply.usage.reasoning)
+    if unclosed or (reply.cut_off and (reasoned or not reply.text.strip())):
+        return replace(attempt, reasons=True, less_reasoning=True)
+    return replace(attempt, brief=True) if reply.cut_off else attempt
+
+
+def after_refusal(attempt: Attempt, words: str, overflow: bool) -> Attempt:
+    """`words` are the error's own."""
+    if overflow:
+        return replace(attempt, shrink=attempt.shrink + 1)
+    if _MAX_TOKENS_NAMED.search(words):
+        return replace(attempt, length=LengthField(min(attempt.length + 1, LengthField.NONE)))
+    return replace(attempt, less_reasoning=False)
+
+
+def _handoff_argument(arguments: str) -> str:
+    try:
+        given = json.loads(arguments)
+    except (ValueError, RecursionError):
+        return ""
+    text = given.get("handoff") if isinstance(given, dict) else None
+    return text.encode(errors="replace").decode().strip() if isinstance(text, str) else ""

@@ -1,59 +1,226 @@
 """The window that follows the current one."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
-from transom.history.steps import Handoff
-from transom.window import fragments
+from transom.history.history import History
+from transom.history.sources import find_sources, hidden_texts, round_texts, words_of
+from transom.history.steps import Handoff, Round, Window
 from transom.window.limits import limits_for
-from transom.window.policy import in_signed_exchange, is_unseen
-from transom.window.rollover.shares import Rollover
-from transom.window.rollover.steady import steady
+from transom.window.prompts import escape, prompts, tagged
+from transom.window.rollover.kept import Kept
+from transom.window.rollover.opening import Shape, Writer
+from transom.window.rollover.required import Required, carried_turns, required
+from transom.window.rollover.sections import (
+    FREE,
+    LEAST_FREE,
+    LEAST_OPTIONAL,
+    MOST_SINCE,
+    SCANT_OPTIONAL,
+    Section,
+    most_for,
+    percent,
+    share_out,
+)
 from transom.window.start import empty_window
 from transom.window.state import NextWindow, RolloverCause, WindowState
 
 _WINDOWS_LISTED = 50
-_MOST_TRAIL = 20_000
+_HANDOFFS_SEARCHED = 8
+# The percentages of the room for the sections, and for all, in the window of a history that the model has not seen.
+_STEADY_SECTIONS, _STEADY_MOST = 30, 80
 
 
-def next_window(state: WindowState, cause: RolloverCause, handoff: str) -> NextWindow:
-    history, budget, gauge = state.history, state.budget, state.gauge.for_new_window()
-    old = replace(state.window, handoff=Handoff(handoff, state.window.number)) if handoff else state.window
-    compacted, asked = cause is RolloverCause.COMPACTED, cause is RolloverCause.ASKED
-    # A client that trims its history on every request does not open a new window each time.
-    again = compacted and state.parent is not None and f"rollover:{cause}" in state.parent.reading.events
-    engaged = state.can_take_tools and bool(old.tools or not state.params.steers_tools)
-    window, fit = state.fitted(empty_window(state.inputs, old.thread, old.number + (not again), engaged, gauge.scale))
+def next_window(state: WindowState, cause: RolloverCause, handoff: Handoff | None) -> NextWindow:
+    return _Rollover(state, cause, handoff).next_window()
 
-    def rollover(room: int, scale: float) -> Rollover:
-        trail, tail = budget.user_trail_max_tokens, budget.tail_max_tokens
-        trail = min(room // 10, int(_MOST_TRAIL / scale)) if trail is None else int(trail / scale)
-        tail = room * 15 // 100 if tail is None else int(tail / scale)
-        return Rollover(
-            state.cutter(window, fit, room, scale), old, room, trail, tail, fragments.seed(budget, fit.tools)
+
+def steady_start(state: WindowState) -> int | None:
+    """Where the tail of a history that the model has not seen begins, at a cut that stays put as the history grows."""
+    window = _Rollover(state, RolloverCause.LIMIT, None).steady()
+    return window.start if window else None
+
+
+def can_carry_since(state: WindowState, through: int) -> bool:
+    """Whether the next window has space for every exchange after the first `through` messages."""
+    rollover = _Rollover(state, RolloverCause.LIMIT, None)
+    return rollover.since(through)[0] <= through or rollover.least.kept.start <= through
+
+
+class _Rollover:
+    """Every size here is in unscaled tokens."""
+
+    def __init__(self, state: WindowState, cause: RolloverCause, handoff: Handoff | None) -> None:
+        self.state, self.cause, self.history, old = state, cause, state.history, state.window
+        gauge, compacted = state.gauge.for_new_window(), cause is RolloverCause.COMPACTED
+        # Neither a client that trims its history on every request, nor a second try, opens one more window.
+        trimmed_before = compacted and state.parent is not None and f"rollover:{cause}" in state.parent.reading.events
+        self.again = trimmed_before or state.just_opened
+        engaged = state.can_take_tools and bool(old.tools or not state.params.steers_tools)
+        empty = empty_window(
+            state.inputs, state.context_window, old.thread, old.number + (not self.again), engaged, gauge.scale
         )
+        window, self.fit = state.fitted(empty)
+        self.is_fresh = handoff is not None or self.again
+        earlier = (*old.earlier_handoffs, old.handoff) if handoff and old.handoff else old.earlier_handoffs
+        handoff = handoff or (replace(old.handoff, outdated=True) if old.handoff and compacted else old.handoff)
+        self.window = replace(
+            window,
+            notes=old.notes,
+            handoff=handoff,
+            earlier_handoffs=earlier[-_HANDOFFS_SEARCHED:],
+            seeded_replies=0 if compacted else old.seeded_replies,
+        )
+        self.room, self.scale = self.fit.room(gauge), gauge.scale
+        self.cutter = state.cutter(window, self.fit, gauge.scale)
+        self.hidden, self.extra = self._hidden_round()
+        carried = state.meter.fragments(self.extra) + (state.meter.round(self.hidden) if self.hidden else 0)
+        self.least = required(state, self.cutter, self.fit, self.room, carried)
 
-    fresh, room, quoted = None, fit.room(gauge), in_signed_exchange(state)
-    if (compacted or is_unseen(state)) and not quoted:
-        # This works on unscaled figures, since the scale moves with every report.
-        limits = limits_for(budget, state.context_window, fit.base, state.params.max_tokens)
-        fresh = steady(rollover(limits.room if limits else room, 1.0), room * 8 // 10)
-    if fresh is None:
-        last = state.turn.rounds[-1] if state.turn.rounds else None
-        hidden = replace(last, fragments=()) if last and (last.spoke or not asked) else None
-        fresh = rollover(room, gauge.scale).fresh(not asked, hidden, list(state.said), quoted)
-    unrestored = not fresh.turns and any(turn.reply and turn.at >= fresh.start for turn in old.turns)
-    starts = old.earlier_starts if again else (*old.earlier_starts, min(old.start, fresh.start))
-    window = replace(
-        window,
-        start=fresh.start,
-        anchor=history.digests[fresh.start - 1],
-        earlier_starts=starts[-_WINDOWS_LISTED:],
-        opening=fresh.opening,
-        signed_from=len(history),
-        reasoning_from=len(history) if unrestored else old.reasoning_from,
-        turns=fresh.turns,
-        cuts=fresh.cuts,
-        notes=old.notes,
-        handoff=old.handoff,
-    )
-    return NextWindow(cause, window, fresh.carried, fit.untouched_because)
+    def next_window(self) -> NextWindow:
+        state, history, old = self.state, self.history, self.state.window
+        unseen = self.cause is RolloverCause.COMPACTED or (state.unseen and not state.rounds)
+        window = (self.steady() if unseen and self.cause is not RolloverCause.CLIENT else None) or self._fresh(
+            self.least
+        )
+        unrestored = not window.turns and any(turn.reply and turn.at >= window.start for turn in old.turns)
+        starts = old.earlier_starts if self.again else (*old.earlier_starts, min(old.start, window.start))
+        words = words_of(*hidden_texts(window), *self.extra, *(round_texts(self.hidden) if self.hidden else ()))
+        window = replace(
+            window,
+            anchor=history.digests[window.start - 1],
+            earlier_starts=starts[-_WINDOWS_LISTED:],
+            signed_from=len(history),
+            reasoning_from=len(history) if unrestored else old.reasoning_from,
+            sources=find_sources(history, state.params.system, words),
+        )
+        return NextWindow(self.cause, window, self.hidden, self.fit.untouched_because)
+
+    def steady(self) -> Window | None:
+        state, history, cutter = self.state, self.history, self.state.cutter(self.window, self.fit, 1.0)
+        if self.least.is_cut or self.least.start == len(history):
+            return None
+        # The scale moves with every report, so the room is taken without it.
+        limits = limits_for(state.budget, state.context_window, self.fit.base, state.params.max_tokens)
+        room = limits.room if limits else self.room
+        for start in _grid(history, self.least.start, room):
+            tail = range(start, len(history))
+            cuts, turns = cutter.caps(tail), carried_turns(state.window.turns, start, len(history))
+            kept = Kept(cutter, start, history.reply_from(start).stop, self.window.seeded_replies, room)
+            shape = Shape(room, percent(room, _STEADY_SECTIONS))
+            if cutter.size(tail, cuts, turns) + sum(kept.sizes()) + shape.space <= percent(self.room, _STEADY_MOST):
+                opening, _ = Writer(cutter, state.budget, self.window, kept, room).write(shape, self._timing(start))
+                return replace(self.window, start=start, opening=opening, cuts=cuts, turns=turns)
+        return None
+
+    def since(self, through: int) -> tuple[int, int]:
+        """Where the tail must begin to hold the exchanges that a handoff does not cover, and their size."""
+        allowance, capacity = percent(self.room, MOST_SINCE), self.state.capacity(self.fit)
+        if capacity is not None:
+            allowance = min(allowance, capacity - self.least.size - percent(self.room, LEAST_FREE + LEAST_OPTIONAL))
+        return self._earlier_exchanges(self.least.start, allowance, through)
+
+    def _fresh(self, least: Required) -> Window:
+        state, history, cutter, room = self.state, self.history, self.cutter, self.room
+        start, cuts, kept, space = least.start, least.cuts, least.kept, self._space(least)
+        turns = carried_turns(state.window.turns, start, len(history))
+        wanted = (writer := Writer(cutter, state.budget, self.window, kept, room)).wanted()
+        wanted[Section.LAST_REPLY] = cutter.size(least.reply, (), turns) - least.reply_size
+        wanted[Section.EARLIER_EXCHANGES] = self._tail_most() - cutter.size(range(start, len(history)), cuts, turns)
+        since = self.since(self.window.handoff.through if self.is_fresh and self.window.handoff else start)
+        wanted[Section.EARLIER_EXCHANGES] -= since[1]
+        space = max(space - since[1], min(space, percent(room, LEAST_OPTIONAL)))
+        given = share_out(wanted, space, room)
+        if given[Section.LAST_REPLY] < wanted[Section.LAST_REPLY] or least.is_cut:
+            allowance = least.reply_size + given[Section.LAST_REPLY]
+            cuts, turns = (cutter.squeeze(least.reply, allowance, allowance) or ()) + cuts, ()
+        earlier = self._earlier_exchanges(start, since[1] + given[Section.EARLIER_EXCHANGES], 0)[0]
+        if earlier < start:
+            cuts, turns = (
+                cutter.caps(range(earlier, start)) + cuts,
+                carried_turns(state.window.turns, earlier, start) + turns,
+            )
+            start, kept = earlier, Kept(cutter, earlier, len(history), self.window.seeded_replies, room)
+            writer = Writer(cutter, state.budget, self.window, kept, room)
+        for_sections = sum(given.values()) - given[Section.LAST_REPLY] - given[Section.EARLIER_EXCHANGES]
+        shape = Shape(room, for_sections, least.kept_level, start - kept.start, least.exchange_level)
+        opening, kept_cuts = writer.write(shape, self._timing(start), self.extra)
+        held = int((least.size + since[1] + sum(given.values())) * self.scale)
+        return replace(self.window, start=start, opening=opening, cuts=kept_cuts + cuts, turns=turns, held=held)
+
+    def _space(self, least: Required) -> int:
+        """The tokens for all that the window holds by choice."""
+        room, capacity = self.room, self.state.capacity(self.fit)
+        space = max(percent(room, FREE) - least.size, percent(room, LEAST_OPTIONAL))
+        if capacity is None:
+            return space
+        left = capacity - least.size
+        return max(0, min(space, max(left - percent(room, LEAST_FREE), min(left // 2, percent(room, SCANT_OPTIONAL)))))
+
+    def _tail_most(self) -> int:
+        setting = self.state.budget.tail_max_tokens
+        if self.cause is RolloverCause.ASKED:
+            return 0
+        return most_for(Section.EARLIER_EXCHANGES, self.room) if setting is None else int(setting / self.scale)
+
+    def _earlier_exchanges(self, start: int, allowance: int, until: int) -> tuple[int, int]:
+        """How far back, to `until` at most, whole exchanges fit before `start`, and their size."""
+        history, old, size = self.history, self.state.window, 0
+        while (
+            start < len(history)
+            and start > until
+            and (reply := history.reply_before(start))
+            and reply.start >= old.start
+        ):
+            span = range(reply.start, start)
+            more = self.cutter.size(span, self.cutter.caps(span), carried_turns(old.turns, reply.start, start))
+            if size + more > allowance:
+                break
+            start, size = reply.start, size + more
+        return start, size
+
+    def _hidden_round(self) -> tuple[Round | None, tuple[str, ...]]:
+        """The last hidden round stands as messages if it can. What else the model has told the user is quoted."""
+        state, meter, said, extra = self.state, self.state.meter, self.state.said, list[str]()
+        last, most = state.turn.rounds[-1] if state.turn.rounds else None, percent(self.room, LEAST_FREE)
+        hidden = replace(last, fragments=()) if last and (last.spoke or self.cause is not RolloverCause.ASKED) else None
+        if hidden and (hidden.signed or meter.round(hidden) > most):
+            pairs = zip(hidden.calls, hidden.results, strict=True)
+            lines = "\n".join(f"{call.name}({call.arguments[:200]}) returned:\n{result}" for call, result in pairs)
+            hidden, extra = None, [tagged("tool_output", escape(meter.abridged(lines, most)))]
+        if told := "\n".join(filter(None, said[:-1] if hidden else said)):
+            extra.insert(0, tagged("already_told_the_user", escape(meter.abridged(told, most // 2))))
+        return hidden, tuple(extra)
+
+    def _timing(self, start: int) -> str:
+        """Whether the tail came before or after the handoff."""
+        handoff, history, texts = self.window.handoff, self.history, prompts().opening
+        if handoff is None or handoff.outdated:
+            return ""
+        if handoff.window < self.window.number - 1 or handoff.through < start:
+            return (
+                texts.older_handoff
+                if handoff.window < self.window.number - 1
+                else texts.gap_after.format(id=handoff.through)
+            )
+        if handoff.through == start < len(history):
+            return texts.before_tail
+        if handoff.through >= len(history):
+            return texts.after_all
+        return texts.before_newest.format(n=len(history) - handoff.through)
+
+
+def _grid(history: History, last: int, room: int) -> Iterator[int]:
+    """Starts of replies up to `last`, on a grid laid over the history's weights, which later messages do not move."""
+    # Three leading bits, so that a small change of the room does not move the grid.
+    coarse = max(0, (room // 4).bit_length() - 3)
+    pitch = max(8, room // 4 >> coarse << coarse)
+    position, tried = history.weight(history.head, last), set()
+    for step in (pitch, pitch // 2, pitch // 4):
+        line, start = position // step * step, last
+        while (earlier := history.reply_before(start)) and history.weight(history.head, earlier.start) >= line:
+            start = earlier.start
+        if start not in tried:
+            tried.add(start)
+            yield start

@@ -1,135 +1,179 @@
-"""A new window's first user message: trail, handoff, notes, ledger, seed."""
+"""A new window's first user message."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from transom.history.history import History
-from transom.history.items import Call, Role
-from transom.history.steps import Handoff, Opening, Round
-from transom.window.counting import Meter, level
+from transom.history.items import Role
+from transom.history.steps import Cut, Handoff, Opening, Window
+from transom.window import fragments
 from transom.window.cutter import Cutter
 from transom.window.prompts import escape, prompts, tagged
+from transom.window.rollover import work
+from transom.window.rollover.kept import QUOTE_OVERHEAD, Kept, Quote, quotes_of
+from transom.window.rollover.sections import MOST_TRAIL_TOKENS, Section, most_for, share_out
 from transom.window.rollover.trail import Trail
+from transom.window.rollover.work import FENCE_OVERHEAD
+from transom.window.settings import Budget
 
-FENCE_OVERHEAD = 12
-_ARGUMENT_CHARACTERS = 120
+LEAST_QUOTE = 80
 
 
-class Allowances(NamedTuple):
-    first: int
-    request: int
-    trail: int
-    ledger: int
-    leeway: int
+class Shape(NamedTuple):
+    """All that is needed to write an opening again after the client has edited what it quotes. 0 stands for whole."""
+
+    room: int
+    space: int
+    """The tokens for its sections together."""
+    kept_level: int = 0
+    """No part that must be kept is larger than this."""
     exchange: int = 0
-    """For the last exchange, where it cannot stand in the tail as messages."""
+    """The number of messages before the tail that are quoted whole, as they cannot stand in it."""
+    exchange_level: int = 0
 
 
-def write_opening(cutter: Cutter, start: int, horizon: int, allowances: Allowances, record: str, seed: str) -> Opening:
-    entries, media = Trail(cutter, start, horizon, allowances.leeway).quote(
-        allowances.first, allowances.request, allowances.trail
-    )
-    data = [record, ledger(cutter, start, allowances.ledger), quote_exchange(cutter, start, allowances.exchange)]
-    sections = [prompts().opening, *entries, *([prompts().data_label, *data] if any(data) else []), seed]
-    text = tagged("context_opening", "\n".join(filter(None, sections)))
-    return Opening(text, cutter.history.chain[start], horizon, tuple(allowances), record, media)
+class Writer:
+    """Writes the opening of `window`, whose notes, handoff and tools are set."""
+
+    def __init__(self, cutter: Cutter, budget: Budget, window: Window, kept: Kept, room: int) -> None:
+        self._cutter, self._budget, self._window, self._kept, self._room = cutter, budget, window, kept, room
+        self._trail, self._ledger = Trail(cutter, kept), work.Ledger(cutter, kept.traits, kept.start)
+
+    def wanted(self) -> dict[Section, int]:
+        """What each section would take if it had its largest share."""
+        meter, room, setting = self._cutter.meter, self._room, self._budget.user_trail_max_tokens
+        for_all = min(most_for(Section.TRAIL, room), MOST_TRAIL_TOKENS) if setting is None else setting
+        for_rules = most_for(Section.RULES, room) if setting is None else setting
+        rules, trail = (self._size(self._trail.quotes(for_rules, most)) for most in (0, for_all))
+        texts = self._texts({section: most_for(section, room) for section in Section})
+        # A section that is written again within its own size must come out the same.
+        sizes = {section: meter.count(text) + 4 * FENCE_OVERHEAD for section, text in texts.items() if text}
+        sizes[Section.NOTES] = sizes.get(Section.NOTES, 0) + meter.count(", ".join(self._window.notes))
+        self._most = for_rules, for_all
+        return {Section.RULES: rules, Section.TRAIL: trail - rules, **sizes}
+
+    def write(self, shape: Shape, timing: str, extra: Iterable[str] = ()) -> tuple[Opening, tuple[Cut, ...]]:
+        """Returns the opening, and the cuts in the messages that stand beside it."""
+        cutter, kept, texts, wanted = self._cutter, self._kept, prompts().opening, self.wanted()
+        history, given = cutter.history, share_out(wanted, shape.space, self._room)
+        sections, start = self._texts(given), kept.start + shape.exchange
+        for_trail = given[Section.RULES] + given[Section.TRAIL]
+        has_all = for_trail == wanted[Section.RULES] + wanted[Section.TRAIL]
+        trail = self._trail.quotes(*self._most) if has_all else self._trail.quotes(for_trail, for_trail)
+        quotes = [*trail, *self._clipped((one for many in kept.quotes.values() for one in many), shape.kept_level)]
+        sizes = {at: sum(tokens for _, tokens in history[at].media) for at in kept.media}
+        media = tuple(at for at, size in sizes.items() if not shape.kept_level or size <= shape.kept_level)
+        entries = list(self._entries(quotes, media))
+        handoff, is_stale = sections.pop(Section.HANDOFF), bool(self._window.handoff and self._window.handoff.outdated)
+        data = [*([] if is_stale else [handoff]), *sections.values()]
+        lines = [
+            texts.begin.format(number=self._window.number),
+            *([texts.outdated, handoff] if is_stale and handoff else []),
+            *entries,
+            *([texts.data, *data] if any(data) else []),
+            *self._exchange(kept.start, start, shape.exchange_level),
+            *extra,
+            " ".join(
+                filter(
+                    None,
+                    (
+                        self._current(),
+                        timing if handoff else "",
+                        texts.files if any(history.outline.calling[: kept.start]) else "",
+                    ),
+                )
+            ),
+            fragments.seed(self._budget, self._window.tools),
+        ]
+        text = tagged("context_opening", "\n".join(filter(None, lines)))
+        opening = Opening(
+            text,
+            history.chain[start],
+            len(kept.traits),
+            tuple(shape),
+            timing,
+            media,
+            tuple(kept.before),
+            tuple(kept.after),
+        )
+        return opening, cutter.cuts((*kept.before, *kept.after), shape.kept_level) if shape.kept_level else ()
+
+    def _texts(self, given: dict[Section, int]) -> dict[Section, str]:
+        cutter, kept, window = self._cutter, self._kept, self._window
+        state = work.working_state(
+            cutter, kept.traits, kept.start, self._budget.keep_tools, given[Section.WORKING_STATE]
+        )
+        return {
+            Section.HANDOFF: self._handoff(window.handoff, given[Section.HANDOFF]),
+            Section.WORKING_STATE: state,
+            Section.NOTES: work.notes(cutter.meter, window.notes, given[Section.NOTES]),
+            Section.LEDGER: self._ledger.text(given[Section.LEDGER]),
+        }
+
+    def _handoff(self, handoff: Handoff | None, allowance: int) -> str:
+        if handoff is None or allowance <= 2 * FENCE_OVERHEAD:
+            return ""
+        text = self._cutter.meter.abridged(handoff.text, allowance - FENCE_OVERHEAD)
+        return tagged("handoff", escape(text), f' window="{handoff.window}"')
+
+    def _entries(self, quotes: list[Quote], media: tuple[int, ...]) -> Iterator[str]:
+        """The quotes in time order, with a mark for each run of messages that is left out."""
+        history, kept = self._cutter.history, self._kept
+        by_index: dict[int, list[Quote]] = {at: [Quote(at, "user_message", "")] for at in kept.media}
+        for quote in quotes:
+            by_index[quote.at] = [*(one for one in by_index.get(quote.at, ()) if one.text), quote]
+        following = history.head
+        for at in (*sorted({*by_index, *kept.before, *kept.after}), kept.start):
+            if at > following:
+                yield prompts().gap.format(ids=f"#{following}" + f" to #{at - 1}" * (at - 1 > following))
+            following = at + 1
+            for quote in by_index.get(at, ()):
+                has_media = history.roles[at] == Role.USER and history[at].media and not history[at].results
+                attached = f' attachments="{"below" if at in media else "left out"}"' if has_media else ""
+                yield tagged(quote.tag, escape(quote.text), f' id="{at}"{attached}')
+
+    def _exchange(self, start: int, stop: int, level: int) -> Iterator[str]:
+        if start < stop:
+            yield prompts().opening.exchange
+        quotes = self._clipped(exchange_quotes(self._cutter.history, start, stop), level)
+        # With very many messages, not even the marks of their cuts have space.
+        most = max(2, self._room // 3 // LEAST_QUOTE) if level and level <= LEAST_QUOTE else len(quotes)
+        if left_out := quotes[most // 2 : len(quotes) - most + most // 2]:
+            quotes = [*quotes[: most // 2], Quote(-1, "", ""), *quotes[len(quotes) - most + most // 2 :]]
+        for quote in quotes:
+            if quote.tag:
+                yield tagged(quote.tag, escape(quote.text), f' id="{quote.at}"')
+            else:
+                yield prompts().gap.format(ids=f"#{left_out[0].at} to #{left_out[-1].at}")
+
+    def _current(self) -> str:
+        current, texts = self._kept.current, prompts().opening
+        if current is None:
+            return ""
+        return texts.current_above.format(id=current) if current < self._kept.start else texts.current_below
+
+    def _clipped(self, quotes: Iterable[Quote], level: int) -> list[Quote]:
+        meter, reader, most = self._cutter.meter, self._cutter.reader, level - QUOTE_OVERHEAD
+        return [one._replace(text=meter.clip(one.text, most, one.at, reader)) if level else one for one in quotes]
+
+    def _size(self, quotes: list[Quote]) -> int:
+        return sum(QUOTE_OVERHEAD + self._cutter.meter.constant(quote.text) for quote in quotes)
 
 
-def frame_size(meter: Meter, seed: str) -> int:
-    return FENCE_OVERHEAD + meter.constant("\n".join((prompts().opening, prompts().data_label, seed)))
+def exchange_quotes(history: History, start: int, stop: int) -> list[Quote]:
+    quotes = []
+    for at in range(start, stop):
+        item = history[at]
+        if item.role in (Role.ASSISTANT, Role.SYSTEM):
+            quotes.append(Quote(at, f"{item.role.name.lower()}_message", item.transcript()))
+        else:
+            quotes += (Quote(at, "tool_output", result.text) for result in item.results)
+            quotes += quotes_of(history, at) if item.role == Role.USER else ()
+    return quotes
 
 
-def quote_handoff(meter: Meter, handoff: Handoff | None, allowance: int) -> str:
-    if (
-        handoff is None
-        or allowance <= FENCE_OVERHEAD
-        or not (text := meter.abridged(handoff.text, allowance - FENCE_OVERHEAD))
-    ):
-        return ""
-    return tagged("handoff", escape(text), f' window="{handoff.window}"')
-
-
-def quote_notes(meter: Meter, notes: dict[str, str], allowance: int) -> str:
-    """In full while they fit, smallest first, and the others by name."""
-    if not notes or allowance <= FENCE_OVERHEAD:
-        return ""
-    allowance -= FENCE_OVERHEAD
-    names = meter.front(", ".join(notes), allowance)
-    spare, whole = allowance - meter.count(names), {}
-    for name in sorted(notes, key=lambda name: len(notes[name])):
-        if (spare := spare - meter.constant(notes[name]) - FENCE_OVERHEAD) >= 0:
-            whole[name] = tagged("note", escape(notes[name]), f' name="{name}"')
-    lines = [whole[name] for name in notes if name in whole]
-    if rest := [name for name in notes if name not in whole]:
-        lines.append(f"Not shown: {meter.front(', '.join(rest), allowance)}")
-    return tagged("notes", "\n".join(lines))
-
-
-def quote_said(meter: Meter, text: str, allowance: int) -> str:
-    return tagged("already_told_the_user", escape(meter.abridged(text, max(allowance - FENCE_OVERHEAD, 30))))
-
-
-def quote_round(meter: Meter, hidden: Round, allowance: int) -> str:
-    lines = [
-        f"{_one_line(call)} returned:\n{result}" for call, result in zip(hidden.calls, hidden.results, strict=True)
-    ]
-    return tagged("last_exchange", escape(meter.abridged("\n".join(lines), allowance - FENCE_OVERHEAD)))
-
-
-def ledger(cutter: Cutter, stop: int, allowance: int) -> str:
-    history, lines = cutter.history, list[str]()
-    allowance -= FENCE_OVERHEAD
-    index, reply_start, results = stop, stop, dict[str, int]()
-    while allowance > 0 and (index := history.outline.calling.rfind(1, 0, index)) >= 0:
-        if index < reply_start and (reply := history.reply_before(index + 1)):
-            reply_start, results = reply.start, _result_ids(history, reply.stop)
-        for call in reversed(history[index].calls):
-            line = f"#{index} {_one_line(call)}" + (f" → #{results[call.id]}" if call.id in results else "")
-            if (allowance := allowance - cutter.meter.count(line) - 1) < 0:
-                break
-            lines.append(line)
-    return tagged("ledger", escape("\n".join(reversed(lines)))) if lines else ""
-
-
-def exchange_texts(history: History, stop: int) -> dict[int, str]:
-    """The last reply before `stop` and its results, as text."""
-    reply = history.reply_before(stop)
-    texts = {}
-    for index in range(reply.start if reply else stop, stop):
-        item = history[index]
-        if item.role == Role.ASSISTANT:
-            texts[index] = item.transcript()
-        elif item.results:
-            texts[index] = "\n".join(result.text for result in item.results)
-    return texts
-
-
-def quote_exchange(cutter: Cutter, stop: int, allowance: int) -> str:
-    texts = exchange_texts(cutter.history, stop) if allowance > FENCE_OVERHEAD else {}
-    if not texts:
-        return ""
-    meter, allowance = cutter.meter, allowance - FENCE_OVERHEAD
-    most = max(40, level([meter.constant(text) + 6 for text in texts.values()], allowance) - 6)
-    lines = [
-        f"#{index} {cutter.history[index].role.name.lower()}: {meter.clip(text, most, index, cutter.reader)}"
-        for index, text in texts.items()
-    ]
-    whole = "\n".join(lines)
-    if meter.count(whole) > allowance:
-        marker = prompts().some_cut.format(first=min(texts), last=max(texts))
-        whole = f"{meter.abridged(whole, allowance - meter.count(marker))}\n{marker}"
-    return tagged("last_exchange", escape(whole))
-
-
-def _one_line(call: Call) -> str:
-    arguments = " ".join(call.arguments[: 4 * _ARGUMENT_CHARACTERS].split())
-    if len(arguments) > _ARGUMENT_CHARACTERS:
-        arguments = arguments[:_ARGUMENT_CHARACTERS] + "…"
-    return f"{' '.join(call.name.split())} {arguments}"
-
-
-def _result_ids(history: History, index: int) -> dict[str, int]:
-    ids: dict[str, int] = {}
-    while index < len(history) and (results := history[index].results):
-        ids.update((result.call_id, index) for result in results)
-        index += 1
-    return ids
+def frame_size(cutter: Cutter, budget: Budget, tools: tuple[str, ...]) -> int:
+    """The tokens of an opening that quotes nothing."""
+    texts = prompts().opening
+    frame = texts.begin, texts.data, texts.current_above, texts.after_all, texts.files, fragments.seed(budget, tools)
+    return 2 * FENCE_OVERHEAD + cutter.meter.constant("\n".join(frame))

@@ -7,7 +7,7 @@ from transom.history.steps import Quirk
 from transom.window.fragments import is_openai_hosted
 from transom.window.inputs import Params
 from transom.window.prompts import Schema
-from transom.window.view import View
+from transom.window.view import LengthField, View
 from transom.wire import content
 from transom.wire.api import DROP, MOST_CLIENT_TOOLS, Api, in_call_order
 from transom.wire.chat.calls import call_of, payload_of
@@ -62,7 +62,7 @@ class Chat(Api):
         if role == Role.TOOL:
             return Item(role, results=(Result(as_text(message.get("tool_call_id")), text),), media=media)
         if role != Role.ASSISTANT:
-            return Item(role, text, media=media)
+            return Item(role, text, media=media, blocks=content.blocks(message.get("content")))
         if not isinstance(message.get("tool_calls") or [], list):
             raise ValueError("its tool_calls must be an array")
         calls = tuple(map(call_of, _calls(message)))
@@ -90,6 +90,8 @@ class Chat(Api):
             tool_names=tools.names,
             takes_tools=not (several or functions or bare or tools.number > MOST_CLIENT_TOOLS),
             steers_tools=choice == "none" or isinstance(choice, dict),
+            forces_tool=isinstance(choice, dict) and choice.get("type") != "allowed_tools",
+            requires_call=choice in ("required", "any"),
             structured=structured,
             thinking=as_count(thinking or as_object(request.value("reasoning", Any)).get("max_tokens")),
         )
@@ -110,15 +112,22 @@ class Chat(Api):
                 **(request.value("stream_options", dict[str, Any]) or {}),
                 "include_usage": True,
             }
-        if view.handoff:
+        names = [name for name in _MAX_TOKENS if request.tokens(name)]
+        names = names or [_MAX_TOKENS[0 if is_openai_hosted(request.params.model) else 1]]
+        if attempt := view.handoff:
             changes |= dict.fromkeys(_SHAPES_THE_ANSWER, DROP)
-            if request.value("tool_choice", Any) not in ("auto", "none"):
-                changes["tool_choice"] = DROP
+            choice = as_object(request.value("tool_choice", Any))
+            if allowed := choice.get("allowed_tools"):
+                changes["tool_choice"] = {**choice, "allowed_tools": {**as_object(allowed), "mode": "auto"}}
+            if attempt.less_reasoning:
+                changes |= _less_reasoning(request)
+            if attempt.length is LengthField.OTHER:
+                changes, names = changes | dict.fromkeys(names, DROP), [one for one in _MAX_TOKENS if one != names[0]]
+            names = [] if attempt.length is LengthField.NONE else names
         if view.forbid_calls:
             changes["tool_choice"] = "none"
-        if view.max_tokens:
-            usual = _MAX_TOKENS[0 if is_openai_hosted(request.params.model) else 1]
-            changes |= dict.fromkeys([name for name in _MAX_TOKENS if request.tokens(name)] or [usual], view.max_tokens)
+        if view.max_tokens and names:
+            changes |= dict.fromkeys(names, view.max_tokens)
             if view.max_tokens <= request.params.thinking:
                 changes |= dict.fromkeys(("thinking", "reasoning"), DROP)
         return changes
@@ -155,6 +164,15 @@ class Chat(Api):
             message["reasoning_content"] = message.get("reasoning_content") or ""
         elif calls and not any(call.get("extra_content") for call in calls):
             calls[0]["extra_content"] = _NO_SIGNATURE
+
+
+def _less_reasoning(request: Request) -> Json:
+    """In the terms that the client used, as a server may refuse any others."""
+    if request.value("reasoning", Any):
+        return {"reasoning": {"effort": "low"}}
+    if template := as_object(request.value("chat_template_kwargs", Any)):
+        return {"chat_template_kwargs": {**template, "enable_thinking": False}}
+    return {"thinking": {"type": "disabled"}} if request.value("thinking", Any) else {"reasoning_effort": "low"}
 
 
 def _calls(message: Json) -> list[Json]:

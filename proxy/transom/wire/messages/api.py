@@ -45,23 +45,38 @@ class Messages(Api):
             thoughts = _blocks(body, *THINKING)
             reasoning = "".join(as_text(block.get("thinking")) for block in thoughts)
             signed = any(block.get("signature") or block.get("data") for block in thoughts)
+            leans = any(map(_leaning(body), objects(body)))
             return Item(
-                Role.ASSISTANT, text, calls, (), media, reasoning, signed, any(map(_leaning(body), objects(body)))
-            )
-        results = []
+                Role.ASSISTANT, text, calls, (), media, reasoning, signed, leans,
+                changes_tools=bool(_blocks(body, "tool_search_tool_result")),
+                compaction=any(block.get("content") for block in _blocks(body, "compaction")),
+            )  # fmt: skip
+        results, running, changes_tools = [], [], bool(_blocks(body, "tool_addition", "tool_removal"))
         for block in _blocks(body, "tool_result"):
             result, more_media = content.read(block.get("content"))
             results.append(Result(as_text(block.get("tool_use_id")), result))
             media += more_media
+            running += [results[-1].call_id] if block.get("status") == "running" else []
+            changes_tools |= bool(_blocks(block.get("content"), "tool_reference"))
         role = Role.SYSTEM if name == "system" else Role.TOOL if results and not text else Role.USER
-        return Item(role, text, (), tuple(results), media)
+        return Item(
+            role,
+            text,
+            (),
+            tuple(results),
+            media,
+            blocks=content.blocks(body),
+            changes_tools=changes_tools,
+            running=tuple(running),
+        )
 
     def params(self, request: Request) -> Params:
         tools = request.tools()
         output = request.value("output_config", dict[str, Any]) or {}
         schema = output.get("format") or request.value("output_format", Any)
+        model, thinking = request.value("model", str) or "", request.value("thinking", dict[str, Any]) or {}
         return Params(
-            model=request.value("model", str) or "",
+            model=model,
             stream=bool(request.value("stream", bool)),
             max_tokens=request.tokens("max_tokens"),
             user=as_text((request.value("metadata", dict[str, Any]) or {}).get("user_id")),
@@ -70,9 +85,12 @@ class Messages(Api):
             tool_names=tools.names,
             takes_tools=bool(tools.number or not schema),
             steers_tools=_choice(request) in ("none", "tool"),
+            forces_tool=_choice(request) == "tool",
+            requires_call=_choice(request) == "any",
             structured=bool(schema),
-            thinking=as_count((request.value("thinking", dict[str, Any]) or {}).get("budget_tokens")),
+            thinking=as_count(thinking.get("budget_tokens")),
             allows_developer=False,
+            takes_unsigned="claude" in model.lower() and thinking.get("type") != "enabled",
         )
 
     def is_self_managed(self, request: Request) -> bool:
@@ -96,17 +114,17 @@ class Messages(Api):
 
     def options(self, request: Request, view: View) -> Json:
         changes: Json = {}
-        if view.handoff:
+        if attempt := view.handoff:
             changes |= dict.fromkeys(("output_format", "stop_sequences"), DROP)
             if (output := request.value("output_config", dict[str, Any])) and output.pop("format", None):
                 changes["output_config"] = output or DROP
-            if _choice(request) in ("any", "tool"):
-                changes["tool_choice"] = DROP
+            if attempt.less_reasoning:
+                changes |= {"thinking": DROP, "context_management": DROP}
         if view.forbid_calls:
             changes["tool_choice"] = {"type": "none"}
-        if view.max_tokens:
+        if view.max_tokens and not (view.handoff and view.handoff.length):
             changes["max_tokens"] = view.max_tokens
-            if view.max_tokens <= request.params.thinking:
+            if view.max_tokens <= request.params.thinking and "thinking" not in changes:
                 half = {**request.value("thinking", Any), "budget_tokens": view.max_tokens // 2}
                 fits = view.max_tokens >= 2 * _MIN_THINKING
                 changes |= {"thinking": half} if fits else {"thinking": DROP, "context_management": DROP}
@@ -134,13 +152,7 @@ class Messages(Api):
             message["content"] = content.replaced(message.get("content"), new.text, not lost_media)
 
     def append(self, message: Json, suffix: str) -> None:
-        last = (
-            as_object(message["content"][-1]) if isinstance(message.get("content"), list) and message["content"] else {}
-        )
-        # A result that names tools may hold nothing else.
-        takes_text = last.get("type") == "tool_result" and not _blocks(last.get("content"), "tool_reference")
-        holder = last if takes_text else message
-        holder["content"] = content.appended(holder.get("content"), suffix)
+        message["content"] = content.with_block(message.get("content"), suffix.lstrip())
 
     def unsign(self, message: Json) -> None:
         blocks = [block for block in content.parts_of(message.get("content")) if content.kind_of(block) not in THINKING]

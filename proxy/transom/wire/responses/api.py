@@ -9,7 +9,7 @@ from transom.window.prompts import Schema
 from transom.window.view import View
 from transom.wire import content
 from transom.wire.api import DROP, MOST_CLIENT_TOOLS, Api, in_call_order
-from transom.wire.codec import Json, as_text
+from transom.wire.codec import Json, as_object, as_text
 from transom.wire.request import Request
 from transom.wire.responses.items import read_item, rewrite_item
 from transom.wire.responses.joiner import ResponsesJoiner
@@ -49,6 +49,8 @@ class Responses(Api):
             tool_names=names,
             takes_tools=not (bare or tools.number > MOST_CLIENT_TOOLS),
             steers_tools=choice == "none" or isinstance(choice, dict),
+            forces_tool=isinstance(choice, dict) and choice.get("type") != "allowed_tools",
+            requires_call=choice == "required",
             structured=structured,
         )
 
@@ -79,14 +81,16 @@ class Responses(Api):
         changes: Json = {}
         if view.tools and request.value("store", bool) is False and Quirk.NO_INCLUDE not in view.quirks:
             changes["include"] = list(dict.fromkeys([*(request.value("include", list[str]) or ()), _ENCRYPTED]))
-        if view.handoff:
+        if attempt := view.handoff:
             if (text := request.value("text", dict[str, Any])) and text.pop("format", None):
                 changes["text"] = text or DROP
-            if request.value("tool_choice", Any) not in ("auto", "none"):
-                changes["tool_choice"] = DROP
+            if (choice := as_object(request.value("tool_choice", Any))).get("type") == "allowed_tools":
+                changes["tool_choice"] = {**choice, "mode": "auto"}
+            if attempt.less_reasoning:
+                changes["reasoning"] = {**as_object(request.value("reasoning", Any)), "effort": "low"}
         if view.forbid_calls:
             changes["tool_choice"] = "none"
-        if view.max_tokens:
+        if view.max_tokens and not (view.handoff and view.handoff.length):
             changes["max_output_tokens"] = view.max_tokens
         return changes
 
@@ -103,10 +107,9 @@ class Responses(Api):
         rewrite_item(message, old, new)
 
     def append(self, message: Json, suffix: str) -> Json | None:
-        field = "content" if "role" in message else "output"
-        if field == "output" and message.get("type") not in ("function_call_output", "custom_tool_call_output"):
+        if "role" not in message:
             return self.say("user", suffix.lstrip())
-        message[field] = content.appended(message.get(field), suffix, self.text_type)
+        message["content"] = content.with_block(message.get("content"), suffix.lstrip(), self.text_type)
         return None
 
     def unsign(self, message: Json) -> None:

@@ -28,11 +28,12 @@ def read_item(message: Json) -> Item:
         hosted = (
             name and kind.removesuffix("_output") not in _ONLY_FROM_CLIENTS and message.get("execution") != "client"
         )
-        return Item(Role.ASSISTANT if hosted else Role.TOOL, results=(Result(call_id or name, text),), media=media)
+        role, results = Role.ASSISTANT if hosted else Role.TOOL, (Result(call_id or name, text),)
+        return Item(role, results=results, media=media, changes_tools=kind == "tool_search_output")
     if call_id or kind in ("function_call", "mcp_approval_request"):
         arguments = next((as_text(message[field]) for field in _ARGUMENTS if message.get(field) is not None), "")
         call = Call(call_id or name, as_text(message.get("name")) or kind, arguments, kind.replace("function_call", ""))
-        return Item(Role.ASSISTANT, calls=(call,), id=name)
+        return Item(Role.ASSISTANT, calls=(call,), id=name, running=(call.id,) if message.get("async") else ())
     if kind == "mcp_approval_response":
         return Item(Role.TOOL, results=(Result(as_text(message.get("approval_request_id")), ""),))
     if kind == "item_reference" and not name.startswith("rs_"):
@@ -89,7 +90,9 @@ def _message(message: Json, name: str) -> Item:
     # Some clients send reasoning back as a message of its own.
     if role == Role.ASSISTANT and text.startswith("<think>") and text.rstrip().endswith("</think>"):
         return Item(Role.ASIDE, text)
-    return Item(role, text, media=media, id=name)
+    return Item(
+        role, text, media=media, id=name, blocks=content.blocks(message.get("content")) if role == Role.USER else ()
+    )
 
 
 def _is_content(output: Any) -> bool:

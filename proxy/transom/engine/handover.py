@@ -1,0 +1,113 @@
+"""One request's handoffs: the one that its rollover needs, and the one that it prepares for a later request."""
+
+import asyncio
+from functools import partial
+
+from msgspec.structs import replace
+
+from transom.engine.background import HEAVY_TOKENS, maybe_in_thread
+from transom.engine.calls import Calls
+from transom.engine.handoffs import Handoffs, Job
+from transom.history.canonical import digest
+from transom.history.items import Role
+from transom.history.proofs import Sender
+from transom.history.sources import find_sources, follow_sources, without, words_of
+from transom.history.steps import Handoff, Prepared, Usage
+from transom.upstream.backend import Target
+from transom.window.inputs import Reply
+from transom.window.rollover.handoff import Asker
+from transom.window.rollover.next_window import can_carry_since, steady_start
+from transom.window.state import WindowState
+
+
+class Handover:
+    def __init__(
+        self, handoffs: Handoffs, state: WindowState, calls: Calls, sender: Sender, writer: Target | None
+    ) -> None:
+        """`writer` is the target of `handoff_model`."""
+        self._handoffs, self._state, self._calls, self._sender, self._writer = handoffs, state, calls, sender, writer
+        self.keys: list[int] = []
+        """Further keys for this request's step."""
+        self.waited = False
+
+    async def get(self) -> Handoff | None:
+        state, history = self._state, self._state.history
+        heavy = history.weight(0, len(history)) > HEAVY_TOKENS
+        cut = None
+        if state.unseen and not state.rounds and state.last_reply:
+            cut = await maybe_in_thread(heavy, partial(steady_start, state)) or state.last_reply.start
+        key = self._key(cut)
+        job = self._handoffs.live_job(key)
+        handoff = None if job else await self._handoffs.stored(key) or await self._prepared(heavy)
+        if handoff is None:
+            # Another request may have begun to ask while this one looked.
+            job = self._handoffs.live_job(key) or self._start(key, Asker(state, cut=cut or self._writers_cut()))
+            handoff = await self._wait(job)
+        self.keys = [key] if handoff else []
+        return handoff and replace(handoff, window=state.window.number)
+
+    def prepare(self, prepared: Prepared, delivered: Reply) -> None:
+        self._start(prepared.key, Asker(self._state, delivered, self._writers_cut()))
+
+    def collect_bill(self) -> None:
+        """A prepared handoff is billed to the first reply after it."""
+        if (prepared := self._state.prepared) and (job := self._handoffs.job(prepared.key)) and job.outcome.done():
+            self._bill(job)
+
+    def _key(self, cut: int | None) -> int:
+        """It stands for all that the model will have seen."""
+        state, sender, history = self._state, self._sender, self._state.history
+        if cut is not None:
+            return digest(sender.tenant, sender.system, history.chain[cut], state.window.handoff)
+        seen = history.chain[len(history) if state.turn.rounds or not state.last_reply else state.last_reply.stop]
+        parent = state.parent.id if state.parent else 0
+        return digest(sender.tenant, sender.system, state.window.number, parent, seen, state.turn.rounds)
+
+    def _writers_cut(self) -> int | None:
+        """Another model has no cache to keep, and cannot take this one's signed reasoning."""
+        state = self._state
+        if self._writer is None:
+            return None
+        return state.last_reply.start if state.last_reply and not state.prepared_now else len(state.history)
+
+    def _start(self, key: int, asker: Asker) -> Job:
+        state, writer, number = self._state, self._writer, self._state.window.number
+        calls = self._calls.beside(f"{key:x}", writer)
+        window = (writer and writer.route.settings.context_window) or state.context_window
+
+        async def work(job: Job) -> Handoff | None:
+            if handoff := await self._handoffs.ask(job, asker, calls, window, number):
+                job.sources = await asyncio.to_thread(
+                    find_sources, state.history, state.params.system, words_of(handoff.text)
+                )
+            return handoff
+
+        return self._handoffs.start(key, work)
+
+    async def _prepared(self, heavy: bool) -> Handoff | None:
+        """It is of use if every exchange since it can stay in the tail."""
+        state, history, prepared = self._state, self._state.history, self._state.prepared
+        job = self._handoffs.job(prepared.key) if prepared else None
+        if not (prepared and job and state.match):
+            return None
+        replies = history.backwards(Role.ASSISTANT, len(history), state.window.start)
+        last = next((at for at in replies if history.digests[at] == prepared.reply and at < prepared.at + 64), None)
+        if last is None or not (handoff := await self._wait(job)):
+            return None
+        follow = partial(follow_sources, job.sources, history, state.params.system, state.match, True)
+        text = without(handoff.text, (await maybe_in_thread(heavy, follow))[1])
+        # The client may have moved the messages, and the ask may have ended before that reply.
+        moved = (history.reply_before(last + 1) or range(last, last)).start - prepared.at
+        through = last + 1 if handoff.through > prepared.at else handoff.through + moved
+        fits = bool(text) and await maybe_in_thread(heavy, partial(can_carry_since, state, through))
+        return replace(handoff, text=text, through=through) if fits else None
+
+    async def _wait(self, job: Job) -> Handoff | None:
+        self.waited |= not job.outcome.done()
+        handoff = await self._calls.timed(job.wait())
+        self._bill(job)
+        return handoff
+
+    def _bill(self, job: Job) -> None:
+        self._calls.add(job.billed, job.calls)
+        job.billed, job.calls = Usage(), 0

@@ -1,0 +1,170 @@
+"""Taking back: hidden text stops repeating what the client has edited out or deleted.
+
+For each rare word of a handoff, a note or a hidden round, a `Source` names one message of the client's that holds it.
+Once no message holds the word, the sentences and rounds that have it are dropped.
+"""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Set
+from itertools import accumulate
+
+from msgspec.structs import replace
+
+from transom.history.history import History
+from transom.history.items import Role
+from transom.history.proofs import Match, first_digest
+from transom.history.steps import Round, Source, Window
+
+_SYSTEM = -1
+_MESSAGES_AT_ONCE = 200
+_LONGEST_WORD = 64
+_LONGEST_PLACEHOLDER = 200
+# A client that compacts puts this many messages, at most, in place of those that it drops.
+_SUMMARY_MESSAGES = 2
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+_RUN = re.compile(rf"[^\W_{_UNSPACED}]+")
+_JOINED = re.compile(rf"(?<![^\W_{_UNSPACED}])(?=({_RUN.pattern}[-_./:@]{_RUN.pattern}))")
+_PAIR = re.compile(f"(?=([{_UNSPACED}]{{2}}))")
+_SENTENCE = re.compile(r"(?:[^.!?;\n。！？；]|[.!?;](?=\S))*[.!?;。！？；]* *\n?")
+_ESCAPE = re.compile(r"\\+(?:u([\da-fA-F]{4})|[nrt])")
+_PLACEHOLDER = re.compile(r"\A\W*\Z|cleared|omitted|removed|pruned|compacted|truncated|elided|trimmed|masked", re.I)
+_COMMON = """
+    about after again all also and any are back been before being both but can could did does doing done each every
+    few first for from get got had has have her here him his how into its just last let like made make many may more
+    most much must need new next not now off once one only other our out over own said same see she should since some
+    still such than that the their them then there these they this those through too two under until use used user
+    very want was way well were what when where which while who why will with would yet you your asked wants says
+    because assistant tool
+"""
+
+
+def words_of(*texts: str) -> set[str]:
+    """Words, pairs of them that punctuation joins, as in a key or an address, and pairs of unspaced characters."""
+    text = "\n".join(texts).lower()
+    words = {word for word in (*_RUN.findall(text), *_JOINED.findall(text)) if len(word) > 2}
+    return {word[:_LONGEST_WORD] for word in words.difference(_COMMON.split())}.union(_PAIR.findall(text))
+
+
+def round_texts(hidden: Round) -> list[str]:
+    """Its messages are JSON in its API's form, which is read here only as text."""
+    unescaped = (_ESCAPE.sub(lambda m: chr(int(m[1], 16)) if m[1] else " ", raw.decode()) for raw in hidden.messages)
+    return [*unescaped, *filter(None, hidden.results)]
+
+
+def hidden_texts(window: Window) -> list[str]:
+    rounds = (one for turn in window.turns for one in (*turn.rounds, turn.reply) if one)
+    handoffs = (handoff.text for handoff in (*window.earlier_handoffs, window.handoff) if handoff)
+    return [*handoffs, *window.notes, *window.notes.values(), *(text for one in rounds for text in round_texts(one))]
+
+
+def find_sources(history: History, system: str, words: Set[str]) -> tuple[Source, ...]:
+    """The oldest message that holds each word: clients rewrite their newest messages most."""
+    left, found = set(words), dict[int, list[str]]()
+    batches = (
+        range(at, min(at + _MESSAGES_AT_ONCE, len(history)))
+        for at in range(history.head, len(history), _MESSAGES_AT_ONCE)
+    )
+    for batch in (range(_SYSTEM, 0), *batches):
+        if not left:
+            break
+        texts = [_text(history, system, index).lower() for index in batch]
+        ends, joined = list(accumulate(len(text) + 1 for text in texts)), "\n".join(texts)
+        for word in sorted(left):
+            if (place := _place(joined, word)) >= 0:
+                found.setdefault(batch[bisect_right(ends, place)], []).append(word)
+                left.remove(word)
+    front = _front(history)
+    return tuple(
+        Source(" ".join(held), at)
+        if at == _SYSTEM
+        else Source(" ".join(held), at, history.digests[at], front, _call_id(history, at))
+        for at, held in sorted(found.items())
+    )
+
+
+def follow_sources(
+    sources: Iterable[Source], history: History, system: str, match: Match, system_changed: bool
+) -> tuple[tuple[Source, ...], set[str]]:
+    """The sources as they stand in this history, and the words that the client has taken back."""
+    kept, lost, excused, front = list[Source](), set[str](), set[str](), _front(history)
+    places: dict[int, int] = {}
+    for source in sources:
+        if source.at == _SYSTEM:
+            lost.update(source.words.split()) if system_changed else kept.append(source)
+        elif source.at < len(history) and history.digests[source.at] == source.digest:
+            kept.append(source)
+        elif source.digest in (places := places or {digest: at for at, digest in enumerate(history.digests)}):
+            kept.append(replace(source, at=places[source.digest], front=front))
+        else:
+            (excused if _saves_space(source, history, match) else lost).update(source.words.split())
+    again = find_sources(history, system, lost | excused)
+    gone = lost.difference(*(source.words.split() for source in again))
+    return tuple(sorted((*kept, *again), key=lambda source: source.at)), gone
+
+
+def taken_back(window: Window, gone: Set[str], length: int) -> Window:
+    """The window without the hidden text that has any of those words. `length` is the history's."""
+    notes = {name: without(text, gone) for name, text in window.notes.items()}
+    notes = {name if without(name, gone) else f"note-{n}": text for n, (name, text) in enumerate(notes.items()) if text}
+    handoffs = (
+        one and replace(one, text=without(one.text, gone)) for one in (*window.earlier_handoffs, window.handoff)
+    )
+    *earlier, handoff = (one if one and one.text else None for one in handoffs)
+    turns = tuple(
+        turn
+        if all(gone.isdisjoint(words_of(*round_texts(one))) for one in (*turn.rounds, turn.reply) if one)
+        else replace(turn, rounds=(), reply=None)
+        for turn in window.turns
+    )
+    if turns != window.turns:
+        window = replace(window.without_turns(length), turns=turns)
+    return replace(window, notes=notes, handoff=handoff, earlier_handoffs=tuple(filter(None, earlier)))
+
+
+def without(text: str, gone: Set[str]) -> str:
+    if gone.isdisjoint(words_of(text)):
+        return text
+    kept = (one if gone.isdisjoint(words_of(one)) else "\n" * one.endswith("\n") for one in _SENTENCE.findall(text))
+    return "".join(kept).strip()
+
+
+def _saves_space(source: Source, history: History, match: Match) -> bool:
+    """Dropping the oldest messages, compacting them, or blanking a result takes nothing back."""
+    shift = match.echo.start - match.step.lineage.at
+    moved_on = source.front != _front(history) if source.front else first_digest(history) != match.step.lineage.first
+    if shift < 0 and moved_on and source.at < history.roles.find(Role.ASSISTANT) - shift + _SUMMARY_MESSAGES:
+        return True
+    return any(
+        len(result.text) <= _LONGEST_PLACEHOLDER and _PLACEHOLDER.search(result.text)
+        for at in {source.at, source.at + shift}
+        if source.call_id and 0 <= at < len(history) and _call_id(history, at) == source.call_id
+        for result in history[at].results
+    )
+
+
+def _place(text: str, word: str) -> int:
+    """Where the word stands whole, or -1."""
+    at, may_go_on = text.find(word), len(word) == _LONGEST_WORD
+    while at >= 0 and not _PAIR.match(word):
+        if not (at and _RUN.match(text, at - 1, at)) and (
+            may_go_on or not _RUN.match(text, at + len(word), at + len(word) + 1)
+        ):
+            break
+        at = text.find(word, at + len(word))
+    return at
+
+
+def _text(history: History, system: str, index: int) -> str:
+    if index == _SYSTEM:
+        return "\n".join([system, *(history[at].text for at in range(history.head))])
+    return history.load(index).transcript()
+
+
+def _front(history: History) -> int:
+    first_reply = history.roles.find(Role.ASSISTANT)
+    return history.digests[first_reply] if first_reply >= 0 else 0
+
+
+def _call_id(history: History, index: int) -> str:
+    return next((result.call_id for result in history[index].results), "")

@@ -1,0 +1,147 @@
+"""What an opening says of the work so far: the working state, the notes and the ledger."""
+
+import json
+from collections.abc import Collection, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from transom.history.clients import all_clients
+from transom.history.history import History
+from transom.history.items import Call, unescaped
+from transom.history.kinds import Kind, Traits, text_of
+from transom.window.counting import Meter
+from transom.window.cutter import Cutter
+from transom.window.prompts import escape, prompts, tagged
+
+FENCE_OVERHEAD = 12
+_MOST_CALLS_READ = 2000
+_MOST_STATES = 40
+_TARGET_CHARACTERS = 200
+_IDS_IN_A_LINE = 2
+# The arguments that say what a call touched, best first.
+_TARGETS = ("file_path", "filePath", "absolute_path", "path", "filename", "file", "url", "command", "cmd")
+
+
+class CallAndResult(NamedTuple):
+    call: Call
+    called_at: int
+    result: str
+    answered_at: int | None
+
+
+def exchanges(
+    history: History, traits: list[Traits], stop: int, names: Collection[str] | None = None
+) -> Iterator[CallAndResult]:
+    """The calls before `stop`, newest first. `names` narrows them to those tools."""
+    index, answered = stop, stop
+    results: dict[str, int] = {}
+    while (index := history.outline.calling.rfind(1, 0, index)) >= 0:
+        if names is not None and traits[index].tools.isdisjoint(names):
+            continue
+        if index < answered and (reply := history.reply_before(index + 1)):
+            answered, at, results = reply.start, reply.stop, {}
+            while at < len(traits) and traits[at].has_results:
+                results |= dict.fromkeys(traits[at].ended, at)
+                at += 1
+        for call in reversed(history[index].calls):
+            if names is None or call.name in names:
+                found = results.get(call.id)
+                texts = () if found is None or names is None else history[found].results
+                yield CallAndResult(call, index, next((one.text for one in texts if one.call_id == call.id), ""), found)
+
+
+def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: list[str] | None, allowance: int) -> str:
+    """Each part whole while there is space, smallest first, and else as one line with its id."""
+    history, meter, known = cutter.history, cutter.meter, all_clients()
+    names = (*known.state_tools, *known.keep_tools) if keep_tools is None else keep_tools
+    parts: dict[object, tuple[int, str, str]] = {}
+    for call, at, result, answered_at in islice(exchanges(history, traits, len(traits), names), _MOST_CALLS_READ):
+        title = f"#{at} {_one_line(call)}" + ("" if answered_at is None else f" → #{answered_at}")
+        whole = f"#{at} {call.name}({unescaped(call.arguments)})\n→ #{answered_at}: {result}"
+        parts.setdefault(
+            call.name if call.name in known.state_tools else (call.name, call.arguments), (at, title, whole)
+        )
+    for at in reversed([at for at, one in enumerate(traits) if Kind.SKILL in one.kinds]):
+        skill = text_of(history[at], Kind.SKILL)
+        title = " ".join(skill[:_TARGET_CHARACTERS].split("\n\n")[0].split())
+        parts.setdefault(title, (at, f"#{at} {title}", f"#{at} {skill}"))
+    lines, left = dict[tuple[int, str, str], str](), allowance - FENCE_OVERHEAD
+    for part in sorted((part for part in parts.values() if part[0] < stop), reverse=True)[:_MOST_STATES]:
+        line = prompts().not_shown.format(what=part[1])
+        if (size := meter.count(line) + 1) <= left:
+            lines[part], left = line, left - size
+    for part in sorted(lines, key=lambda part: len(part[2])):
+        if (
+            len(part[2]) <= (left + allowance) * 8
+            and (more := meter.constant(part[2]) - meter.count(lines[part])) <= left
+        ):
+            lines[part], left = part[2], left - more
+    return tagged("working_state", escape("\n".join(lines[part] for part in sorted(lines)))) if lines else ""
+
+
+def notes(meter: Meter, written: dict[str, str], allowance: int) -> str:
+    """In full while they fit, smallest first, and the others by name."""
+    if not written or allowance <= FENCE_OVERHEAD:
+        return ""
+    allowance -= FENCE_OVERHEAD
+    spare, whole = allowance - meter.count(meter.front(", ".join(written), allowance)), {}
+    for name in sorted(written, key=lambda name: len(written[name])):
+        if (spare := spare - meter.constant(written[name]) - FENCE_OVERHEAD) >= 0:
+            whole[name] = tagged("note", escape(written[name]), f' name="{name}"')
+    lines = [whole[name] for name in written if name in whole]
+    if rest := [name for name in written if name not in whole]:
+        lines.append(prompts().not_shown.format(what=meter.front(", ".join(rest), allowance)))
+    return tagged("notes", "\n".join(lines))
+
+
+class Ledger:
+    """One line for each file or command that the tools touched, with its newest calls and their results."""
+
+    def __init__(self, cutter: Cutter, traits: list[Traits], stop: int) -> None:
+        self._meter, touched = cutter.meter, dict[str, list[CallAndResult]]()
+        for one in islice(exchanges(cutter.history, traits, stop), _MOST_CALLS_READ):
+            touched.setdefault(_target(one.call), []).append(one)
+        self._lines = [_ledger_line(target, calls) for target, calls in touched.items()]
+        self._newest = [calls[0].called_at for calls in touched.values()]
+
+    def text(self, allowance: int) -> str:
+        left, shown = allowance - 3 * FENCE_OVERHEAD, 0
+        while shown < len(self._lines) and (left := left - self._meter.constant(self._lines[shown]) - 1) >= 0:
+            shown += 1
+        lines = self._lines[:shown][::-1]
+        if shown < len(self._lines) and allowance >= 3 * FENCE_OVERHEAD:
+            lines.insert(0, prompts().ledger_gap.format(n=len(self._lines) - shown, last=self._newest[shown]))
+        return tagged("ledger", escape("\n".join(lines))) if lines else ""
+
+
+def _ledger_line(target: str, calls: list[CallAndResult]) -> str:
+    newest: dict[str, CallAndResult] = {}
+    for one in calls:
+        newest.setdefault(one.call.name, one)
+    ids = [
+        f"{' '.join(name.split())} #{one.called_at}" + ("" if one.answered_at is None else f" → #{one.answered_at}")
+        for name, one in reversed(list(newest.items())[:_IDS_IN_A_LINE])
+    ]
+    return f"{', '.join(ids)}: {target}"
+
+
+def _target(call: Call) -> str:
+    try:
+        given = json.loads(call.arguments)
+    except (ValueError, RecursionError):
+        given = None
+    named = next((given[name] for name in _TARGETS if given.get(name)), None) if isinstance(given, dict) else None
+    if isinstance(given, dict) and named and isinstance(pattern := given.get("pattern") or given.get("query"), str):
+        named = f"{pattern} in {named}"
+    text = " ".join(map(str, named)) if isinstance(named, list) else named if isinstance(named, str) else call.arguments
+    return _shortened(text.encode(errors="replace").decode())
+
+
+def _one_line(call: Call) -> str:
+    return f"{' '.join(call.name.split())} {_shortened(call.arguments)}"
+
+
+def _shortened(text: str) -> str:
+    """A command often begins with a `cd`, so its end says more than its middle."""
+    half = _TARGET_CHARACTERS // 2
+    return " ".join((text if len(text) <= 2 * half else f"{text[:half]} … {text[-half:]}").split())
