@@ -107,7 +107,7 @@ class Exchange:
         finally:
             # A client may hang up as soon as it has the last event.
             if prepared:
-                self._handover.prepare(prepared, outcome)
+                self._handover.prepare(prepared, outcome, self._conversation)
 
     async def count_tokens(self, downstream: Downstream) -> None:
         """Answers with the upstream's count of the window, or with Transom's own where the upstream has none."""
@@ -134,7 +134,7 @@ class Exchange:
             calls=calls.answered, delivered=self._delivered, tools=state.tools, events=state.events,
             rollovers=state.rollovers, repairs=self._repairs, quirks=state.quirks,
             untouched_because=state.untouched_because, compacted=state.compacted,
-            waited_for_handoff=self._handover.waited,
+            waited_for_handoff=self._handover.waited, prepares_handoff=state.prepared_now,
         )  # fmt: skip
 
     async def _next_view(self, downstream: Downstream | None) -> View:

@@ -49,6 +49,10 @@ class Handoffs:
         self._tasks: set[asyncio.Task[Handoff | None]] = set()
         self._lengths: Lru[object, LengthField] = Lru(1000)
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._tasks)
+
     def clear(self) -> None:
         self._jobs.clear()
 

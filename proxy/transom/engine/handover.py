@@ -1,6 +1,7 @@
 """One request's handoffs: the one that its rollover needs, and the one that it prepares for a later request."""
 
 import asyncio
+import logging
 from functools import partial
 
 from msgspec.structs import replace
@@ -18,6 +19,8 @@ from transom.window.inputs import Reply
 from transom.window.rollover.handoff import Asker
 from transom.window.rollover.next_window import can_carry_since, steady_start
 from transom.window.state import WindowState
+
+log = logging.getLogger("transom")
 
 
 class Handover:
@@ -46,8 +49,11 @@ class Handover:
         self.keys = [key] if handoff else []
         return handoff and replace(handoff, window=state.window.number)
 
-    def prepare(self, prepared: Prepared, delivered: Reply) -> None:
-        self._start(prepared.key, Asker(self._state, delivered, self._writers_cut()))
+    def prepare(self, prepared: Prepared, delivered: Reply, conversation: str) -> None:
+        job = self._start(prepared.key, Asker(self._state, delivered, self._writers_cut()))
+        job.outcome.add_done_callback(
+            lambda done: log.info("%s handoff was prepared for %s.", "A" if done.result() else "No", conversation)
+        )
 
     def collect_bill(self) -> None:
         """A prepared handoff is billed to the first reply after it."""

@@ -47,6 +47,8 @@ class Report(Struct, frozen=True, gc=False):
     untouched_because: str = ""
     compacted: bool = False
     waited_for_handoff: bool = False
+    prepares_handoff: bool = False
+    """A handoff is being asked for in the background, for a later request."""
 
     def headers(self) -> Headers:
         headers = [

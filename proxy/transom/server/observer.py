@@ -148,6 +148,7 @@ def _managed(report: Report) -> dict[str, Any]:
     }
     notes = {
         "repairs": report.repairs,
+        "prepares_handoff": report.prepares_handoff,
         "untouched_because": report.untouched_because,
         "note": "the client compacted its history" if report.compacted else "",
     }
