@@ -9,6 +9,9 @@
         assert "tokens left" in turn.requests[1].last.text
         check_promises(talk)                 # fits, invisible, append-only, task kept
 
+A turn waits for the handoff that Transom prepares after it. Those asks are in `turn.prepared`, never in
+`turn.requests`; `talk.asks` has all asks. To go on while one is held up, set `talk.waits = False`.
+
 A test that takes the `door` fixture runs three times: `start` then leads to the server, the middleware or `wrap`.
 For a process of your own (other config, kill -9) use the `launch` fixture: `start(..., proxy=launch(config))`.
 For other clients, `server.model(...)` gives a scripted model, reached with `model.key` as the API key.

@@ -10,7 +10,7 @@ OWN_TEXT = re.compile(r"<context_(?:window|guidance|reminder|fallback|opening)>|
 
 def check_promises(talk):
     """All four, for a conversation whose client only appended."""
-    requests = [request for turn in talk.turns for request in turn.requests]
+    requests = [request for turn in talk.turns for request in turn.requests + turn.prepared]
     check_fits(requests)
     check_prefix(requests)
     for turn in talk.turns:
@@ -46,20 +46,25 @@ def check_prefix(requests):
     """
     before, closed = None, set()
     for at, request in enumerate(r for r in requests if not r.refused):
-        if before and request.window == before.window:
-            for key in ("tools", "system", "instructions"):
-                assert _same(request.body.get(key), before.body.get(key)), f"request {at} changed {key}"
-            kept = before.items
-            if request.asks_for_handoff:
-                kept = kept[: min(len(kept), len(request.items)) - 1]
-            assert len(request.items) >= len(kept), f"request {at} is shorter than the one before"
-            for index, (now, then) in enumerate(zip(request.items, kept, strict=False)):
-                assert _same(now, then), f"request {at} changed item {index}:\n{then!s:.600}\n{now!s:.600}"
-        elif before:
+        earlier = request.extends or before
+        if earlier and request.window == earlier.window:
+            _check_extends(at, request, earlier)
+        elif before and not request.extends:
             closed.add(before.window)
             assert request.window not in closed, f"request {at} went back to a closed window"
         if not request.asks_for_handoff:
             before = request
+
+
+def _check_extends(at, request, before):
+    for key in ("tools", "system", "instructions"):
+        assert _same(request.body.get(key), before.body.get(key)), f"request {at} changed {key}"
+    kept = before.items
+    if request.asks_for_handoff and not (request.extends and len(request.items) > len(kept)):
+        kept = kept[: min(len(kept), len(request.items)) - 1]
+    assert len(request.items) >= len(kept), f"request {at} is shorter than the one before"
+    for index, (now, then) in enumerate(zip(request.items, kept, strict=False)):
+        assert _same(now, then), f"request {at} changed item {index}:\n{then!s:.600}\n{now!s:.600}"
 
 
 def check_task(sent, requests):

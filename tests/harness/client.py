@@ -3,12 +3,13 @@
 import copy
 import json
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import anthropic
 import httpx2
 import openai
 
+from .background import WATCHED, Watch, until
 from .reading import read
 from .rendering import parse_sse
 from .script import Call
@@ -22,7 +23,7 @@ class Turn:
     """One request by the client, and all that came of it."""
 
     sent: object  # the client's own Request
-    requests: list  # what the upstream got for it
+    requests: list  # what the upstream got for it, up to the reply
     response: httpx2.Response
     body: dict  # the reply, as the SDK assembled it
     items: list  # what it adds to the history
@@ -30,6 +31,8 @@ class Turn:
     calls: list[Call]
     reasoning: str | None
     finish: str  # stop, calls or length
+    prepares: bool = False  # Transom began to prepare a handoff after the reply
+    prepared: list = field(default_factory=list)  # the asks for that handoff
 
     @property
     def headers(self):
@@ -64,13 +67,23 @@ class Turn:
 
 
 class Conversation:
-    """`history` is in the API's own form. `tools` are names, or whole definitions. `fields` join every body."""
+    """`history` is in the API's own form. `tools` are names, or whole definitions. `fields` join every body.
+
+    A turn ends when the handoff that it prepares is done. With `waits` off it ends once the first ask has arrived.
+    """
+
+    waits = True
 
     def __init__(self, url, model, name, api, stream=False, system=None, tools=(), headers=None, wrap=None, **fields):
         self.url, self.model, self.name, self.api, self.stream = url, model, name, api, stream
         self.system, self.tools, self.headers, self.fields = system, list(tools), headers or {}, fields
         self.history = [{"role": "system", "content": system}] if system and api == "chat" else []
         self.turns, self.wrap = [], wrap
+
+    @property
+    def asks(self):
+        """Every ask for a handoff that these turns caused, prepared or not."""
+        return [one for turn in self.turns for one in turn.requests + turn.prepared if one.asks_for_handoff]
 
     def say(self, content, **fields):
         self.add("user", content)
@@ -137,7 +150,8 @@ class Conversation:
     def send(self, **fields):
         """Raises the SDK's own error when the reply is one. A field set to None is left out."""
         body, seen, responses = self.body(**fields), len(self.model.requests), []
-
+        door = getattr(self.wrap, "__self__", None) if self.wrap else WATCHED.get(self.url)
+        watch = Watch(door) if hasattr(door, "reports") else None
         with self._client(responses) as client:
             reply, items, finish = getattr(self, f"_{self.api}")(client, body)
         said = read(self.api, {"messages": items, "input": items}).messages
@@ -152,9 +166,26 @@ class Conversation:
             reasoning=said[0].reasoning if said else None,
             finish=FINISHES.get(finish, finish),
         )
+        self._set_asks_apart(turn, seen, watch)
         self.history += copy.deepcopy(items)
         self.turns.append(turn)
         return turn
+
+    def _set_asks_apart(self, turn, seen, watch):
+        """An ask that follows the request which was answered last is a prepared one."""
+        while turn.requests[1:] and turn.requests[-1].asks_for_handoff:
+            turn.requests.pop()
+
+        def later():
+            return [one for one in self.model.requests[seen + len(turn.requests) :] if one.asks_for_handoff]
+
+        conversation = turn.headers.get("x-transom-conversation")
+        turn.prepares = bool(watch and conversation and watch.prepares(conversation))
+        if turn.prepares:
+            watch.wait(conversation) if self.waits else until(later, "the ask")
+            turn.prepared = later()
+        for ask in turn.prepared:
+            ask.extends = turn.request
 
     def post(self, path, body):
         """Sends a body that the SDK's own methods would not, and returns the response. `path` begins with /v1."""

@@ -14,6 +14,7 @@ from starlette.routing import Route
 
 import transom
 
+from .background import WATCHED
 from .proxy import PROFILES
 
 DOORS = ("server", "middleware", "wrap")
@@ -69,7 +70,19 @@ def _end_to_end(headers):
 class _Library:
     def __init__(self, folder):
         self.store = folder / "store.db"
-        self.transom = transom.Transom(transom.Config(models=PROFILES), store=self.store)
+        self._reports = []
+        self.transom = transom.Transom(
+            transom.Config(models=PROFILES), store=self.store, on_report=self._reports.append
+        )
+
+    def mark(self):
+        return len(self._reports)
+
+    def reports(self, mark):
+        return [(one.conversation, one.prepares_handoff) for one in self._reports[mark:] if one.status == 200]
+
+    def has_prepared(self, mark, conversation):
+        return not self.transom.services.handoffs.busy
 
     def restart(self):
         """Closing drops every cache, so the next request has only the store. Unlike a kill, it loses no write."""
@@ -103,8 +116,10 @@ class Gateway(_Library):
 
     def __enter__(self):
         self.url = self._serving.__enter__() + "/llm"
+        WATCHED[self.url] = self
         return self
 
     def __exit__(self, *_):
+        del WATCHED[self.url]
         self._serving.__exit__(None, None, None)
         self.transom.close()

@@ -26,6 +26,20 @@ def work_until(talk, window, size=350, parallel=1):
     raise AssertionError(f"window {window} never opened")
 
 
+def until_prepared(talk, size=150):
+    """Chats, or works if calls are waiting, until a handoff is prepared. Returns the turn that it follows."""
+    for _ in range(200):
+        n = len(talk.history)
+        if talk.turns and talk.turns[-1].calls:
+            talk.model.queue(calls("read", path=f"src/file_{n}.py"))
+            turn = talk.give(f"Output {n}: {words(size, seed=n)}")
+        else:
+            turn = talk.say(f"Question {n}: {words(size, seed=n)}")
+        if turn.prepares:
+            return turn
+    raise AssertionError("no handoff was prepared")
+
+
 def begin_work(talk, task="Rename the parser module and fix every import."):
     talk.model.queue(calls("read", path="README.md"))
     return talk.say(task)

@@ -1,5 +1,6 @@
 """A real `transom serve` process."""
 
+import json
 import os
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import httpx2
 import tomli_w
 
+from .background import WATCHED
 from .rules import digest
 
 PROFILES = {}
@@ -54,7 +56,23 @@ class Proxy:
     def log(self):
         return self._log.read_text()
 
+    def mark(self):
+        return self._log.stat().st_size
+
+    def reports(self, mark):
+        lines = [json.loads(line) for line in self._lines(mark) if '"message":"request"' in line]
+        return [(line.get("conversation"), "prepares_handoff" in line) for line in lines if line["status"] == 200]
+
+    def has_prepared(self, mark, conversation):
+        return any(f"handoff was prepared for {conversation}." in line for line in self._lines(mark))
+
+    def _lines(self, mark):
+        with self._log.open("rb") as log:
+            log.seek(mark)
+            return log.read().decode(errors="replace").split("\n")[:-1]
+
     def start(self):
+        WATCHED[self.url] = self
         with self._log.open("a") as log:
             self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=self._env)
         deadline = time.monotonic() + 60
@@ -81,4 +99,5 @@ class Proxy:
         return self.start()
 
     def __exit__(self, *_):
+        WATCHED.pop(self.url, None)
         self.kill()

@@ -46,6 +46,7 @@ class Request:
     answer: object = None  # the Reply, Error or Raw that it got
     refused: str | None = None  # the rule that it broke
     abandoned: bool = False  # the caller left before the answer's end
+    extends: "Request | None" = field(default=None, repr=False)  # of a prepared ask: the request that it follows
 
     @property
     def items(self):
@@ -75,14 +76,19 @@ class Request:
         return "\n".join(message.text for message in self.messages)
 
     @property
-    def results(self):
-        """The results that end the request."""
+    def unanswered(self):
+        """All that follows the last reply. Only on chat may a fragment there be part of a result."""
         last_reply = max((i for i, m in enumerate(self.messages) if m.role == "assistant"), default=-1)
-        return [message for message in self.messages[last_reply + 1 :] if message.role == "tool"]
+        return self.messages[last_reply + 1 :]
+
+    @property
+    def results(self):
+        """The results of the last reply's calls."""
+        return [message for message in self.unanswered if message.role == "tool"]
 
     @property
     def asks_for_handoff(self):
-        return any("<handoff_request>" in message.text for message in [self.last, *self.results])
+        return bool(self.messages) and "<handoff_request>" in self.last.text
 
     @property
     def opening(self):

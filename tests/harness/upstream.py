@@ -14,6 +14,8 @@ from .rendering import EVENTS, WHOLE, error_body, sse
 from .rules import ALWAYS, RULES, digest, overflow, sign_thinking
 from .script import Error, Raw, Reply
 
+HANDOFF = "Progress as of ask {}: the work goes well, and the next step is clear."
+
 
 class Model:
     """Answers from `queue()`, then from `script`; an ask for a handoff is answered from `handoff` alone.
@@ -25,10 +27,14 @@ class Model:
     def __init__(self, window=None, rules=(), script=None, scale=1, key=None):
         self.key = key or f"sk-test-{uuid.uuid4().hex}"
         self.window, self.rules, self.scale = window, list(rules), scale
-        self.script = script or (lambda request: f"Answer {len(self.requests)}.")
-        self.handoff = lambda request: f"Progress as of request {len(self.requests)}."
+        self.script = script or (lambda request: f"Answer {self._number(request)}.")
+        self.handoff = lambda request: HANDOFF.format(self._number(request))
         self.requests = []
         self.waiting = deque()
+
+    @property
+    def asks(self):
+        return [request for request in self.requests if request.asks_for_handoff]
 
     def queue(self, *answers):
         self.waiting.extend(answers)
@@ -57,7 +63,7 @@ class Model:
             made[0] = replace(made[0], signature=digest(made[0].id))
         reasoning = reply.reasoning
         if reasoning is None and {"claude", "deepseek"} & {*self.rules}:
-            reasoning = f"Thought {len(self.requests)}."
+            reasoning = f"Thought {self._number(request)}."
         written = int(Message("assistant", reply.text, made, reasoning=reasoning).tokens * self.scale)
         return replace(
             reply,
@@ -73,10 +79,14 @@ class Model:
         return list(EVENTS[request.api](request, self.whole(request, self.complete(request, reply))))
 
     def whole(self, request, reply):
-        return WHOLE[request.api](request, reply, digest(self.key, len(self.requests)))
+        return WHOLE[request.api](request, reply, digest(self.key, request.asks_for_handoff, self._number(request)))
+
+    def _number(self, request):
+        """Asks are counted apart from other requests."""
+        return len(self.asks) if request.asks_for_handoff else len(self.requests) - len(self.asks)
 
     def _call_id(self, request, n):
-        unique = digest(self.key, len(self.requests), n)
+        unique = digest(self.key, request.asks_for_handoff, self._number(request), n)
         if "mistral" in self.rules:
             return unique[:9]
         return f"toolu_{unique}" if request.api == "messages" else f"call_{unique}"
