@@ -79,7 +79,8 @@ def messages_shape(request, model):
     for at, item in enumerate(request.items):
         blocks = _blocks(item["content"])
         is_result = [block["type"] == "tool_result" for block in blocks]
-        if item["role"] not in ("user", "assistant"):
+        takes_system = "mid-conversation-" in request.headers.get("anthropic-beta", "")
+        if item["role"] not in ("user", "assistant") and not (item["role"] == "system" and takes_system):
             return Error(400, f'messages.{at}: Unexpected role "{item["role"]}".')
         if not blocks or any(block["type"] == "text" and not block["text"].strip() for block in blocks):
             return Error(400, f"messages.{at}: text content blocks must be non-empty")
@@ -178,7 +179,9 @@ def _blocks(content):
 
 def _prefixes(request):
     """The digest of all that precedes each message, reasoning aside; one more for the reply."""
-    tools = [{key: tool[key] for key in tool if key != "cache_control"} for tool in request.body.get("tools") or []]
+    # A deferred tool enters the prompt where it is referenced.
+    loaded = [tool for tool in request.body.get("tools") or [] if not tool.get("defer_loading")]
+    tools = [{key: tool[key] for key in tool if key != "cache_control"} for tool in loaded]
     prefixes = [digest(tools)]
     for m in request.messages:
         made = [(call.id, call.name, call.arguments) for call in m.calls]
@@ -192,7 +195,7 @@ def sign_thinking(request, thinking):
     return f"{digest(_prefixes(request)[-1], thinking)}.{earlier[-1].partition('.')[0] if earlier else ''}"
 
 
-def bound_thinking(request, model):
+def signatures(request, model):
     previous = None
     for at, (message, prefix) in enumerate(zip(request.messages, _prefixes(request), strict=False)):
         if not message.signature:
@@ -205,6 +208,12 @@ def bound_thinking(request, model):
                 "The block is bound to a different conversation.",
             )
         previous = own
+    return None
+
+
+def bound_thinking(request, model):
+    if refusal := signatures(request, model):
+        return refusal
     if request.results and not next(m for m in reversed(request.messages) if m.role == "assistant").signature:
         return Error(400, "Expected `thinking` or `redacted_thinking`, but found `tool_use`.")
     return None
@@ -218,6 +227,7 @@ RULES = {
     "gemini": [thought_signatures],
     "deepseek": [no_developer, reasoning_content],
     "claude": [bound_thinking],  # on Messages
+    "claude-adaptive": [signatures],  # a turn need not begin with thinking
     "no-tools": [no_tools],
     "no-developer": [no_developer],
     "no-stream-options": [no_stream_options],
