@@ -1,5 +1,6 @@
 """How each client is started. The coding agents' config files are the ones printed in docs/clients.md."""
 
+import json
 import os
 import platform
 import re
@@ -13,6 +14,11 @@ from tests.harness import Call, Profile, profile
 ROOT = Path(__file__).parents[2]
 INSTALLED = ROOT / ".cache/clients"
 NPM = INSTALLED / "npm/node_modules"
+MACHINE = {"x86_64": "x64", "aarch64": "arm64"}[platform.machine()]
+# The launchers of these two are put in place by install scripts, and those are not run.
+CLAUDE = NPM / f"@anthropic-ai/claude-code-linux-{MACHINE}/claude"
+OPENCODE = NPM / f"opencode-linux-{MACHINE}/bin/opencode"
+AIDER = INSTALLED / "aider/bin/aider"
 RECIPE_FILE = re.compile(r"^`~/(\S+)`:\n\n```\w+\n(.*?)^```", re.M | re.S)
 RECIPE_URL = "http://127.0.0.1:8787"
 
@@ -25,6 +31,13 @@ OFFLINE = {
     "PI_TELEMETRY": "0",
     "PI_SKIP_VERSION_CHECK": "1",
     "OPENCODE_PURE": "1",
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    "AIDER_ANALYTICS": "false",
+    "AIDER_CHECK_UPDATE": "false",
+    "AIDER_SHOW_RELEASE_NOTES": "false",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "HF_HUB_OFFLINE": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
     "npm_config_offline": "true",
     **{f"OPENCODE_DISABLE_{name}": "1" for name in OPENCODE_OFF},
 }
@@ -65,9 +78,7 @@ def pi(provider):
 
 
 def opencode(home, prompts):
-    # Its launcher is put in place by an install script, and those are not run.
-    machine = {"x86_64": "x64", "aarch64": "arm64"}[platform.machine()]
-    return _one_run_each([NPM / f"opencode-linux-{machine}/bin/opencode", "run"], ["-c"], prompts)
+    return _one_run_each([OPENCODE, "run"], ["-c"], prompts)
 
 
 def codex(builtin=False):
@@ -118,34 +129,39 @@ CLIENTS = {
 }
 
 
-class Home:
-    """A scratch home, set up by the recipes, whose clients talk to `url`. They work in `project`."""
+class Scratch:
+    """A home with nothing in it, and an environment with no more than isolation needs. Clients work in `project`."""
+
+    def __init__(self, folder):
+        self.folder, self.project = folder, folder / "project"
+        self.project.mkdir()
+        self.env = OFFLINE | {"HOME": str(folder), "PATH": os.environ["PATH"]}
+
+    def write(self, name, content):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+
+    def run(self, command, typed=""):
+        done = subprocess.run(
+            command, cwd=self.project, env=self.env, input=typed, capture_output=True, text=True, timeout=180
+        )
+        assert done.returncode == 0, f"{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
+        self.stderr = done.stderr
+        return done.stdout
+
+
+class Home(Scratch):
+    """Set up by the recipes, so that its clients talk to `url`."""
 
     def __init__(self, folder, url, model, key):
-        self.url, self.model, self.project = url, model, folder / "project"
-        self.project.mkdir()
+        super().__init__(folder)
+        self.url, self.model = url, model
         for name, text in RECIPE_FILE.findall((ROOT / "docs/clients.md").read_text()):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text.replace(RECIPE_URL, url).replace("MODEL", model))
-        self._env = OFFLINE | {
-            "HOME": str(folder),
-            "PATH": os.environ["PATH"],
+            self.write(name, text.replace(RECIPE_URL, url).replace("MODEL", model))
+        self.env |= {
             "OPENAI_BASE_URL": f"{url}/v1",
             "OPENAI_API_KEY": key,
             "CODEX_API_KEY": key,
             "ANTHROPIC_BASE_URL": url,
             "ANTHROPIC_API_KEY": key,
         }
-
-    def run(self, command):
-        done = subprocess.run(
-            command,
-            cwd=self.project,
-            env=self._env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=180,
-        )
-        assert done.returncode == 0, f"{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
-        return done.stdout

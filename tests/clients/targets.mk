@@ -7,7 +7,7 @@ NPM_FLAGS := --ignore-scripts --no-audit --no-fund --no-update-notifier --loglev
 .PHONY: test-clients lock-clients clients-node
 
 # Several clients call their makers' hosts, so all of it runs in a network namespace that has only loopback.
-test-clients: $(READY) $(CLIENTS)/python/.ready $(CLIENTS)/npm/.ready
+test-clients: $(READY) $(CLIENTS)/python/.ready $(CLIENTS)/npm/.ready $(CLIENTS)/aider/.ready
 	$(CLIENTS_PATH) unshare $(if $(filter 0,$(shell id -u)),-n,-rn) \
 		sh -c 'PATH="$$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$$@"' - $(BIN)/pytest -q tests/clients $(ARGS)
 
@@ -19,6 +19,12 @@ $(CLIENTS)/python/.ready: tests/clients/requirements.lock | $(READY)
 	$(BIN)/uv pip install -q --compile-bytecode -p $(@D) -r $<
 	touch $@
 
+# These pin versions that conflict, so each has an environment of its own.
+$(CLIENTS)/%/.ready: tests/clients/%.lock | $(READY)
+	$(BIN)/uv venv -q --clear -p $(BIN)/python $(@D)
+	$(BIN)/uv pip install -q --compile-bytecode --no-deps -p $(@D) -r $<
+	touch $@
+
 $(CLIENTS)/npm/.ready: tests/clients/package.json tests/clients/package-lock.json | clients-node
 	mkdir -p $(@D) && cp $^ $(@D)
 	cd $(@D) && $(CLIENTS_PATH) npm ci $(NPM_FLAGS)
@@ -26,8 +32,10 @@ $(CLIENTS)/npm/.ready: tests/clients/package.json tests/clients/package-lock.jso
 
 # The locks hold versions and digests but no addresses, so they work with any mirror.
 lock-clients: $(READY) clients-node
-	$(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
-		tests/clients/requirements.in -o tests/clients/requirements.lock
+	for name in $(basename $(wildcard tests/clients/*.in)); do \
+		$(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
+			$$name.in -o $$name.lock || exit; \
+	done
 	cd tests/clients && export $(CLIENTS_PATH) && \
 		npm install $(NPM_FLAGS) --package-lock-only --omit-lockfile-registry-resolved && \
 		node -e 'const keep = (key, value) => ["funding", "deprecated"].includes(key) ? undefined : value;'\
