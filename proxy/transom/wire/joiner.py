@@ -1,13 +1,13 @@
 """Joining the rounds of a request into the one reply that the client sees."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from transom.errors import EmptyAnswer, Problem
 from transom.history.items import Call, Item, open_calls
 from transom.history.steps import Usage
 from transom.window.inputs import NO_TEXT, Reply
-from transom.wire.codec import Events, Json, data_of, decode, encode, parse_object
+from transom.wire.codec import Events, Json, data_of, decode, encode, frame, parse_object
 from transom.wire.copies import Copies
 from transom.wire.request import Request
 
@@ -28,6 +28,8 @@ class Joiner(ABC):
         self.streaming = request.params.stream
         self.shown: list[Json] = []
         """What the client has been given, or will be, in the API's own form."""
+        self._is_open = False
+        """The client has been sent a part of a stream."""
         self._held: list[bytes] = []
         self._out: list[bytes] = []
         self.begin(())
@@ -48,6 +50,10 @@ class Joiner(ABC):
         self._events = Events()
 
     def feed(self, chunk: bytes) -> bytes:
+        self._feed(chunk)
+        return self._flush()
+
+    def _feed(self, chunk: bytes) -> None:
         self.streaming = True
         for event in self._events.feed(chunk):
             if not self.done and (data := data_of(event)):
@@ -55,16 +61,21 @@ class Joiner(ABC):
                     self.done, self.complete = True, self.complete or self._needs_no_finish()
                 else:
                     self._event(event + b"\n\n", _object(data))
-        return self._flush()
 
     def take(self, body: bytes) -> None:
-        self.streaming, self.body = False, body
+        """Some servers answer a round in one piece though a stream was asked for. The client still gets a stream."""
+        self.streaming, self.body = self._is_open, body
         answer = _object(body) if body.strip() else {}
         if answer.get("error"):
             self.error = body
         elif not answer or answer.get("choices", True) in (None, []):
             raise EmptyAnswer
+        elif self._is_open or self.request.params.stream:
+            self._check(answer)
+            for event in self._as_events(answer):
+                self._feed(frame(event, event.get("type", "")))
         else:
+            self._check(answer)
             self._whole(answer)
         self.done = self.complete = True
 
@@ -82,9 +93,12 @@ class Joiner(ABC):
     def refused(self) -> bytes:
         """The error inside a 200, as it came."""
         self._release()
-        return self._flush() + b"".join(self._error_events) if self.streaming else self.body
+        return (
+            self._flush() + (b"".join(self._error_events) or self.failure(self.body)) if self.streaming else self.body
+        )
 
     def heartbeat(self) -> bytes:
+        self.streaming = True
         self._release()
         self._heartbeat()
         return self._flush()
@@ -131,6 +145,13 @@ class Joiner(ABC):
 
     @abstractmethod
     def _event(self, raw: bytes, event: Json) -> None: ...
+
+    @abstractmethod
+    def _check(self, answer: Json) -> None:
+        """Raises Problem if a whole answer is not in this API's form."""
+
+    @abstractmethod
+    def _as_events(self, answer: Json) -> Iterator[Json]: ...
 
     @abstractmethod
     def _whole(self, answer: Json) -> None: ...
@@ -188,7 +209,7 @@ class Joiner(ABC):
             raise unreadable(encode(message)) from None
 
     def _release(self) -> None:
-        self.spoken = True
+        self.spoken, self._is_open = True, self._is_open or self.streaming
         self._out += self._held
         self._held = []
 

@@ -1,5 +1,6 @@
 """Replies of chat completions."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,7 +18,14 @@ from transom.wire.request import Request
 _TEXTS = ("content", "reasoning_content", "reasoning", "refusal")
 _BLOCK_LISTS = ("reasoning_details", "thinking_blocks")
 _BLOCK_TEXTS = ("text", "thinking", "summary", "signature", "data")
-_NOT_SENT_BACK = ("annotations", "audio", "tool_calls")
+_NOT_SENT_BACK = (
+    "annotations",
+    "audio",
+    "tool_calls",
+    # Groq writes these, and refuses them in a request.
+    "channel",
+    "executed_tools",
+)
 
 
 class _Choice:
@@ -182,11 +190,25 @@ class ChatJoiner(Joiner):
                 told.append({"index": draft.number, **draft.entry()})
         return told
 
-    def _whole(self, answer: Json) -> None:
+    def _check(self, answer: Json) -> None:
         choices = objects(answer.get("choices"))
         if not choices or not all(isinstance(choice.get("message"), dict) for choice in choices):
             raise unreadable(self.body)
-        for choice in choices:
+
+    def _as_events(self, answer: Json) -> Iterator[Json]:
+        envelope = {name: value for name, value in answer.items() if name not in ("usage", "type")}
+        envelope["object"] = "chat.completion.chunk"
+        for number, choice in enumerate(objects(answer["choices"])):
+            delta = {"role": "assistant", **choice.pop("message")}
+            if calls := objects(delta.pop("tool_calls", None)):
+                delta["tool_calls"] = [{**call, "index": index} for index, call in enumerate(calls)]
+            finish = choice.get("finish_reason") or ("tool_calls" if calls else "stop")
+            yield {**envelope, "choices": [{**choice, "index": number, "delta": delta, "finish_reason": finish}]}
+        if answer.get("usage"):
+            yield {**envelope, "choices": [], "usage": answer["usage"]}
+
+    def _whole(self, answer: Json) -> None:
+        for choice in objects(answer["choices"]):
             self._take_copies_out(choice["message"], "content")
             for part in objects(choice["message"].get("content")):
                 self._take_copies_out(part)

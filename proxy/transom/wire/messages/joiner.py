@@ -1,5 +1,6 @@
 """Replies of the Messages API."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,8 @@ from transom.wire.joiner import Joiner, unreadable
 from transom.wire.request import Request
 
 THINKING = ("thinking", "redacted_thinking")
+# The fields of a block that a stream sends as deltas.
+_DELTAS = {"text": "text_delta", "thinking": "thinking_delta", "signature": "signature_delta"}
 _INPUTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
 
@@ -142,9 +145,27 @@ class MessagesJoiner(Joiner):
             del self._blocks[index]
             self._told -= block.number is not None
 
-    def _whole(self, answer: Json) -> None:
+    def _check(self, answer: Json) -> None:
         if not isinstance(answer.get("content"), list):
             raise unreadable(self.body)
+
+    def _as_events(self, answer: Json) -> Iterator[Json]:
+        ending = {name: value for name, value in answer.items() if name.startswith("stop_") or name == "container"}
+        yield {"type": "message_start", "message": {**answer, **dict.fromkeys(ending), "content": []}}
+        for index, block in enumerate(objects(answer["content"])):
+            texts = [name for name in _DELTAS if isinstance(block.get(name), str)]
+            deltas = [{"type": _DELTAS[name], name: block[name]} for name in texts]
+            block |= dict.fromkeys(texts, "")
+            if block.get("input"):
+                deltas.append({"type": "input_json_delta", "partial_json": as_text(block["input"])})
+                block["input"] = {}
+            yield {"type": "content_block_start", "index": index, "content_block": block}
+            yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
+            yield {"type": "content_block_stop", "index": index}
+        yield {"type": "message_delta", "delta": ending, "usage": answer.get("usage") or {"output_tokens": 0}}
+        yield {"type": "message_stop"}
+
+    def _whole(self, answer: Json) -> None:
         blocks = [one for one in objects(answer["content"]) if not self._take_copies_out(one) or one["text"].strip()]
         self._blocks = {index: _Block(block, None) for index, block in enumerate(blocks)}
         self._usage, self._ending = as_object(answer.get("usage")), answer

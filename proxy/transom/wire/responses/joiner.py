@@ -1,5 +1,6 @@
 """Replies of the Responses API."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame
 from transom.wire.copies import Copies, Sieve
 from transom.wire.joiner import Joiner, unreadable
 from transom.wire.request import Request
+from transom.wire.responses.events import events_of
 from transom.wire.responses.items import as_input, kind_of
 
 # A response repeats these from its request, where Transom may have changed them.
@@ -142,9 +144,14 @@ class ResponsesJoiner(Joiner):
             return self._emit(raw, output)
         return self._emit(self._numbered({**event, "output_index": number}), output)
 
-    def _whole(self, answer: Json) -> None:
+    def _check(self, answer: Json) -> None:
         if not isinstance(answer.get("output"), list):
             raise unreadable(self.body)
+
+    def _as_events(self, answer: Json) -> Iterator[Json]:
+        return events_of(answer)
+
+    def _whole(self, answer: Json) -> None:
         self._take_copies_out_of({"response": answer})
         self._response = answer
 
