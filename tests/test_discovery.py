@@ -48,6 +48,7 @@ def listing(*entries):
         ([{"id": "x/a", "context_length": 9000}, {"id": "x/a:free", "context_length": 6000}], "x/a:free"),
         ([{"id": "x/a", "context_length": 6000}], "x/a:nitro"),
         ([{"id": "a", "context_window": 6000}], "a"),
+        ([{"id": "a", "max_context_length": 9000, "loaded_context_length": 6000}], "a"),
         ([{"id": "a-2508", "aliases": ["a-latest"], "max_context_length": 6000}], "a-latest"),
         ([{"id": "a", "type": "model", "max_input_tokens": 6000, "max_tokens": 1000}], "a"),
     ],
@@ -179,6 +180,17 @@ async def test_lm_studio_tells_the_loaded_size():
     assert seen == ["GET /v1/models", "GET /api/v0/models"]
     assert (await ask(lm_studio(loaded=True), "unlisted"))[0] == found
     assert (await ask(lm_studio(loaded=False), "a"))[0] == found
+
+
+async def test_lm_studios_documented_field_is_read_where_the_other_is_missing():
+    instance = {"id": "a", "config": {"context_length": 6000}}
+    routes = {
+        **listing({"id": "a", "owned_by": "organization_owner"}),
+        "GET /api/v0/models": {"data": [{"id": "a", "state": "loaded", "max_context_length": 32768}]},
+        "GET /api/v1/models": {"models": [{"key": "a", "loaded_instances": [instance], "max_context_length": 32768}]},
+    }
+    found, _ = await ask(routes, "a")
+    assert (found.tokens, found.provisional) == (6000, False)
 
 
 async def test_lm_studio_that_does_not_load_gives_a_safe_figure_for_now():

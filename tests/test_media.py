@@ -64,6 +64,11 @@ def test_an_image_costs_the_more_of_tiles_and_patches(width, height, tokens):
     assert media_tokens("image", encoded(png(width, height))) == tokens
 
 
+def test_original_detail_is_not_scaled_down():
+    assert media_tokens("image", encoded(png(3200, 3200)), "original") == 12_000
+    assert media_tokens("image", encoded(png(30_000, 30_000)), "original") == 36_000
+
+
 def test_low_detail_has_a_fixed_price():
     assert media_tokens("image", encoded(png(4000, 4000)), "low") == 85
 

@@ -31,6 +31,7 @@ class Found(Struct, frozen=True):
 # Where an entry of the model list holds the window. Of several, the least counts.
 _LISTED_FIELDS = (
     "meta.n_ctx",  # llama.cpp, for one slot
+    "loaded_context_length",  # LM Studio's own list, which also has the trained size
     "max_model_len",  # vLLM, SGLang
     "context_length",  # OpenRouter, Together
     "context_window",  # Groq
@@ -159,6 +160,16 @@ async def _lm_studio(probe: _Probe) -> Found | None:
         rows = await candidates()
     if tokens := _least(rows, "loaded_context_length"):
         return Found(tokens, "LM Studio /api/v0/models", truncates=True)
+    # That field is not documented. This one is, from version 0.4 on.
+    models = _rows(await probe.get("/api/v1/models"), "models")
+    own = [
+        one
+        for row in models
+        for one in _rows(row, "loaded_instances")
+        if probe.model in (one.get("id"), row.get("key"))
+    ]
+    if tokens := _least(own, "config.context_length"):
+        return Found(tokens, "LM Studio /api/v1/models", truncates=True)
     tokens = min(_SMALLEST_DEFAULT, _least(rows, "max_context_length") or _SMALLEST_DEFAULT)
     return Found(tokens, "LM Studio's default", provisional=True, truncates=True)
 

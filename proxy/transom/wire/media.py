@@ -15,6 +15,9 @@ _UNKNOWN = {"image": 1_600, "audio": 1_000, "file": 3_000}
 
 _LOW_DETAIL_TOKENS = 85
 _TILE_TOKENS = 170
+# From GPT-5.4 on, OpenAI bills 1.2 tokens for each square of 32 px. Only `original` can cost more than Claude does.
+_ORIGINAL_MAX_SQUARES = 30_000
+_TOKENS_PER_SQUARE = 1.2
 _CLAUDE_MAX_TOKENS = 4_784
 _CLAUDE_MAX_EDGE = 2_576
 
@@ -71,6 +74,9 @@ def media_tokens(kind: Literal["image", "audio", "file"], data: str | None, deta
     content = _Encoded(data, header.end() if header else 0)
     if header and header[0].lower().startswith("data:audio/"):
         kind = "audio"
+    if kind == "image" and detail == "original":
+        squares = min(_squares(*_dimensions(content), 1, 32), _ORIGINAL_MAX_SQUARES)
+        return max(ceil(squares * _TOKENS_PER_SQUARE), _image_tokens(content)) or _UNKNOWN[kind]
     measure = {"image": _image_tokens, "audio": _audio_tokens, "file": _file_tokens}[kind]
     return max(measure(content), 0) or _UNKNOWN[kind]
 
