@@ -198,11 +198,6 @@ def test_other_routes_are_passed_through(proxy, server):
         assert (headers["authorization"], headers["content-type"]) == ("Bearer sk-own", kind)
 
 
-def test_a_base_url_without_v1_gets_a_hint(proxy):
-    answer = call(proxy, "/chat/completions", asking("chat"))
-    assert answer.status == 404 and "/v1" in answer.error()
-
-
 def test_unknown_fields_and_headers_pass_both_ways_and_cookies_do_not(proxy, server, api, stream):
     model, body = server.model(), asking(api, MODEL, stream=stream, novel={"big": 10**30, "list": [None]})
     body[history_field(api)][0]["novel"] = 1

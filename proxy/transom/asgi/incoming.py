@@ -1,14 +1,31 @@
 """A request's headers and body."""
 
 import asyncio
+import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
 from transom.config.schema import Server
 from transom.errors import Problem, invalid
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_UNPACKERS: dict[str, Callable[[], Any]] = {
+    "gzip": partial(zlib.decompressobj, zlib.MAX_WBITS | 32),
+    "deflate": partial(zlib.decompressobj, zlib.MAX_WBITS | 32),
+    "zstd": zstd.ZstdDecompressor,
+}
+# An unpacker copies all that follows its frame, so a body of many small frames is given to it in slices.
+_SLICE_BYTES = 65536
+_MOST_FRAMES = 10_000
 
 
 def read_headers(scope: Scope) -> dict[str, str]:
@@ -42,18 +59,28 @@ async def read_body(receive: Receive, headers: Mapping[str, str], settings: Serv
     body, encoding = b"".join(chunks), headers.get("content-encoding", "identity").lower()
     if encoding == "identity":
         return body
-    if encoding not in ("gzip", "deflate"):
-        raise Problem(415, "unsupported_encoding", "Send the body with gzip, deflate or no Content-Encoding.")
-    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    if encoding not in _UNPACKERS:
+        raise Problem(415, "unsupported_encoding", "Send the body with gzip, deflate, zstd or no Content-Encoding.")
     try:
-        body = await asyncio.to_thread(unpacker.decompress, body, limit + 1)
-    except zlib.error:
+        return await asyncio.to_thread(_unpacked, body, encoding, limit)
+    except (zlib.error, zstd.ZstdError):
         raise invalid(f"The request body is not valid {encoding}.") from None
-    if len(body) > limit:
-        raise _too_large(limit)
-    if not unpacker.eof:
-        raise invalid(f"The request body's {encoding} is cut off.")
-    return body
+
+
+def _unpacked(body: bytes, encoding: str, limit: int) -> bytes:
+    pieces, space, at = list[bytes](), limit, 0
+    for _ in range(_MOST_FRAMES):
+        unpacker = _UNPACKERS[encoding]()
+        while not unpacker.eof:
+            if not (packed := body[at : at + _SLICE_BYTES]):
+                raise invalid(f"The request body's {encoding} is cut off.")
+            pieces.append(unpacker.decompress(packed, space + 1))
+            if (space := space - len(pieces[-1])) < 0:
+                raise _too_large(limit)
+            at += len(packed) - len(unpacker.unused_data)
+        if at == len(body):
+            return b"".join(pieces)
+    raise invalid(f"The request body's {encoding} has over {_MOST_FRAMES:,} frames.")
 
 
 def _too_large(limit: int) -> Problem:

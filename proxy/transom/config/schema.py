@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 from platformdirs import user_state_path
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from transom.config.hosts import api_path, names_an_api
 from transom.window.settings import Budget, Lower, Natural, Positive, Table
 
 DEFAULT_UPSTREAM = "default"
@@ -31,6 +32,12 @@ def _variable_name(value: str) -> str:
     if not re.fullmatch(r"[A-Za-z_]\w*", value, re.ASCII):
         raise ValueError("write the name of the environment variable that holds the key, not the key itself")
     return value
+
+
+def _header_name(value: str) -> str:
+    if not re.fullmatch(r"[\w-]{1,64}", value.strip(), re.ASCII):
+        raise ValueError("write only the name of the header, such as api-key")
+    return value.strip().lower()
 
 
 def _store_url(value: str) -> str:
@@ -124,6 +131,8 @@ class Upstream(Table):
     """Use the URL as it is written."""
     api_key_env: VariableName | None = None
     """The variable that holds its key. Default: the client's own key is forwarded."""
+    api_key_header: Annotated[str, AfterValidator(_header_name)] | None = None
+    """The header that the key goes in. Default: `api-key` for Azure, else `authorization`, as a bearer token."""
     connect_timeout: Seconds = 10
     """Seconds to connect."""
     idle_timeout: Seconds = 600
@@ -139,12 +148,18 @@ class Upstream(Table):
     def base_url(self) -> str:
         """What an API's path is added to. The query, which Azure needs, is left out."""
         parts = urlsplit(self.url)
-        path = parts.path
-        if not self.exact_url:
-            path = re.sub(r"/(?:chat/completions|responses|messages|models)$", "", path)
-            path = re.sub(r"/V1$", "/v1", path)
-            path += "" if re.search(r"/(?:v\d\w*|deployments)(?:/|$)", path) else "/v1"
+        path = parts.path if self.exact_url else api_path(parts.hostname or "", self._path)
         return parts._replace(path=path, query="").geturl()
+
+    @property
+    def is_root(self) -> bool:
+        """Its URL names a server and none of its APIs, so the client's own path says where a request goes."""
+        return not (self.exact_url or names_an_api(self._path))
+
+    @property
+    def _path(self) -> str:
+        path = re.sub(r"/(?:chat/completions|responses|messages|models)$", "", urlsplit(self.url).path)
+        return re.sub(r"/V1$", "/v1", path)
 
 
 class NamedUpstream(Upstream):

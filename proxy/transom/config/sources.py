@@ -39,6 +39,18 @@ _FIXES = {
     "int_parsing": "write a whole number",
     "float_parsing": "write a number, with no unit",
 }
+_CODEX_NAMES = {
+    "model_context_window": "context_window",
+    "model_auto_compact_token_limit": "auto_compact_limit",
+    "model_auto_compact_token_limit_scope": "auto_compact_limit for its total, and work_budget for body_after_prefix",
+    "reminder_threshold_tokens": "reminder_threshold",
+    "reminder_message_template": "reminder_template",
+    "auto_compact_fallback_prompt": "fallback_prompt",
+    "auto_compact_fallback_buffer_tokens": "fallback_buffer",
+    "tool_output_token_limit": "tool_output_max_tokens",
+    "use_history_notes_extension": "history_notes",
+}
+_CODEX_TABLES = ("features", "token_budget")
 _LISTS = ("allowed_origins", "allowed_hosts", "passthrough_routes", "session_headers", "keep_tools")
 _BLANK_IS_A_VALUE = ("guidance_message", "fallback_prompt", "seed_message")
 
@@ -99,6 +111,9 @@ def _settings(
     environment: Mapping[str, str],
     spell: Callable[[str], str],
 ) -> Settings:
+    for theirs, ours in _CODEX_NAMES.items():
+        if (variable := f"TRANSOM_{theirs.upper()}") in environment:
+            raise SetupError(f"{variable}: that is Codex's name. Use TRANSOM_{ours.split()[0].upper()}.")
     overrides: dict[Location, str] = {}
     for variable, (table, key) in variables().items():
         name = variable.removeprefix("TRANSOM_").lower()
@@ -166,6 +181,11 @@ def _heading(table: str) -> str:
 
 def _suggest(location: Location, also: Sequence[str] = ()) -> str:
     key = location[-1].lower().replace("-", "_")
+    if key in _CODEX_NAMES:
+        is_in_place = len(location) > 1 and issubclass(TABLES[location[0]], Budget)
+        return f"That is Codex's name. Use {_CODEX_NAMES[key]}{'' if is_in_place else ', under [budget]'}."
+    if key in _CODEX_TABLES:
+        return "Codex's [features.token_budget] is [budget] here."
     known = [*(TABLES[location[0]] if len(location) > 1 else Config).model_fields, *also]
     if key not in known and (home := next((name for name, table in TABLES.items() if key in table.model_fields), None)):
         return f"It belongs under {_heading(home)}{' in the config' if also else ''}."

@@ -22,11 +22,12 @@ from transom.server.observer import Observer
 from transom.upstream.pool import Pool
 from transom.wire.apis import CHAT, MESSAGES
 
+_OWN = frozenset({"healthz", "readyz", "metrics", "ui"})
 _EXPOSED = "x-transom-conversation, x-transom-window, x-transom-tokens-left, x-transom-events"
 
 
 class App:
-    """Every request passes the browser guards here. `/v1` then skips Starlette's router, for speed."""
+    """Every request passes the browser guards here. Only Transom's own pages go through Starlette's router."""
 
     def __init__(self, settings: Settings, environment: Mapping[str, str]) -> None:
         self.guards = Guards(settings.config, environment)
@@ -80,7 +81,7 @@ class App:
         # Anthropic's SDKs add their own `/v1` to a base URL that may have one.
         if path.startswith("/v1/v1/"):
             scope["path"] = path[3:]
-        return await (self._gateway if path.startswith("/v1/") else self._pages)(scope, receive, send)
+        return await (self._pages if path[1:].partition("/")[0] in _OWN else self._gateway)(scope, receive, send)
 
     async def _health(self, _: Request) -> Response:
         return JSONResponse({"status": "ok"})
@@ -98,9 +99,8 @@ class App:
 
 def _problem_page(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        hint = " The API is under /v1: end the client's base URL with it." if error.status_code == 404 else ""
-        error = Problem(error.status_code, "no_such_route", f"{error.detail}.{hint}")
+        error = Problem(error.status_code, "no_such_route", f"{error.detail}.")
     assert isinstance(error, Problem)
-    api = MESSAGES if request.scope["path"].startswith("/v1/messages") else CHAT
+    api = MESSAGES if "/messages" in request.scope["path"] else CHAT
     challenge = {"www-authenticate": 'Basic realm="Transom: any name, and an admin key as the password"'}
     return JSONResponse(api.error(error), error.status, challenge if error.status == 401 else None)

@@ -1,13 +1,20 @@
-"""The wait for a request's headers, which uvicorn does not bound."""
+"""What uvicorn leaves undone: it does not bound the wait for headers, and it drops the body of an upgrade."""
 
 import asyncio
+import re
 import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
+
+DECLINED_UPGRADE = "x-transom-declined-upgrade"
+"""The name under which the app finds an `Upgrade` header."""
+_UPGRADE = re.compile(rb"(?<=\r\n)upgrade(?=:)", re.IGNORECASE)
+_LONGEST_HEAD = 65536
 
 
 class _Timed(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
@@ -16,13 +23,16 @@ class _Timed(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
     def connection_made(self, transport: asyncio.Transport) -> None:
         super().connection_made(transport)
         self.header_clock = HeaderClock(transport, self.header_timeout)
+        self.upgrades = Upgrades()
 
     def data_received(self, data: bytes) -> None:
         self.header_clock.start()
-        super().data_received(data)
+        if data := self.upgrades.declined(data):
+            super().data_received(data)
 
     def connection_lost(self, error: Exception | None) -> None:
         self.header_clock.end()
+        self.upgrades.close()
         super().connection_lost(error)
 
 
@@ -30,6 +40,54 @@ def timed_protocol(timeout: float, **options: Any) -> asyncio.Protocol:
     protocol = _Timed(**options)
     protocol.header_timeout = timeout
     return protocol
+
+
+class Upgrades:
+    """Renames the `Upgrade` header, as the parser would take all that follows such a request for another protocol.
+
+    A parser of its own tells a head from a body, which must stay as it is. The `on_` methods are its callbacks.
+    """
+
+    def __init__(self) -> None:
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        self._head = b""
+        """A head that is held back until it is whole."""
+        self._is_idle, self._is_in_head, self._begun = True, False, 0
+
+    def declined(self, data: bytes) -> bytes:
+        """The bytes that can be passed on now."""
+        if self._parser is None:
+            return data
+        if self._is_idle:
+            self._begun = 0
+        starts_a_request, pending, self._head = self._is_idle or bool(self._head), self._head + data, b""
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            end = len(pending) - len(data) + upgrade.args[0]
+            head, found = _UPGRADE.subn(DECLINED_UPGRADE.encode(), pending[:end])
+            if found and starts_a_request and self._begun == 1:
+                self._parser, self._is_idle = httptools.HttpRequestParser(self), True
+                return self.declined(head + pending[end:])
+            self._parser = None
+        except httptools.HttpParserError:
+            self._parser = None
+        if self._parser and self._is_in_head and starts_a_request and self._begun == 1 and len(pending) < _LONGEST_HEAD:
+            self._head, pending = pending, b""
+        return pending
+
+    def close(self) -> None:
+        """The parser refers back to this object, which would otherwise wait for the garbage collector."""
+        self._parser = None
+
+    def on_message_begin(self) -> None:
+        self._is_idle, self._is_in_head, self._begun = False, True, self._begun + 1
+
+    def on_headers_complete(self) -> None:
+        self._is_in_head = False
+
+    def on_message_complete(self) -> None:
+        self._is_idle = True
 
 
 class HeaderClock:

@@ -1,4 +1,4 @@
-"""Everything under `/v1`."""
+"""Everything but Transom's own pages."""
 
 import logging
 import time
@@ -12,14 +12,17 @@ from transom.engine.caller import make_caller
 from transom.engine.report import Report
 from transom.engine.transom import Transom
 from transom.errors import Problem
+from transom.server.connection import DECLINED_UPGRADE
 from transom.server.guards import Client, Guards
 from transom.server.observer import Observer
 from transom.server.passthrough import pass_other_route
+from transom.server.paths import ModelCall, address_of, model_call_at
 from transom.upstream.backend import FRAMING, KEY_HEADERS
 from transom.upstream.defaults import provider_for
 from transom.upstream.pool import Pool
 from transom.wire.api import Api
-from transom.wire.apis import APIS, CHAT, COUNT_TOKENS, MESSAGES
+from transom.wire.apis import CHAT, COUNT_TOKENS, MESSAGES, is_model_call
+from transom.wire.request import Request
 
 log = logging.getLogger("transom")
 
@@ -34,14 +37,15 @@ class Gateway:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         transom, guards, headers = self._transom, self._guards, scope["state"]["headers"]
-        path = scope["path"].removeprefix("/v1").rstrip("/")
-        api = MESSAGES if path == COUNT_TOKENS else APIS.get(path)
+        method, call = scope["method"], model_call_at(scope["path"])
+        api = call.api if call and call.is_certain else None
         downstream = Streaming(receive, send, transom.config.server, scope["state"]["cors"])
         began, tenant, problem, reported = time.perf_counter(), "", None, False
         try:
             client = guards.identify(headers)
-            if "websocket" in headers.get("upgrade", "").lower():
+            if "websocket" in (headers.get(DECLINED_UPGRADE) or headers.get("upgrade", "")).lower():
                 raise Problem(426, "websocket_not_supported", "Transom does not take WebSockets. Use HTTP.")
+            guards.check_path(scope["path"])
             client.check_query(scope["query_string"].decode("latin-1"))
             body = await read_body(receive, headers, transom.config.server)
             tenant = client.tenant or transom.tenant_of(
@@ -50,16 +54,19 @@ class Gateway:
             caller = make_caller(tenant, headers, scope["query_string"], self._withheld)
             began, caller.checked_model = caller.began, client.key.models is not None
             with downstream:
-                if api and scope["method"] == "POST":
-                    request = await transom.read(api, body)
+                if call and method == "POST" and (request := await self._read(call, body)):
+                    api, address = call.api, call.address
                     if request.unread and not request.fields and self._must_see_fields(client, api):
                         raise request.unread
-                    target = self._pool.target(client.check_models(request.fields), provider_for(path, caller.headers))
+                    model, prefix = client.check_models(request.fields, address.model), guards.allowed_prefix(address)
+                    target = self._pool.target(model, provider_for(address.path, caller.headers), prefix)
+                    caller.checked_model |= bool(address.model and request.fields)
                     caller.may_reach_stored, reported = guards.passes(api.path[1:]), True
-                    await transom.handle(request, target, caller, downstream, path == COUNT_TOKENS)
+                    await transom.handle(request, target, caller, downstream, address.path == COUNT_TOKENS)
                 else:
-                    guards.check_route(scope["method"], path[1:])
-                    await pass_other_route(self._pool, client, caller, scope["method"], path, body, downstream)
+                    guards.check_route(method, address := address_of(scope["path"]))
+                    address = address._replace(prefix=guards.allowed_prefix(address))
+                    await pass_other_route(self._pool, client, caller, method, address, body, downstream)
         except ClientDisconnect:
             pass
         except Problem as error:
@@ -72,6 +79,10 @@ class Gateway:
         if not reported:
             seconds, code = time.perf_counter() - began, problem.code if problem else ""
             self._observer.request(Report(api.name if api else "other", tenant, downstream.status, seconds, code))
+
+    async def _read(self, call: ModelCall, body: bytes) -> Request | None:
+        request = await self._transom.read(call.api, body)
+        return request if call.is_certain or is_model_call(request) else None
 
     def _must_see_fields(self, client: Client, api: Api) -> bool:
         """A body that is not JSON to Transom may still name a model, or a stored conversation, to the upstream."""

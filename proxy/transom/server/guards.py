@@ -12,12 +12,14 @@ from transom.config.routes import matches
 from transom.config.schema import CREDENTIAL, Config, Key
 from transom.config.sources import read_secret
 from transom.errors import Problem, SetupError
+from transom.server.paths import Address
 from transom.upstream.backend import offered_keys
-from transom.upstream.http import is_loopback
+from transom.upstream.http import DEPLOYMENT, is_loopback
 from transom.wire.request import Fields, model_in
 
 _NAMES_A_MODEL = ("model", "models", "fallbacks")
 MAX_MODEL_NAME = 512
+_MAX_PATH = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +35,9 @@ class Client:
         if self.key.models is not None and any(name.casefold() in _NAMES_A_MODEL for name, _ in parse_qsl(query)):
             raise Problem(403, "model_not_allowed", "This key may not name a model in the query.", "model")
 
-    def check_models(self, fields: Fields) -> str:
+    def check_models(self, fields: Fields, deployment: str = "") -> str:
         """Returns the request's model. Some servers read fields in any letter case, and some take fallbacks."""
-        model = model_in(fields)
+        model = deployment or model_in(fields)
         if len(model) > MAX_MODEL_NAME:
             raise Problem(400, "invalid_request", f"Invalid 'model': it has over {MAX_MODEL_NAME} characters.", "model")
         if self.key.models is not None:
@@ -73,7 +75,7 @@ def check_exposure(config: Config) -> None:
 
 class Guards:
     def __init__(self, config: Config, environment: Mapping[str, str]) -> None:
-        self._server = config.server
+        self._server, self._names_no_upstream = config.server, config.names_no_upstream
         self._loopback = is_loopback(config.server.host)
         self._origins = {origin.lower().rstrip("/") for origin in config.server.allowed_origins}
         self._hosts = {_host_name(host) for host in config.server.allowed_hosts}
@@ -134,10 +136,32 @@ class Guards:
                 401 if scheme.lower() == "basic" else 403, "admin_only", "This needs a key with admin = true."
             )
 
-    def check_route(self, method: str, path: str) -> None:
-        """Checks a route that is to be passed through. `path` follows `/v1/`."""
+    def check_path(self, path: str) -> None:
         if {".", ".."} & set(path.replace("\\", "/").split("/")) or "%2" in path.lower():
             raise Problem(400, "invalid_request", "The path must not have dot segments, or be encoded twice.")
+        if not path.startswith("/") or DEPLOYMENT in path or len(path) > _MAX_PATH:
+            raise Problem(400, "invalid_request", "The path is too long, or is not a path.")
+
+    def allowed_prefix(self, address: Address) -> str:
+        """What of the client's base URL may go upstream. Any other could take a key past its lists."""
+        prefix = address.prefix
+        if self._names_no_upstream and (address.is_native or (prefix and not prefix.startswith("/v1/"))):
+            message = (
+                "Only /v1 has a default upstream. Start Transom with --upstream and the URL of this path's server."
+            )
+            raise Problem(404, "upstream_not_named", message)
+        if not self._keys or prefix in ("/openai", "/openai/v1"):
+            return prefix
+        if prefix.startswith("/v1/"):
+            self.check_route("POST", Address(prefix.removeprefix("/v1") + address.path))
+            return prefix
+        return f"/openai/deployments/{DEPLOYMENT}" if address.model else ""
+
+    def check_route(self, method: str, address: Address) -> None:
+        """Checks a route that is to be passed through."""
+        path = address.path[1:]
+        if self._keys and address.is_native:
+            raise Problem(403, "route_not_allowed", "With its keys, Transom passes no route outside /v1 through.")
         if not self.passes(path):
             message = f"Transom does not pass /v1/{path} through for its keys ([server] passthrough_routes)."
             raise Problem(403, "route_not_allowed", message)

@@ -1,4 +1,4 @@
-"""The routes under `/v1` that are not a model API."""
+"""The routes that are not a model API."""
 
 import asyncio
 import re
@@ -11,19 +11,22 @@ from transom.engine.downstream import Downstream
 from transom.engine.passthrough import with_model
 from transom.errors import Problem
 from transom.server.guards import Client
+from transom.server.paths import Address
 from transom.upstream.backend import KEY_HEADERS, Target, fetch_json
 from transom.upstream.defaults import Provider, provider_for
 from transom.upstream.pool import Pool
 from transom.wire.codec import Json, as_object, as_text, objects
 from transom.wire.reader import split_fields
+from transom.wire.request import model_in
 
 _LIST_SECONDS = 10
 _FORM_MODEL = re.compile(rb'(; name="model"\r\n(?:[^\r]{1,200}\r\n){0,4}\r\n)([^\r]{1,512})(?=\r\n)')
 
 
 async def pass_other_route(
-    pool: Pool, client: Client, caller: Caller, method: str, path: str, body: bytes, downstream: Downstream
+    pool: Pool, client: Client, caller: Caller, method: str, address: Address, body: bytes, downstream: Downstream
 ) -> None:
+    path = address.path
     config, model = pool.config, path.removeprefix("/models/") if path.startswith("/models/") else ""
     provider = provider_for(path, caller.headers)
     is_routed = config.upstreams or any(table.model or table.litellm for table in config.models.values())
@@ -34,25 +37,32 @@ async def pass_other_route(
             raise Problem(404, "model_not_found", "There is no such model for this key.", "model")
         return await downstream.answer(200, answer)
     is_json = "multipart" not in dict(caller.headers).get("content-type", "").lower()
-    target, body = _aim(pool, client, body, is_json)
-    backend = pool.server(target.route.upstream, provider) if target.server else target.backend
-    return await downstream.pass_on(
-        await backend.send(method, quote(path, safe="/:@") + caller.query, caller.headers, [body])
-    )
+    target, body = _aim(pool, client, body, is_json, address.model)
+    server, path = pool.server(target.route.upstream, provider), quote(path, safe="/:@") + caller.query
+    if not target.server:
+        response = await target.backend.send(method, path, caller.headers, [body])
+    elif address.is_native:
+        response = await server.call(method, server.native_url(path), caller.headers, [body])
+    else:
+        server = server.under(address.prefix, target.route.model) if address.prefix else server
+        response = await server.send(method, path, caller.headers, [body])
+    return await downstream.pass_on(response)
 
 
-def _aim(pool: Pool, client: Client, body: bytes, is_json: bool) -> tuple[Target, bytes]:
-    """The upstream of the body's model, and the body with that model's name there."""
+def _aim(pool: Pool, client: Client, body: bytes, is_json: bool, deployment: str) -> tuple[Target, bytes]:
+    """The upstream of the request's model, and the body with that model's name there."""
     fields = {}
     if is_json and body:
         with suppress(Problem):
             fields = {name: bytes(raw) for name, raw in split_fields(body).items()}
-    model = client.check_models(fields) if body else ""
+    # A body that is not JSON may name a second model where Transom cannot check it.
+    model = client.check_models(fields, deployment if fields or not body else "") if body or deployment else ""
+    model = deployment or model
     if not is_json and (named := _FORM_MODEL.search(body)):
-        target = pool.target(named[2].decode(errors="replace"))
+        target = pool.target(deployment or named[2].decode(errors="replace"))
         return target, b"".join((body[: named.end(1)], target.route.model.encode(), body[named.end(2) :]))
     target = pool.target(model)
-    if fields and (target.route.model != model or client.key.models is not None):
+    if fields and (target.route.model != model_in(fields) or client.key.models is not None):
         body = with_model(body, target.route.model if model else "")
     return target, body
 

@@ -5,10 +5,11 @@ import re
 import ssl
 from collections.abc import AsyncIterator
 from contextvars import ContextVar
+from copy import copy
 from functools import cache, lru_cache
 from ipaddress import ip_address
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, Self
+from urllib.parse import quote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 from weakref import WeakSet
 
@@ -17,11 +18,15 @@ from aiohttp.abc import AbstractStreamWriter
 from aiohttp.connector import Connection
 from yarl import URL
 
+from transom.config.hosts import is_azure, joined, root_of
 from transom.config.schema import Upstream
 from transom.errors import Problem, SetupError
-from transom.upstream.backend import KEY_HEADERS, Body, Headers, is_event_stream, read_body
+from transom.upstream.backend import KEY_HEADERS, Body, Headers, is_event_stream, offered_keys, read_body
 from transom.upstream.defaults import Provider, check_keys
 from transom.wire.apis import APIS
+
+DEPLOYMENT = "\0"
+"""In the path of a client's base URL, it stands for the model's name. No path that is let in holds it."""
 
 # Clients would send cookies back, and an upstream's word on origins or protocols is not Transom's.
 _NOT_RELAYED = ("set-cookie", "date", "server", "alt-svc", "strict-transport-security")
@@ -136,6 +141,9 @@ class Http:
         )
         self._secrets = [one.encode() for one in (key, *upstream.url_secrets) if one and len(one) >= _SHORTEST_SECRET]
         self._prefix = str(URL(self.base_url))
+        self._is_azure = is_azure(parts.hostname or "") or "/deployments/" in self.base_url
+        self._leaves_azure = False
+        """The client speaks Azure's form, and the call goes to an API that has neither its version nor its header."""
         proxies = {} if is_loopback(parts.hostname or "") or proxy_bypass(parts.netloc) else getproxies()
         proxy = proxies.get(parts.scheme) or proxies.get("all")
         self._proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
@@ -144,17 +152,35 @@ class Http:
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
         """Model calls have their own: llama.cpp closes a stream's connection, and other calls get no second try."""
 
+    def under(self, prefix: str, model: str) -> Self:
+        """This server, with the same connections, for a client whose base URL has the path `prefix`."""
+        other, in_azures_form = copy(self), DEPLOYMENT in prefix or prefix == "/openai"
+        path = quote(model, safe="", errors="replace").join(
+            quote(part, safe="/:@") for part in prefix.split(DEPLOYMENT)
+        )
+        if prefix.startswith("/v1/"):
+            other._prefix += path.removeprefix("/v1")
+        elif self._upstream.is_root:
+            other._prefix, other._is_azure = self.native_url(path), self._is_azure or in_azures_form
+        else:
+            other._leaves_azure = in_azures_form
+        other._model_calls = {other._prefix + path for path in APIS}
+        return other
+
+    def native_url(self, path: str) -> str:
+        """Where a path leads that begins at the server's root."""
+        base = URL(self._prefix, encoded=True)
+        return f"{base.origin()}{joined(root_of(base.raw_path.rstrip('/')), path)}"
+
     async def send(self, method: str, path: str, headers: Headers, body: Body) -> HttpResponse:
         return await self.call(method, self._prefix + path, headers, body)
 
     async def call(self, method: str, url: str, headers: Headers, body: Body) -> HttpResponse:
         is_model_call = method == "POST" and url.partition("?")[0] in self._model_calls
-        if self._query:
-            url += ("&" if "?" in url else "?") + self._query
-        if self.key:
-            anthropic = "/messages" in url or any(name == "anthropic-version" for name, _ in headers)
-            headers = [header for header in headers if header[0] not in KEY_HEADERS + _ACCOUNT_HEADERS]
-            headers += [("authorization", f"Bearer {self.key}"), *([("x-api-key", self.key)] if anthropic else [])]
+        if self._query or self._leaves_azure:
+            url = self._with_query(url)
+        if self.key or self._leaves_azure or self._upstream.api_key_header:
+            headers = self._with_key(url, headers)
         size = sum(map(len, body))
         for may_retry in (is_model_call, False):
             data = (b"".join(body) or None) if size < _WORTH_NOT_COPYING else _Pieces(body, size)
@@ -184,6 +210,27 @@ class Http:
     async def close(self) -> None:
         for session in self._sessions.values():
             await session.close()
+
+    def _with_query(self, url: str) -> str:
+        url, _, query = url.partition("?")
+        own = self._query.split("&")
+        replaced = {pair.partition("=")[0] for pair in own}
+        if self._leaves_azure and "/deployments/" not in url:
+            replaced.add("api-version")
+        pairs = [pair for pair in query.split("&") if pair.partition("=")[0] not in replaced]
+        return f"{url}?{'&'.join(filter(None, (*pairs, *own)))}".removesuffix("?")
+
+    def _with_key(self, url: str, headers: Headers) -> Headers:
+        name, given = self._upstream.api_key_header, dict(headers)
+        if not (key := self.key or next(iter(offered_keys(given)), "")) or (not self.key and name in given):
+            return headers
+        replaced = (*KEY_HEADERS, name, *(_ACCOUNT_HEADERS if self.key else ()))
+        headers = [header for header in headers if header[0] not in replaced]
+        if not name and ("/messages" in url or "anthropic-version" in given):
+            headers.append(("x-api-key", key))
+        # Azure takes an Entra token, which is a JWT, only as a bearer token.
+        name = name or ("api-key" if self._is_azure and not key.startswith("eyJ") else "authorization")
+        return [*headers, (name, f"Bearer {key}" if name == "authorization" else key)]
 
     def _open(self) -> aiohttp.ClientSession:
         upstream = self._upstream
