@@ -14,7 +14,7 @@ from transom.upstream.backend import MAX_ANSWER_BYTES, Headers, Response, Target
 from transom.window.inputs import Reply
 from transom.window.state import WindowState
 from transom.window.view import View
-from transom.wire.codec import Json
+from transom.wire.bill import Bill, Charge
 from transom.wire.copies import Copies
 from transom.wire.joiner import Joiner
 from transom.wire.render import render
@@ -39,20 +39,17 @@ class Calls:
     ) -> None:
         self._request, self._target, self._caller = request, target, caller
         self._state, self._rollouts = state, rollouts
-        self.made = self.answered = 0
-        self.billed = Usage()
+        self.made = 0
+        self.charges: list[Charge] = []
         self.seconds = 0.0
         self.headers: Headers = []
         """The headers of the newest response."""
         self.account: Account | None = None
         self._suffix = ""
 
-    def bill(self) -> Json | None:
-        """The value of `usage.transom`."""
-        if self.answered <= 1:
-            return None
-        prompt, cached, completion = self.billed.prompt, self.billed.cached, self.billed.completion
-        return dict(rounds=self.answered, prompt_tokens=prompt, cached_tokens=cached, completion_tokens=completion)  # noqa: C408
+    def bill(self) -> Bill | None:
+        """None if the reply's own usage says it all."""
+        return Bill(self.charges, self._state.budget.usage == "billed") if len(self.charges) > 1 else None
 
     async def round(self, view: View, joiner: Joiner, downstream: Downstream) -> Reply | Failure:
         last = self._state.is_last_round
@@ -63,7 +60,7 @@ class Calls:
             failure = await self._call(view, listener, None, tape)
             reply = None if failure else listener.close(last)[0]
             if reply and (reply.goes_on or (last and reply.spells_out_a_call(view.tools))):
-                return await self._paid(reply)
+                return await self._paid(reply, listener)
             if not failure or failure.status == 200:
                 await downstream.send(joiner.feed(b"".join(tape))) if tape else joiner.take(listener.body)
         else:
@@ -71,14 +68,14 @@ class Calls:
         if failure:
             return failure
         reply, output = joiner.close(last)
-        await self._paid(reply)
+        await self._paid(reply, joiner)
         await downstream.send(output)
         return reply
 
     async def hidden_round(self, view: View) -> Reply | Failure:
         """A round of which nothing reaches the client."""
         listener = self._listener(view)
-        return await self._call(view, listener, None, None) or await self._paid(listener.close(last=False)[0])
+        return await self._call(view, listener, None, None) or await self._paid(listener.close(last=False)[0], listener)
 
     def beside(self, name: str, target: Target | None) -> "Calls":
         """For calls that may outlive this request. They spend from its rollout, and have their own bill."""
@@ -87,9 +84,6 @@ class Calls:
         calls = Calls(self._request, target, self._caller, self._state, self._rollouts)
         calls.account, calls._suffix = self.account, f"-{name}"
         return calls
-
-    def add(self, billed: Usage, answered: int) -> None:
-        self.billed, self.answered = self.billed + billed, self.answered + answered
 
     async def timed(self, waiting: Awaitable[T]) -> T:
         began = time.perf_counter()
@@ -138,10 +132,9 @@ class Calls:
         listener.begin(view.tools)
         return listener
 
-    async def _paid(self, reply: Reply) -> Reply:
+    async def _paid(self, reply: Reply, joiner: Joiner) -> Reply:
         usage = reply.usage or Usage()
-        self.answered += 1
-        self.billed += usage
+        self.charges.append(Charge(usage, joiner.usage, self.headers))
         if self.account:
             await self._rollouts.spend(self.account, usage.prompt + usage.completion or self._state.used)
         return reply

@@ -34,6 +34,7 @@ from transom.window.state import Remedy, Send, WindowState
 from transom.window.tools import Tool
 from transom.window.view import View
 from transom.wire.apis import COUNT_TOKENS
+from transom.wire.bill import total_of, with_costs
 from transom.wire.joiner import Joiner
 from transom.wire.render import own_tools, render
 from transom.wire.request import Request
@@ -70,7 +71,9 @@ class Exchange:
         heavy = history.weight(counted, len(history)) > HEAVY_TOKENS
         self._state = await maybe_in_thread(heavy, partial(WindowState, inputs, match, window))
         self._calls = Calls(request, self._target, caller, self._state, services.rollouts)
-        self._handover = Handover(services.handoffs, self._state, self._calls, recognised.sender, writer)
+        self._handover = Handover(
+            services.handoffs, self._state, self._calls, recognised.sender, writer, self._conversation
+        )
 
     async def run(self, downstream: Downstream) -> None:
         state, calls, request = self._state, self._calls, self._request
@@ -130,8 +133,9 @@ class Exchange:
             model=state.params.model, added_seconds=seconds - calls.seconds,
             proof=state.match.proof if state.match else Proof.UNKNOWN if state.last_reply else Proof.NEW,
             window=state.window.number, context_window=state.context_window, found=self._found, base=state.base,
-            limits=state.limits, used=state.used, remaining=state.remaining, received=received, billed=calls.billed,
-            calls=calls.answered, delivered=self._delivered, tools=state.tools, events=state.events,
+            limits=state.limits, used=state.used, remaining=state.remaining, received=received,
+            billed=total_of(calls.charges), calls=len(calls.charges),
+            delivered=self._delivered, tools=state.tools, events=state.events,
             rollovers=state.rollovers, repairs=self._repairs, quirks=state.quirks,
             untouched_because=state.untouched_because, compacted=state.compacted,
             waited_for_handoff=self._handover.waited, prepares_handoff=state.prepared_now,
@@ -225,7 +229,7 @@ class Exchange:
             reading = replace(reading, calls=0)
 
     def _headers(self) -> Headers:
-        theirs = self._calls.headers
+        theirs = with_costs(self._calls.headers, self._calls.charges)
         return [
             *theirs,
             *(one for one in self._request.api.reply_headers if one not in theirs),

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from transom.engine.calls import Calls, Failure
 from transom.errors import Problem
-from transom.history.steps import Handoff, Source, Usage
+from transom.history.steps import Handoff, Source
 from transom.lru import Lru
 from transom.store.store import Store
 from transom.upstream.refusals import read_refusal
@@ -20,12 +20,14 @@ from transom.upstream.wording import own_words
 from transom.window.inputs import Cause
 from transom.window.rollover.handoff import TRIES, Asker, after_bad_answer, after_refusal
 from transom.window.view import LengthField
+from transom.wire.bill import Charge
 
 log = logging.getLogger("transom")
 
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 10
 _HOPELESS = (401, 402, 403, 404)
 _BYTES_PER_JOB = 4000
+_MOST_UNBILLED = 1000
 
 
 @dataclass(slots=True)
@@ -34,8 +36,7 @@ class Job:
 
     outcome: Future[Handoff | None] = field(default_factory=Future)
     sources: tuple[Source, ...] = ()
-    billed: Usage = field(default_factory=Usage)
-    calls: int = 0
+    charges: list[Charge] = field(default_factory=list)
     """What it has cost that no reply has reported yet."""
 
     async def wait(self) -> Handoff | None:
@@ -47,6 +48,8 @@ class Handoffs:
         self._store = store
         self._jobs: Lru[int, Job] = Lru(max(cache_bytes, 100 * _BYTES_PER_JOB))
         self._tasks: set[asyncio.Task[Handoff | None]] = set()
+        self.unbilled: Lru[str, list[Job]] = Lru(_MOST_UNBILLED)
+        """By conversation, the jobs that no reply has reported, whether or not a rollover has used them."""
         self._lengths: Lru[object, LengthField] = Lru(1000)
 
     @property
@@ -55,6 +58,7 @@ class Handoffs:
 
     def clear(self) -> None:
         self._jobs.clear()
+        self.unbilled.clear()
 
     def job(self, key: int) -> Job | None:
         return self._jobs.get(key)
@@ -121,7 +125,7 @@ class Handoffs:
                     await asyncio.sleep(_pause(dict(calls.headers).get("retry-after", ""), TRIES - tries_left))
             return None
         finally:
-            job.billed, job.calls = calls.billed, calls.answered
+            job.charges = calls.charges
 
 
 def _pause(retry_after: str, tries: int) -> float:

@@ -13,7 +13,7 @@ from transom.history.canonical import digest
 from transom.history.items import Role
 from transom.history.proofs import Sender
 from transom.history.sources import find_sources, follow_sources, without, words_of
-from transom.history.steps import Handoff, Prepared, Usage
+from transom.history.steps import Handoff, Prepared
 from transom.upstream.backend import Target
 from transom.window.inputs import Reply
 from transom.window.rollover.handoff import Asker
@@ -25,10 +25,17 @@ log = logging.getLogger("transom")
 
 class Handover:
     def __init__(
-        self, handoffs: Handoffs, state: WindowState, calls: Calls, sender: Sender, writer: Target | None
+        self,
+        handoffs: Handoffs,
+        state: WindowState,
+        calls: Calls,
+        sender: Sender,
+        writer: Target | None,
+        conversation: str,
     ) -> None:
         """`writer` is the target of `handoff_model`."""
         self._handoffs, self._state, self._calls, self._sender, self._writer = handoffs, state, calls, sender, writer
+        self._conversation = conversation
         self.keys: list[int] = []
         """Further keys for this request's step."""
         self.waited = False
@@ -56,9 +63,9 @@ class Handover:
         )
 
     def collect_bill(self) -> None:
-        """A prepared handoff is billed to the first reply after it."""
-        if (prepared := self._state.prepared) and (job := self._handoffs.job(prepared.key)) and job.outcome.done():
-            self._bill(job)
+        """A handoff that no request has waited for is billed to the first reply after it."""
+        for job in self._handoffs.unbilled.pop(self._conversation) or ():
+            self._bill(job) if job.outcome.done() else self._owe(job)
 
     def _key(self, cut: int | None) -> int:
         """It stands for all that the model will have seen."""
@@ -88,7 +95,12 @@ class Handover:
                 )
             return handoff
 
-        return self._handoffs.start(key, work)
+        self._owe(job := self._handoffs.start(key, work))
+        return job
+
+    def _owe(self, job: Job) -> None:
+        unbilled = self._handoffs.unbilled
+        unbilled.put(self._conversation, [*(unbilled.get(self._conversation) or ()), job])
 
     async def _prepared(self, heavy: bool) -> Handoff | None:
         """It is of use if every exchange since it can stay in the tail."""
@@ -115,5 +127,5 @@ class Handover:
         return handoff
 
     def _bill(self, job: Job) -> None:
-        self._calls.add(job.billed, job.calls)
-        job.billed, job.calls = Usage(), 0
+        charges, job.charges = job.charges, []
+        self._calls.charges[:0] = charges

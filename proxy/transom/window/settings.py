@@ -67,6 +67,8 @@ class Budget(Table):
     """Tools whose calls and results each new window carries. Default: the plans, lists and skills of known clients."""
     max_hidden_rounds: Annotated[int, Field(ge=0, le=100)] = 8
     """Hidden rounds in one request, after which Transom's tools only say that the limit is reached."""
+    usage: Annotated[Literal["last", "billed"], Lower] = "last"
+    """The tokens in a reply's `usage`: the last round's, or with `billed` the sum, for a gateway that bills."""
     ask_for_handoff: bool = True
     """Ask for a handoff at a rollover unless the model has given one."""
     tools: bool = True

@@ -7,6 +7,7 @@ from transom.errors import EmptyAnswer, Problem
 from transom.history.items import Call, Item, open_calls
 from transom.history.steps import Usage
 from transom.window.inputs import NO_TEXT, Reply
+from transom.wire.bill import Bill
 from transom.wire.codec import Events, Json, data_of, decode, encode, frame, parse_object
 from transom.wire.copies import Copies
 from transom.wire.request import Request
@@ -43,6 +44,8 @@ class Joiner(ABC):
         self.error: bytes | None = None
         """An error that came inside a 200."""
         self.body = b""
+        self.usage: Json = {}
+        """This round's, as the upstream reported it."""
         self.altered = False
         """The client gets something other than this round as it came."""
         self._error_events: list[bytes] = []
@@ -84,7 +87,7 @@ class Joiner(ABC):
         self._last = self._close(last)
         return self._last, self._flush()
 
-    def finish(self, bill: Json | None) -> bytes:
+    def finish(self, bill: Bill | None) -> bytes:
         """`bill` goes into the usage if there was more than one upstream call."""
         self._release()
         end = self._finish(bill)
@@ -160,7 +163,7 @@ class Joiner(ABC):
     def _close(self, last: bool) -> Reply: ...
 
     @abstractmethod
-    def _finish(self, bill: Json | None) -> bytes: ...
+    def _finish(self, bill: Bill | None) -> bytes: ...
 
     @abstractmethod
     def _heartbeat(self) -> None: ...

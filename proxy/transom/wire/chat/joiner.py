@@ -9,6 +9,7 @@ from transom.history.canonical import digest
 from transom.history.steps import Usage
 from transom.window.inputs import NO_TEXT, Reply
 from transom.wire import content
+from transom.wire.bill import Bill, usage_of
 from transom.wire.chat.calls import Assembly, call_of, payload_of
 from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects, parse_object
 from transom.wire.copies import Copies, Sieve
@@ -86,7 +87,6 @@ class ChatJoiner(Joiner):
         super().begin(hidden, copies)
         self._choices: dict[int, _Choice] = {}
         self._answer: Json = {}
-        self._usage: Json = {}
         self._ending: list[Json] = []
         """The finish and all after it, which the client gets only from the last round."""
         self._decided = 0
@@ -116,7 +116,7 @@ class ChatJoiner(Joiner):
                     return self._out.append(raw)
         changed = output = False
         if usage := event.get("usage"):
-            self._usage = as_object(usage)
+            self.usage = as_object(usage)
             if not self._wants_usage:
                 del event["usage"]
                 changed = True
@@ -212,7 +212,7 @@ class ChatJoiner(Joiner):
             self._take_copies_out(choice["message"], "content")
             for part in objects(choice["message"].get("content")):
                 self._take_copies_out(part)
-        self._answer, self._usage, self._ending = answer, as_object(answer.get("usage")), [answer]
+        self._answer, self.usage, self._ending = answer, as_object(answer.get("usage")), [answer]
 
     def _close(self, last: bool) -> Reply:
         ends = [choice for chunk in self._ending for choice in objects(chunk.get("choices"))]
@@ -237,11 +237,11 @@ class ChatJoiner(Joiner):
         self.spoken |= not self.streaming and bool(self.shown[0].get("content"))
         finish = next(filter(None, (end.get("finish_reason") for end in ends)), None)
         if not self.altered:
-            return self._reply([_sent_back(message, entries)], _usage(self._usage), finish)
+            return self._reply([_sent_back(message, entries)], _usage(self.usage), finish)
         unrun = self._unrun(calls, finish == "length", last)
         run = [n for n in range(len(calls)) if n not in unrun]
         reply = self._reply(
-            [_sent_back(message, [self._replayable(entries[n], n) for n in run])], _usage(self._usage), finish
+            [_sent_back(message, [self._replayable(entries[n], n) for n in run])], _usage(self.usage), finish
         )
         as_made = (replace(call, arguments=calls[n].arguments) for call, n in zip(reply.calls, run, strict=False))
         return replace(reply, calls=tuple(as_made))
@@ -265,16 +265,16 @@ class ChatJoiner(Joiner):
         entry, call = dict(entry), call_of(entry)
         if call.name in self.hidden:
             if not call.id:
-                number = digest(len(self.request.history), as_count(self._usage.get("prompt_tokens")), position)
+                number = digest(len(self.request.history), as_count(self.usage.get("prompt_tokens")), position)
                 entry["id"] = f"{number:016x}"[-9:]
             if parse_object(call.arguments) is None:
                 entry["function"] = {**payload_of(entry)[0], "arguments": "{}"}
         return entry
 
-    def _finish(self, bill: Json | None) -> bytes:
+    def _finish(self, bill: Bill | None) -> bytes:
         billed = [chunk for chunk in self._ending if isinstance(chunk.get("usage"), dict)]
         if bill and billed:
-            billed[-1]["usage"]["transom"] = bill
+            billed[-1]["usage"] = bill.usage(billed[-1]["usage"])
         if self.streaming:
             return b"".join(map(frame, self._ending)) + b"data: [DONE]\n\n"
         if not (self.altered or bill):
@@ -326,4 +326,4 @@ def _usage(usage: Json) -> Usage | None:
     cached = as_object(usage.get("prompt_tokens_details")).get("cached_tokens") or usage.get("prompt_cache_hit_tokens")
     reasoning = as_object(usage.get("completion_tokens_details")).get("reasoning_tokens")
     counts = usage.get("prompt_tokens"), cached, usage.get("completion_tokens"), reasoning
-    return Usage(*map(as_count, counts)) if usage else None
+    return usage_of(*counts, usage.get("total_tokens")) if usage else None

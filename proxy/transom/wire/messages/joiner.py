@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from transom.history.items import Call
 from transom.history.steps import Usage
 from transom.window.inputs import NO_TEXT, Reply
+from transom.wire.bill import Bill
 from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects, parse_object
 from transom.wire.copies import Copies, Sieve
 from transom.wire.joiner import Joiner, unreadable
@@ -61,7 +62,6 @@ class MessagesJoiner(Joiner):
         super().begin(hidden, copies)
         self._blocks: dict[int, _Block] = {}
         self._texts: dict[int, _Text] = {}
-        self._usage: Json = {}
         self._ending: Json = {}
         """The `message_delta` event, or the whole answer."""
         self._stop: Json = {"type": "message_stop"}
@@ -76,12 +76,12 @@ class MessagesJoiner(Joiner):
         elif kind == "error" or event.get("error"):
             self._refuse(raw, event)
         elif kind == "message_start":
-            self._usage = as_object(as_object(event.get("message")).get("usage"))
+            self.usage = as_object(as_object(event.get("message")).get("usage"))
             if not self._started:
                 self._started = True
                 self._emit(raw, output=False)
         elif kind == "message_delta":
-            self._usage |= {name: value for name, value in as_object(event.get("usage")).items() if value is not None}
+            self.usage |= {name: value for name, value in as_object(event.get("usage")).items() if value is not None}
             self._ending = event
         elif kind == "message_stop":
             self._stop, self.done, self.complete = event, True, True
@@ -168,7 +168,7 @@ class MessagesJoiner(Joiner):
     def _whole(self, answer: Json) -> None:
         blocks = [one for one in objects(answer["content"]) if not self._take_copies_out(one) or one["text"].strip()]
         self._blocks = {index: _Block(block, None) for index, block in enumerate(blocks)}
-        self._usage, self._ending = as_object(answer.get("usage")), answer
+        self.usage, self._ending = as_object(answer.get("usage")), answer
 
     def _close(self, last: bool) -> Reply:
         for index in list(self._texts):
@@ -183,9 +183,9 @@ class MessagesJoiner(Joiner):
         if all(block.get("type") in THINKING for block in sent_back):
             sent_back.append({"type": "text", "text": NO_TEXT})
         reply = self._reply(
-            [{"role": "assistant", "content": sent_back}], _usage(self._usage), ending.get("stop_reason")
+            [{"role": "assistant", "content": sent_back}], _usage(self.usage), ending.get("stop_reason")
         )
-        passes = [one for one in objects(self._usage.get("iterations")) if one.get("type") == "message"]
+        passes = [one for one in objects(self.usage.get("iterations")) if one.get("type") == "message"]
         if passes or any(as_text(block.get("type")).endswith("_tool_use") for block in blocks):
             reply = replace(reply, measured=_usage(passes[-1]) if passes else None)
         if reply.goes_on and (container := as_object(ending.get("container")).get("id")):
@@ -205,9 +205,9 @@ class MessagesJoiner(Joiner):
         self.shown = [{"role": "assistant", "content": self._earlier}]
         return reply
 
-    def _finish(self, bill: Json | None) -> bytes:
+    def _finish(self, bill: Bill | None) -> bytes:
         # The client may have had an earlier round's figures in `message_start`.
-        usage = {"usage": {**dict.fromkeys(_INPUTS, 0), **self._usage, "transom": bill}} if bill else {}
+        usage = {"usage": bill.usage({**dict.fromkeys(_INPUTS, 0), **self.usage})} if bill else {}
         if self.streaming:
             delta = frame(self._ending | usage, "message_delta") if self._ending else b""
             return delta + frame(self._stop, "message_stop")

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from transom.history.items import Call, Role
 from transom.history.steps import Usage
 from transom.window.inputs import Reply
-from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects
+from transom.wire.bill import Bill, usage_of
+from transom.wire.codec import Json, as_object, as_text, encode, frame, objects
 from transom.wire.copies import Copies, Sieve
 from transom.wire.joiner import Joiner, unreadable
 from transom.wire.request import Request
@@ -168,7 +169,8 @@ class ResponsesJoiner(Joiner):
         while sent_back and self._item(sent_back[-1]).role == Role.ASIDE:
             sent_back.pop()
         finish = as_object(response.get("incomplete_details")).get("reason")
-        reply = self._reply(sent_back, _usage(as_object(response.get("usage"))), finish)
+        self.usage = as_object(response.get("usage"))
+        reply = self._reply(sent_back, _usage(self.usage), finish)
         hosted = (item for item in items if kind_of(item).endswith("_call") and not item.get("call_id"))
         if any(hosted) or any(item.results for item in reply.items):
             reply = replace(reply, measured=None)
@@ -186,10 +188,10 @@ class ResponsesJoiner(Joiner):
             self.id = self.id or as_text(response.get("id"))
         return reply
 
-    def _finish(self, bill: Json | None) -> bytes:
+    def _finish(self, bill: Bill | None) -> bytes:
         response = {**self._as_asked(self._response), "output": self.shown}
         if bill and isinstance(response.get("usage"), dict):
-            response["usage"] = {**response["usage"], "transom": bill}
+            response["usage"] = bill.usage(response["usage"])
         if "output_text" in response:
             parts = (
                 part for item in self.shown if item.get("type") == "message" for part in objects(item.get("content"))
@@ -229,4 +231,4 @@ def _usage(usage: Json) -> Usage | None:
     cached = as_object(usage.get("input_tokens_details")).get("cached_tokens")
     reasoning = as_object(usage.get("output_tokens_details")).get("reasoning_tokens")
     counts = usage.get("input_tokens"), cached, usage.get("output_tokens"), reasoning
-    return Usage(*map(as_count, counts)) if usage else None
+    return usage_of(*counts, usage.get("total_tokens")) if usage else None
