@@ -85,7 +85,7 @@ async def _demo(keep: bool, port: int, svg: Path | None) -> None:
             task = progress.add_task("Talking", total=len(run.recording.replies))
             async for turn in run.talk():
                 if "rollover" in turn.events:
-                    console.print(f"  {report.rollover(turn)}", style="blue")
+                    console.print(f"  {run.describe_rollover()}", style="blue")
                 progress.advance(task)
                 await asyncio.sleep(_DEMO_PAUSE_SECONDS if console.is_terminal else 0)
         console.print(f"\nUser: {messages[-1]['content']}", style="bold")

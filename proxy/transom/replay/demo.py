@@ -10,11 +10,13 @@ from tempfile import TemporaryDirectory
 from aiohttp import ClientSession, web
 
 from transom.config.sources import load_settings
+from transom.engine.report import Report
 from transom.engine.transom import meter_for
 from transom.replay.costs import Comparison, compare
 from transom.replay.model import ScriptedModel
 from transom.replay.player import Played
 from transom.replay.recording import Recording
+from transom.replay.report import rollover
 from transom.replay.story import TOOLS, Story
 from transom.server.process import address_of, listen, open_server
 from transom.server.token import dashboard_token
@@ -53,6 +55,7 @@ class Demo:
             await tables.database.close()
             self.dashboard = f"{address_of(front)}/ui?token={dashboard_token(tables)}"
             server = await stack.enter_async_context(open_server(settings))
+            self._transom = server.transom
             self.url, running = address_of(front), asyncio.create_task(server.serve([front]))
             try:
                 yield
@@ -62,17 +65,30 @@ class Demo:
 
     async def talk(self) -> AsyncIterator[Played]:
         """An ordinary client: it sends its whole history every time."""
-        window = 1
+        window, reports, observe = 1, asyncio.Queue[Report](), self._transom.on_report
+
+        def on_report(report: Report) -> None:
+            reports.put_nowait(report)
+            if observe:
+                observe(report)
+
+        self._transom.on_report = on_report
         async with ClientSession(headers={"content-type": "application/json"}, raise_for_status=True) as client:
             for reply in self.recording.replies:
                 self._model.cue(partial(self._story.reply, at=reply.start, window=window))
                 body = memoryview(self.recording.body(reply.start))
                 async with client.post(f"{self.url}/v1{CHAT.path}", data=body) as response:
                     self.answer = (await response.json())["choices"][0]["message"]["content"]
-                window = int(response.headers["x-transom-window"])
-                events = tuple(response.headers.get("x-transom-events", "").replace(",", " ").split())
-                self._turns.append(Played(reply.start, window, events, self._model.counted))
+                report = await reports.get()
+                # The script is for this turn, so a handoff that is prepared after it must be done before the next.
+                await self._transom.services.handoffs.idle()
+                window = report.window
+                self._turns.append(Played(reply.start, window, report.events, self._model.counted))
                 yield self._turns[-1]
+
+    def describe_rollover(self) -> str:
+        """Of the newest turn."""
+        return rollover(self._turns)
 
     def comparison(self) -> Comparison:
         limits = limits_for(Budget(), CONTEXT_WINDOW, 0, None)

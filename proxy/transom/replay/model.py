@@ -45,6 +45,7 @@ class ScriptedModel:
 
     def __init__(self, api: Api, meter: Meter) -> None:
         self.last_body = b""
+        """The newest request that was no ask for a handoff."""
         self._api, self._meter = api, meter
         self._reader = Reader(_READER_BYTES)
         self._cache: list[tuple[int, int]] = []
@@ -69,7 +70,8 @@ class ScriptedModel:
             completion=sum(self._meter.item(self._api.item(message)) for message in messages),
         )
         self.counted.append(Counted(usage, asks_for_handoff(request)))
-        self._cache, self.last_body, self._answers = prompt, body, self._answers + 1
+        self._cache, self._answers = prompt, self._answers + 1
+        self.last_body = self.last_body if self.counted[-1].handoff else body
         answer = _ENVELOPES[self._api.name](messages, self._report or usage)
         return encode({"id": f"scripted-{self._answers}", "model": request.params.model, **answer})
 

@@ -31,11 +31,16 @@ class Played(NamedTuple):
     window: int
     events: tuple[str, ...]
     counted: list[Counted]
+    """Its upstream requests, and the asks for a handoff that was prepared after its reply."""
+
+    @property
+    def answered(self) -> Counted:
+        """The request from which the model wrote its reply."""
+        return next(one for one in reversed(self.counted) if not one.handoff)
 
     @property
     def seen(self) -> int:
-        """The tokens from which the model wrote its reply."""
-        return next(one for one in reversed(self.counted) if not one.handoff).usage.prompt
+        return self.answered.usage.prompt
 
 
 class Player:

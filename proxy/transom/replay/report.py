@@ -54,9 +54,14 @@ def totals(comparison: Comparison) -> Group:
     return Group(_summary(comparison), "", table, "", Text("\n".join(notes), "dim"))
 
 
-def rollover(turn: Played) -> str:
-    last = turn.counted[0]
-    who = "Transom asks for a handoff" if last.handoff else "the model hands off"
+def rollover(turns: list[Played]) -> str:
+    """How the last of these turns came to open its window."""
+    turn = turns[-1]
+    last, who = turn.counted[0], "Transom asks for a handoff"
+    if last is turn.answered:
+        last, who = next(one for old in turns[::-1] for one in old.counted[::-1] if one.handoff), f"{who} ahead of time"
+    elif not last.handoff:
+        who = "the model hands off"
     return f"At {last.usage.prompt:,} tokens {who}. Window {turn.window} opens at {turn.seen:,}."
 
 

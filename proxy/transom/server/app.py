@@ -32,13 +32,13 @@ class App:
     def __init__(self, settings: Settings, environment: Mapping[str, str]) -> None:
         self.guards = Guards(settings.config, environment)
         self._pool, self._observer = Pool(settings, environment), Observer()
-        self._transom = Transom(settings, on_report=self._observer.request)
-        self._transom.on_store_failure = self._observer.store_failures.inc
-        self._gateway = Gateway(self._transom, self.guards, self._pool, self._observer)
+        self.transom = Transom(settings, on_report=self._observer.request)
+        self.transom.on_store_failure = self._observer.store_failures.inc
+        self._gateway = Gateway(self.transom, self.guards, self._pool, self._observer)
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        async with self._transom.on_this_loop() as services:
+        async with self.transom.on_this_loop() as services:
             self._store = services.store
             self._pages = Starlette(
                 routes=[

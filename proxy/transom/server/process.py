@@ -21,6 +21,7 @@ from uvicorn.supervisors import Multiprocess
 
 from transom.config import schema
 from transom.config.sources import Settings
+from transom.engine.transom import Transom
 from transom.errors import SetupError
 from transom.server.app import App
 from transom.server.connection import timed_protocol
@@ -53,6 +54,10 @@ def address_of(listener: socket.socket) -> str:
 
 class Server(uvicorn.Server):
     """A uvicorn server that installs no signal handlers."""
+
+    def __init__(self, config: uvicorn.Config, transom: Transom) -> None:
+        super().__init__(config)
+        self.transom = transom
 
     def stop(self, *_: object) -> None:
         """Lets open requests finish. A second call does not."""
@@ -88,7 +93,7 @@ def _uvicorn_config(make_app: Callable[[], App], settings: schema.Server) -> uvi
 async def open_server(settings: Settings) -> AsyncIterator[Server]:
     app = App(settings, os.environ)
     async with app.opened():
-        yield Server(_uvicorn_config(lambda: app, settings.config.server))
+        yield Server(_uvicorn_config(lambda: app, settings.config.server), app.transom)
 
 
 def serve(settings: Settings) -> None:
