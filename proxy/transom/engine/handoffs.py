@@ -26,6 +26,8 @@ log = logging.getLogger("transom")
 
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 10
 _HOPELESS = (401, 402, 403, 404)
+# An ordinary request meets the same refusal, and repairs the window.
+_WITHOUT_REMEDY = (Cause.ROLE, Cause.ROLE_ORDER)
 _BYTES_PER_JOB = 4000
 _MOST_UNBILLED = 1000
 
@@ -116,7 +118,7 @@ class Handoffs:
                         self._lengths.put(calls.model_key, attempt.length)
                         return Handoff(text, number, ask.through)
                     attempt = after_bad_answer(attempt, outcome)
-                elif outcome.status in _HOPELESS:
+                elif outcome.status in _HOPELESS or read_refusal(*outcome).cause in _WITHOUT_REMEDY:
                     break
                 elif (overflow := read_refusal(*outcome).cause is Cause.OVERFLOW) or outcome.status in (400, 422):
                     window = window or (ask.size if overflow else None)
