@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.harness import APIS
+from tests.harness import APIS, Watch
 
 
 class Answer(NamedTuple):
@@ -31,14 +31,18 @@ class Answer(NamedTuple):
 
 
 def call(proxy, path, body=None, key=None, headers=None, method=None):
-    """`path` may be the name of an API. A body that is not bytes goes as JSON."""
+    """`path` may be the name of an API. A body that is not bytes goes as JSON. A prepared handoff is waited for."""
     body = json.dumps(body).encode() if isinstance(body, dict) else body
     given = {"content-type": "application/json", **({"authorization": f"Bearer {key}"} if key else {})}
+    watch = Watch(proxy)
     with closing(http.client.HTTPConnection("127.0.0.1", proxy.port, timeout=90)) as connection:
         method = method or ("GET" if body is None else "POST")
         connection.request(method, APIS.get(path, path), body, given | (headers or {}))
         response = connection.getresponse()
-        return Answer(response.status, response.headers, response.read())
+        answer = Answer(response.status, response.headers, response.read())
+    if answer.status == 200:
+        watch.settle(answer.headers)
+    return answer
 
 
 def history_field(api):

@@ -66,6 +66,10 @@ class Seen:
         return "\n".join([self.system, *(part for m in self.messages for part in (m.text, *m.results))])
 
     @property
+    def asks_for_handoff(self):
+        return "<handoff_request>" in self.text
+
+    @property
     def tokens(self):
         return len(self.text) // 4 + 50 * len(self.tools) + 1
 

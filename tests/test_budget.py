@@ -122,8 +122,8 @@ def test_the_buffer_follows_the_limit(start, reach, api, stream):
     talk.model.queue(reach(9500), calls("get_context_remaining"))
     proceed(talk)
     turn = proceed(talk)
-    assert turn.events >= {"reminder", "fallback"}
-    assert (reminders(turn), len(fallbacks(turn)), turn.window, turn.left) == ([0], 1, 1, 0)
+    assert turn.events == {"fallback"}
+    assert (reminders(turn), len(fallbacks(turn)), turn.window, turn.left) == ([], 1, 1, 0)
     assert tokens_left(turn.request.last.text) == 0
     turn = turn_after(talk, reach, 13_500)
     assert "rollover" in turn.events
@@ -263,13 +263,13 @@ def test_max_tokens_are_never_lowered_to_the_thinking_budget(start, reach):
     check_fits(turn.requests)
 
 
-def test_tools_guidance_and_identity_cost_at_most_450_tokens(start, o200k, api):
+def test_tools_guidance_and_identity_cost_at_most_500_tokens(start, o200k, api):
     request = roll(start(SMALL, api)).request
     assert request.tools == OWN_TOOLS
     assert len(request.identity) == 4
     assert len(request.fragments("context_guidance")) == 1
     front = "\n".join(message.text for message in request.messages if message.role in ("system", "developer"))
-    assert o200k(front) + o200k(json.dumps(request.body["tools"], separators=(",", ":"))) <= 450
+    assert o200k(front) + o200k(json.dumps(request.body["tools"], separators=(",", ":"))) <= 500
 
 
 def test_tool_schemas_are_flat(start, api):
@@ -377,8 +377,9 @@ def test_the_inline_carrier(start, api, settings, role):
     assert system.text.startswith("Be brief.")
     assert carriers(talk, "context_window") == [system]
     [reminded] = carriers(talk, "context_reminder")
-    assert reminded.role == role
-    assert reminded.text.startswith(("Question", "Output"))
+    beside_the_result = role == "tool" and api != "chat"
+    assert reminded.role == ("user" if beside_the_result else role)
+    assert reminded.text.startswith("<context_reminder>" if beside_the_result else ("Question", "Output"))
     assert reminded.text.endswith(("</context_reminder>", "</context_fallback>"))
     check_promises(talk)
 

@@ -140,13 +140,15 @@ def test_count_tokens_counts_the_window_and_records_nothing(proxy, start):
 
 def test_count_tokens_spends_no_handoff_and_no_reminder(proxy, start):
     talk = start(SMALL, "messages")
+    talk.model.queue(words(1200))
     talk.say("Hello")
-    for size in (2500, 9000):
+    talk.say("Go on.")
+    for size in (1400, 9000):
         side = talk.fork()
         side.add("user", words(size))
         assert call(proxy, "/v1/messages/count_tokens", side.body(), talk.model.key).json()["input_tokens"] < 4000
-    assert len(talk.model.requests) == 1
-    turn = talk.say(words(2500))
+    assert len(talk.model.requests) == 2
+    turn = talk.say(words(1400))
     assert turn.window == 1 and "reminder" in turn.events
 
 

@@ -15,6 +15,7 @@ from tests.harness import Error, Server, calls, free_port, profile, words
 from tests.harness.moves import begin_work, chat_until, roll, use
 
 SMALL = profile(context_window=4000)
+CAPPED = profile(context_window=4000, tool_output_max_tokens=900)
 UNSIZED = profile("a-model-of-no-known-size")
 TOOLLESS = profile(context_window=4000, tools=False)
 HOSTILE = "[bold red]x[/] [/oops] :smile: \x1b]0;title\x07 \x9b2J \u202e\r"
@@ -39,7 +40,7 @@ def test_the_generated_references_are_current():
 
 
 def test_show_tells_each_step_and_all_that_was_added(start, proxy):
-    talk = start(SMALL, tools=["read"])
+    talk = start(CAPPED, tools=["read"])
     begin_work(talk)
     talk.give(words(3000))
     use(talk, "context_notes", action="write", name="plan", text=f"Keep {HOSTILE} in mind.")
@@ -177,7 +178,7 @@ def test_doctor_fails_on_a_refused_key_and_names_a_window_with_no_room(doctor):
 def test_doctor_reports_a_dead_upstream_and_a_broken_store_together(doctor, tmp_path):
     (tmp_path / "store.db").write_text("This is not a database, though it is long enough to be taken for one.")
     found = doctor(doctor.server.model(), "--model", "m", url=f"http://127.0.0.1:{free_port()}", status=1)
-    assert re.match("fail .*not a database.*--store", found["store"])
+    assert re.match("fail .*not a database.*set another store", found["store"])
     assert re.match("fail .*Connection refused.*--upstream", found["upstream"])
 
 

@@ -19,11 +19,11 @@ from transom.errors import SetupError
 CHAT = """
 import json, os, sys, urllib.error, urllib.request
 
-def chat(history):
+def chat(history, headers={}):
     request = urllib.request.Request(
         os.environ["OPENAI_BASE_URL"] + "/chat/completions",
         json.dumps({"model": "scripted", "messages": history}).encode(),
-        {"authorization": "Bearer " + os.environ["KEY"]},
+        {"authorization": "Bearer " + os.environ["KEY"], **headers},
     )
     return json.load(urllib.request.urlopen(request))["choices"][0]["message"]
 """
@@ -50,7 +50,8 @@ def test_a_command_talks_past_its_window_and_keeps_its_terminal(run, server, tmp
 history = []
 for n in range(12):
     history.append({{"role": "user", "content": f"Question {{n}}: {words(500)}"}})
-    history.append(chat(history))
+    # Ending in a rollover leaves no prepared handoff that is yet to be billed.
+    history.append(chat(history, {{"x-transom": "rollover"}} if n == 11 else {{}}))
 print(json.dumps([dict(os.environ), sys.stdin.read(), sys.argv[1:]]))
 print("its own stderr", file=sys.stderr)
 sys.exit(7)
@@ -69,12 +70,12 @@ sys.exit(7)
     own, *summary = done.stderr.splitlines()
     assert own == "its own stderr"
     assert all(line.startswith("transom: ") for line in summary)
-    windows = 1 + sum(request.asks_for_handoff for request in model.requests)
+    windows = len({request.window for request in model.requests})
     assert windows > 1
     assert f"12 requests, 1 conversation, {windows} windows" in summary[0]
     assert f"{sum(map(model.size, model.requests)):,} forwarded" in summary[1]
     conversation = re.search(r"transom show (\w+) --store \S+store.db", done.stderr)[1]
-    assert (tmp_path / "log").read_text().count(conversation) == 12
+    assert (tmp_path / "log").read_text().count(f'"conversation":"{conversation}"') == 12
 
 
 def test_all_of_a_commands_conversations_are_one_rollout_and_the_next_run_is_another(run, server):

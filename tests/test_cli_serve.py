@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.cli import ROOT, TRANSOM, environment, is_up, transom, wait_for
-from tests.harness import Raw, Reply, Server, free_port, sse
+from tests.harness import Raw, Reply, Server, check_no_traceback, free_port, sse
 from tests.relays import Relay, make_certificate
 
 HELLO = [{"role": "user", "content": "Hello."}]
@@ -64,6 +64,7 @@ def test_sigterm_lets_a_stream_finish(launch, server, http, workers):
     assert proxy.process.wait(30) == 0
     assert not is_up(proxy.url)
     wait_for(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
+    check_no_traceback(proxy.log)
 
 
 def test_models_are_routed_to_their_upstreams_and_listed_together(launch, server, http):

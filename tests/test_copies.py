@@ -10,7 +10,7 @@ from tests.harness.moves import roll
 
 SMALL = profile(context_window=4000)
 NO_TOOLS = profile(context_window=4000, tools=False)
-REMINDER = "<context_reminder>\n512 tokens are left in this context window. Carry on with the work."
+REMINDER = "<context_reminder>\n512 tokens are left in this context window. If you can finish, finish."
 CLOSED = f"{REMINDER}\n</context_reminder>"
 
 
@@ -62,7 +62,7 @@ def test_copies_that_are_unclosed_changed_or_cut_off(start, api, stream):
         (f"{REMINDER}\n\nIt is 4.", "It is 4."),
         (f"{REMINDER}\n\nIt is {long}", f"It is {long}"),
         (f"{REMINDER} Or so I think.</context_reminder>It is 5.", "It is 5."),
-        ("Yes.\n<handoff_request>\nDo not answer or call to", "Yes.\n"),
+        ("Yes.\n<handoff_request>\nThe context manager is about to repl", "Yes.\n"),
         ("So.\n<context_rollout>\nAbout 9 tokens of the total\n</context_ro", "So.\n"),
         ("No.\n<context_fallback>\nThis", "No.\n"),
         ("Well.\n<context_remi", "Well.\n"),

@@ -96,7 +96,7 @@ def test_a_conversation_and_what_is_new_in_it(http, proxy, start):
     news = http.get(f"{url}/{name}", params={"after": first["after"]}).json()
     [request] = news["requests"]
     assert request["window"] == 2 and "rollover:asked" in request["events"]
-    assert (news["notes"], news["handoffs"]) == (first["notes"], [{"text": "Walls next.", "window": 1}])
+    assert (news["notes"], news["handoffs"]) == (first["notes"], [{"text": "Walls next.", "window": 1, "through": 3}])
     [row] = http.get(url, params={"prefix": name[:10]}).json()["conversations"]
     assert row == news["conversation"]
     assert (row["requests"], row["windows"], row["cached"]) == (2, 2, 100)

@@ -222,34 +222,38 @@ async def test_odd_answers_give_no_window(odd):
 
 
 @pytest.mark.parametrize(
-    ("model", "tokens"),
+    ("model", "provider", "tokens"),
     [
-        ("gpt-4o", 128_000),
-        ("OpenAI/GPT-4o", 128_000),
-        ("gpt-4o-2031-01-01", 128_000),
-        ("ft:gpt-4o-mini-2024-07-18:acme::x1", 128_000),
-        ("gpt-4", 8_192),
-        ("github_copilot/gpt-4o", 64_000),
-        ("anthropic/claude-haiku-4-5", 200_000),
-        ("openai/gpt-oss-120b", 128_000),
-        ("gpt-5", 272_000),
-        ("gpt-5.1-codex", 272_000),
-        ("gpt-4o-tiny", None),
-        ("text-embedding-3-small", None),
-        ("sample_spec", None),
-        ("ft:", None),
-        ("", None),
+        ("gpt-4o", "openai", 128_000),
+        ("OpenAI/GPT-4o", "openai", 128_000),
+        ("gpt-4o-2031-01-01", "openai", 128_000),
+        ("ft:gpt-4o-mini-2024-07-18:acme::x1", "openai", 128_000),
+        ("gpt-4", "openai", 8_192),
+        ("github_copilot/gpt-4o", "github_copilot", 64_000),
+        ("anthropic/claude-haiku-4-5", "anthropic", 200_000),
+        ("openai/gpt-oss-120b", "scaleway", 128_000),
+        ("gpt-5", "openai", 272_000),
+        ("gpt-5.1-codex", "openai", 272_000),
     ],
 )
-def test_the_table(model, tokens):
-    assert listed_window(model) == tokens
+def test_the_table_is_certain_for_the_providers_own_host(model, provider, tokens):
+    found = listed_window(model, provider)
+    assert (found.tokens, found.guessed) == (tokens, False)
 
 
-def test_a_model_of_many_hosts_gets_no_more_than_any_gives():
-    assert listed_window("gpt-oss-120b") <= listed_window("scaleway/openai/gpt-oss-120b") < 131_072
+@pytest.mark.parametrize("model", ["gpt-4o-tiny", "text-embedding-3-small", "sample_spec", "ft:", ""])
+def test_what_the_table_does_not_list(model):
+    assert listed_window(model, "openai") is None
+
+
+@pytest.mark.parametrize("provider", [None, "anthropic"])
+def test_elsewhere_the_largest_figure_is_a_guess(provider):
+    found = listed_window("gpt-4", provider)
+    assert (found.tokens, found.guessed) == (32_768, True)
 
 
 def test_litellm_is_read_but_not_imported():
-    code = "import sys, transom.upstream.table as t; print(t.listed_window('gpt-4'), 'litellm' in sys.modules)"
+    code = "import sys, transom.upstream.table as t\n"
+    code += "print(t.listed_window('gpt-4', 'openai').tokens, 'litellm' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["8192", "False"]
     assert litellm_file("litellm_core_utils/tokenizers").is_dir()

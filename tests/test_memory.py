@@ -219,10 +219,10 @@ def test_twenty_results_larger_than_the_window_lose_neither_task_nor_ledger(star
         turn = talk.give(words(5000, seed=n))
         assert len(turn.requests) <= 2
         assert TASK in turn.request.text
-        if "rollover" in turn.events:
-            assert re.search(r"part\d+\.log|README", ledger(turn.request))
-            assert f"part{n - 2}.log" in turn.request.raw.decode()
-    assert 2 <= turn.window <= 11
+        # The newest call stands in the tail, and the one before it is the ledger's last line.
+        if n:
+            assert ledger(turn.request).rstrip().endswith(f"part{n - 2}.log" if n > 1 else "README.md")
+    assert turn.window == 21
     check_promises(talk)
 
 

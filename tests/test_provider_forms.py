@@ -268,8 +268,8 @@ def test_a_404_about_something_else_reaches_the_client_as_it_was(wire, path, wor
 def test_a_rollover_keeps_a_server_tools_call_with_its_result(wire):
     """Called beside a client's tool, a server tool runs on the next request, and its result opens the next reply."""
     (search, found), read = server_search(), use("read")
-    history = [user(words(3000))]
-    wire.queue = [message([text(words(500)), search, read]), message([found, text("Found.")])]
+    history = [user("Search.")]
+    wire.queue = [message([text(words(3500)), search, read]), message([found, text("Found.")])]
     wire.messages(history, tools=READ)
     history.append(result(read, words(1000)))
     wire.messages(history, tools=READ)
@@ -288,12 +288,14 @@ def test_a_hidden_round_stays_in_its_container(wire):
 
 
 def test_a_reminder_is_not_mixed_with_tool_references(wire):
-    history, search = [user(words(3000))], use("read")
-    wire.queue = [message([search], 4300)]
+    history, search = [user("Write.")], use("read")
+    wire.queue = [message([text(words(3000))]), message([search], 4300)]
+    wire.messages(history, tools=READ)
+    history.append(user("Search."))
     wire.messages(history, tools=READ)
     history.append(result(search, [{"type": "tool_reference", "tool_name": "read"}]))
     assert "reminder" in wire.messages(history, tools=READ).headers["x-transom-events"]
-    assert {block["type"] for block in wire.seen[-1]["messages"][2]["content"][0]["content"]} == {"tool_reference"}
+    assert {block["type"] for block in wire.seen[-1]["messages"][4]["content"][0]["content"]} == {"tool_reference"}
 
 
 def test_a_block_that_is_left_out_gives_up_its_index(wire):
@@ -468,8 +470,8 @@ def test_a_cut_reply_keeps_the_fields_of_its_part(wire):
 def test_a_rollover_leaves_no_citation_of_a_search_result_that_is_gone(wire):
     search, found = server_search()
     cite = {"type": "web_search_result_location", "url": "u", "title": "t", "encrypted_index": "e", "cited_text": "c"}
-    history = [user(words(3000))]
-    wire.queue = [message([search, found, text(words(900))]), message([text("As I found.", citations=[cite])])]
+    history = [user("Search.")]
+    wire.queue = [message([search, found, text(words(3900))]), message([text("As I found.", citations=[cite])])]
     for more in (600, 600):
         wire.messages(history)
         history.append(user(words(more)))

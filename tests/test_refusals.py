@@ -167,9 +167,7 @@ WORDINGS = {
         "`max_tokens` must be less than or equal to `8192`, the maximum value for `max_tokens` is less than the "
         "`context_window` for this model",
         "`max_tokens` must be greater than `thinking.budget_tokens`",
-        "Request payload size exceeds the limit: 20971520 bytes.",
         "messages.0.content.1.image: image exceeds 5 MB maximum",
-        "413 Request Entity Too Large",
         "context deadline exceeded",
         "The model `gpt-9` does not exist or you do not have access to it.",
         "Unsupported parameter: 'parallel_tool_calls' is not supported with this model.",
@@ -191,6 +189,13 @@ def test_an_overflow_gives_its_figures(message, limit, prompt, output_counts):
     assert {read_refusal(400, body) for body in wrapped(message)} == {
         Refusal(Cause.OVERFLOW, limit, prompt, output_counts)
     }
+
+
+@pytest.mark.parametrize(
+    "message", ["Request payload size exceeds the limit: 20971520 bytes.", "413 Request Entity Too Large"]
+)
+def test_too_many_bytes_are_an_overflow_that_names_no_limit(message):
+    assert {read_refusal(400, body) for body in wrapped(message)} == {Refusal(Cause.OVERFLOW)}
 
 
 @pytest.mark.parametrize(("cause", "message"), [(cause, m) for cause, messages in WORDINGS.items() for m in messages])
@@ -275,7 +280,7 @@ CAUSES_OF_KINDS = {
 
 
 def expected_cause(sample):
-    if sample["kind"].startswith("overflow"):
+    if sample["kind"].startswith("overflow") or sample["status"] == 413:
         return Cause.OVERFLOW
     if sample["kind"] == "reasoning_state":
         signed = sample["provider"] in ("anthropic", "openai-responses")

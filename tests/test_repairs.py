@@ -87,6 +87,7 @@ OVERFLOWS = {
     "by code": Error(400, failure("Bad request.", code="context_length_exceeded")),
     "in fields": Error(400, failure("No room.", type="exceed_context_size_error", n_ctx=4096, n_prompt_tokens=5000)),
     "a bare string": Error(400, {"error": "Input of 5210 tokens exceeds the maximum context length of 4096 tokens"}),
+    "too many bytes": Error(413, failure("The request body exceeds the maximum size of 32 MB.")),
     "a 500": Error(500, failure(TOO_LONG)),
     "an error event": Raw([f"event: error\n{sse(failure(TOO_LONG))}"]),
     "an error chunk": Raw(
@@ -148,7 +149,6 @@ def test_an_overflow_that_never_ends_reaches_the_client(start, api, stream):
     "error",
     [
         Error(429, failure("You have exceeded the limit of 30000 tokens per minute.")),
-        Error(413, failure("The request body exceeds the maximum size of 32 MB.")),
         Error(400, failure("max_tokens is too large: 90000. This model supports at most 16384 completion tokens.")),
         Error(400, failure("temperature must be at most 2.")),
         Error(401, failure("Incorrect API key.")),

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 from typer.testing import CliRunner
 
+from tests.cli import ROOT
 from tests.harness import Call, Reply, profile, read, words
 from transom.cli.main import make_app
 from transom.errors import SetupError
@@ -50,6 +51,10 @@ def windows(output):
     return int(re.search(r"Windows: (\d+)", output)[1])
 
 
+def handoff_rounds(output):
+    return int(re.search(r"handoff round (\d+)", output)[1])
+
+
 def chat(turns, size=400):
     pairs = (
         (("user", f"{turn}" + " word" * (size - 1)), ("assistant", f"{turn}" + " reply" * 95)) for turn in range(turns)
@@ -75,7 +80,8 @@ def test_the_costs_of_the_other_methods(replay):
 
 def test_handoff_rounds_are_paid_for(replay, tmp_path):
     output = replay(chat(30), *WINDOW)
-    assert f"handoff round {windows(output) - 1}," in output and windows(output) > 2
+    # One for each rollover, and one that is prepared for the next.
+    assert handoff_rounds(output) == windows(output) > 2
     assert figures(output, "Transom")["too large"] == 0
     (config := tmp_path / "transom.toml").write_text("[budget]\nask_for_handoff = false\ncontext_window = 6000")
     without = replay(chat(30), "--config", config)
@@ -85,7 +91,7 @@ def test_handoff_rounds_are_paid_for(replay, tmp_path):
 
 def test_a_work_budget_and_a_listed_model(replay):
     body = {"model": "gpt-4o", "messages": chat(30)}
-    assert "Context window: 128,000" in (output := replay(body)) and windows(output) == 1
+    assert "Context window: 131,072" in (output := replay(body)) and windows(output) == 1
     assert windows(replay(body, "--work-budget", "5k")) > 2
 
 
@@ -160,17 +166,21 @@ def test_the_figure_has_a_point_for_each_turn(replay, tmp_path, turns):
     assert [len(line.get("points").split()) for line in drawn] == [turns, turns]
 
 
-def test_the_demo_crosses_windows_and_finds_what_left_them():
-    output = transom("demo")
+def test_the_demo_crosses_windows_and_finds_what_left_them(tmp_path):
+    output = transom("demo", "--svg", tmp_path / "demo.svg")
     assert windows(output) >= 4
-    assert "the model hands off" in output and "Transom asks for a handoff" in output
+    assert "the model hands off" in output and "Transom asks for a handoff ahead of time" in output
+    assert output.count("opens at") == windows(output) - 1
+    assert (tmp_path / "demo.svg").read_text() == (ROOT / "docs/images/demo.svg").read_text()
     assert re.search(r"Model: It was snap-\w{8}\.", output)
     assert figures(output, "Transom")["too large"] == 0 < figures(output, "Send everything")["too large"]
 
 
 @pytest.mark.skipif(not PI_REFACTOR.is_file(), reason="../shared/conversations is absent")
-def test_a_real_coding_run_costs_a_sixth_of_sending_everything():
+def test_a_real_coding_run_costs_a_seventh_of_sending_everything():
     output = transom("replay", PI_REFACTOR, "--context-window", "32k")
     ours = figures(output, "Transom")
-    assert 6 * ours["cost"] <= figures(output, "Send everything")["cost"]
-    assert ours["too large"] == 0 and f"handoff round {windows(output) - 1}," in output
+    assert 7 * ours["cost"] <= figures(output, "Send everything")["cost"]
+    assert ours["too large"] == 0
+    # A prepared handoff is asked for again if more came after it than the tail can hold.
+    assert windows(output) - 1 <= handoff_rounds(output) <= (windows(output) - 1) * 1.25

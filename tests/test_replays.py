@@ -1,14 +1,13 @@
 """Long conversations replayed through a real process that is killed now and then."""
 
-import http.client
 import json
 import random
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from tests.harness import Call, Reply, Request, check_fits, check_prefix, check_task, profile, read, words
+from tests.plain import call
 
 SHARED = Path(__file__).parents[2] / "shared" / "conversations"
 PROFILES = {size: profile(f"replay-{size}", context_window=size) for size in (8192, 32_768)}
@@ -20,7 +19,6 @@ def replay(name, conversation, settings, server, proxy):
     messages, tools = conversation["messages"], conversation["tools"]
     model = server.model(settings.settings["context_window"])
     model.handoff = f"The work so far: {words(120)}"
-    headers = {"authorization": f"Bearer {model.key}", "content-type": "application/json"}
     encoded = [json.dumps(message, ensure_ascii=False).encode() for message in messages]
     history = read("chat", conversation).messages
     stages = sorted(conversation.get("stages", []), key=lambda stage: stage["from_message"])
@@ -36,25 +34,23 @@ def replay(name, conversation, settings, server, proxy):
         head = json.dumps({"model": settings.name, **({"tools": offered} if offered else {})})[:-1].encode()
         body = b"".join([head, b', "messages": [', b", ".join(encoded[:at]), b"]}"])
         model.queue(Reply(message.text, message.calls))
-        with closing(http.client.HTTPConnection("127.0.0.1", proxy.port, timeout=60)) as connection:
-            connection.request("POST", "/v1/chat/completions", body, headers)
-            response = connection.getresponse()
-            received = response.read()
+        response = call(proxy, "chat", body, model.key)
         requests, model.requests = model.requests, []
+        answered = next((one for one in reversed(requests) if not one.asks_for_handoff), None)
         try:
-            assert response.status == 200, received
-            [reply] = read("chat", {"messages": [json.loads(received)["choices"][0]["message"]]}).messages
+            assert response.status == 200, response.body
+            [reply] = read("chat", {"messages": [response.json()["choices"][0]["message"]]}).messages
             assert (reply.text, reply.calls) == (message.text, message.calls)
             check_fits(requests)
             check_prefix([*earlier, *requests])
             check_task(Request("chat", {}, history[:at]), requests)
             before, window = window, int(response.headers["x-transom-window"])
             if earlier and not changed:
-                assert window == before + (requests[-1].window != earlier[0].window)
+                assert window == before + (answered.window != earlier[0].window)
         except AssertionError as error:
             error.add_note(f"in {name}, before message {at}")
             raise
-        earlier = requests[-1:]
+        earlier = [answered]
         yield at / len(history)
     assert window > 1 or sum(message.tokens for message in history) < model.window, f"{name} never rolled over"
 
@@ -88,9 +84,9 @@ def generated(seed):
                 {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.json}} for c in made
             ]
             messages.append({"role": "assistant", "content": rng.choice([None, "Running it."]), "tool_calls": entries})
-            for call in made:
+            for one in made:
                 output = words(rng.choice([0, 10, 200, 200, 1500] * 4 + [40_000]), rng.random())
-                messages.append({"role": "tool", "tool_call_id": call.id, "content": output})
+                messages.append({"role": "tool", "tool_call_id": one.id, "content": output})
         messages.append({"role": "assistant", "content": f"Task {task} 完成了。"})
     return {"messages": messages, "tools": [{"type": "function", "function": {"name": "run", "parameters": {}}}]}
 

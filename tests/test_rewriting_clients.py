@@ -62,7 +62,7 @@ def run(start, proxy, shape, size, turns=TURNS):
         answer = call(proxy, "chat", {"model": SMALL.name, "messages": messages}, model.key)
         assert answer.json()["choices"][0]["message"]["content"] == reply
         past += [user(question), assistant(reply)]
-        seen.append((answer.headers, model.requests[-1]))
+        seen.append((answer.headers, next(one for one in reversed(model.requests) if not one.asks_for_handoff)))
     check_fits(model.requests)
     return seen
 

@@ -17,6 +17,7 @@ For a process of your own (other config, kill -9) use the `launch` fixture: `sta
 For other clients, `server.model(...)` gives a scripted model, reached with `model.key` as the API key.
 """
 
+from .background import Watch
 from .checks import check_fits, check_invisible, check_prefix, check_promises, check_task
 from .client import Conversation, Turn
 from .doors import DOORS, Gateway, Wrapped, model_app, serving
@@ -43,6 +44,7 @@ __all__ = [
     "Request",
     "Server",
     "Turn",
+    "Watch",
     "Wrapped",
     "calls",
     "check_fits",

@@ -18,16 +18,25 @@ def until(condition, what, seconds=30):
 
 
 class Watch:
-    """Made before a request is sent."""
+    """Made before a request is sent. It does nothing for a door that cannot be watched, or has been killed since."""
 
     def __init__(self, door):
-        self._door, self._mark = door, door.mark()
+        self._door = door if hasattr(door, "reports") else None
+        self._mark, self._process = self._door and door.mark(), getattr(door, "process", None)
 
-    def prepares(self, conversation):
+    def settle(self, headers, wait=True):
+        """Returns whether a handoff is prepared after the reply that has these headers."""
+        door, mark, conversation = self._door, self._mark, headers.get("x-transom-conversation")
+
         def reported():
-            return [prepares for whose, prepares in self._door.reports(self._mark) if whose == conversation]
+            return [prepares for whose, prepares in door.reports(mark) if whose == conversation]
 
-        return any(until(reported, "the request's report"))
+        if not (door and conversation):
+            return False
+        until(lambda: reported() or self._killed(), "the request's report")
+        if (prepares := any(reported())) and wait:
+            until(lambda: door.has_prepared(mark, conversation) or self._killed(), "the prepared handoff")
+        return prepares
 
-    def wait(self, conversation):
-        until(lambda: self._door.has_prepared(self._mark, conversation), "the prepared handoff")
+    def _killed(self):
+        return self._process and self._process.poll() is not None

@@ -150,10 +150,11 @@ class Conversation:
     def send(self, **fields):
         """Raises the SDK's own error when the reply is one. A field set to None is left out."""
         body, seen, responses = self.body(**fields), len(self.model.requests), []
-        door = getattr(self.wrap, "__self__", None) if self.wrap else WATCHED.get(self.url)
-        watch = Watch(door) if hasattr(door, "reports") else None
+        watch = Watch(getattr(self.wrap, "__self__", None) if self.wrap else WATCHED.get(self.url))
         with self._client(responses) as client:
             reply, items, finish = getattr(self, f"_{self.api}")(client, body)
+            # A wrapped client makes the ask itself, so it must stay open.
+            prepares = watch.settle(responses[0].headers, self.waits)
         said = read(self.api, {"messages": items, "input": items}).messages
         turn = Turn(
             sent=read(self.api, json.loads(responses[0].request.content), raw=responses[0].request.content),
@@ -165,13 +166,14 @@ class Conversation:
             calls=[call for message in said for call in message.calls],
             reasoning=said[0].reasoning if said else None,
             finish=FINISHES.get(finish, finish),
+            prepares=prepares,
         )
-        self._set_asks_apart(turn, seen, watch)
+        self._set_asks_apart(turn, seen)
         self.history += copy.deepcopy(items)
         self.turns.append(turn)
         return turn
 
-    def _set_asks_apart(self, turn, seen, watch):
+    def _set_asks_apart(self, turn, seen):
         """An ask that follows the request which was answered last is a prepared one."""
         while turn.requests[1:] and turn.requests[-1].asks_for_handoff:
             turn.requests.pop()
@@ -179,11 +181,8 @@ class Conversation:
         def later():
             return [one for one in self.model.requests[seen + len(turn.requests) :] if one.asks_for_handoff]
 
-        conversation = turn.headers.get("x-transom-conversation")
-        turn.prepares = bool(watch and conversation and watch.prepares(conversation))
         if turn.prepares:
-            watch.wait(conversation) if self.waits else until(later, "the ask")
-            turn.prepared = later()
+            turn.prepared = later() if self.waits else until(later, "the ask")
         for ask in turn.prepared:
             ask.extends = turn.request
 
