@@ -307,7 +307,7 @@ class WindowState:
                 if limits is None or limits.room >= MIN_ROOM:
                     if limits and window.held:
                         limits = stretched(
-                            limits, window.held, self.hard_window and self.hard_window - self.short_reply
+                            limits, window.held, self.hard_window and self.hard_window * 99 // 100 - self.short_reply
                         )
                     return Fit(tools, base, limits, because)
                 too_small = f"a base of {limits.base} tokens leaves a room of {limits.room}, under {MIN_ROOM}"
