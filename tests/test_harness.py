@@ -97,6 +97,15 @@ def test_the_checks_fail_on_a_broken_promise(direct, api):
         check_invisible(turn)
 
 
+def test_a_prepared_ask_must_extend_the_whole_of_its_request(direct, api):
+    talk = direct(api)
+    talk.edit("Read a.", "Read b.")
+    first, ask = talk.turns[0].request, talk.say("<handoff_request>Now.</handoff_request>").request
+    ask.extends = first
+    with pytest.raises(AssertionError, match="changed item 0"):
+        check_prefix([ask])
+
+
 @pytest.mark.parametrize("formatter", [JsonLines(), logging.Formatter()], ids=["json", "plain"])
 def test_the_log_check_fails_on_a_logged_exception(caplog, formatter):
     caplog.handler.setFormatter(formatter)

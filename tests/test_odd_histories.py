@@ -13,11 +13,6 @@ UNKNOWN = profile("unlisted-model")
 HUGE = profile(context_window=200_000)
 
 
-def status_of(opening, text):
-    found = re.search(rf'<user_message id="\d+" status="(\w+)"[^>]*>\n{text}', opening)
-    return found and found[1]
-
-
 def test_a_system_prompt_that_changes_from_the_first_request_is_recognised_once_long(start):
     talk = start(MEDIUM, system="The time is 0.")
     talk.model.script = lambda request: words(400, seed=len(request.messages))
@@ -62,7 +57,7 @@ def test_a_prefill_does_not_answer_the_request(start):
     turn = talk.send()
     assert "rollover" in turn.events
     assert request in turn.request.text
-    assert status_of(turn.request.opening, "Translate") != "answered"
+    assert "The current request is the user's newest message below." in turn.request.opening
 
 
 def test_the_second_task_of_an_agent_that_ends_with_a_tool_is_kept(start):

@@ -64,7 +64,9 @@ def check_windows(visits, model):
     assert len({visit.answer_headers["x-transom-conversation"] for visit in visits}) == 1
     assert visits[-1].answer_headers["x-transom-window"] == "4"
     assert len({request.window for request in requests}) == 4
-    assert sum(request.asks_for_handoff for request in requests) == 1
+    # Only the first window is closed by Transom. In the others a handoff may be prepared, and is then not needed.
+    first, *later = [request.window for request in requests if request.asks_for_handoff]
+    assert first == requests[0].window and len({first, *later}) == 1 + len(later)
     check_prefix(requests)
     for visit in visits:
         check_task(visit.sent, caused_by(visit, model))

@@ -48,7 +48,7 @@ class User:
                 [Reply(calls=[write, Call("read", {"path": mark})])],
             ]
         )
-        seen, model.handoff = len(model.requests), f"Handoff {mark}"
+        seen, model.handoff = len(model.requests), f"Handoff {mark} says how things stand."
         model.waiting.clear()
         model.queue(*answers)
         try:
