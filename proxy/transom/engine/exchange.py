@@ -19,7 +19,7 @@ from transom.history.canonical import measure
 from transom.history.items import Role
 from transom.history.proofs import Proof
 from transom.history.sources import find_sources
-from transom.history.steps import Prepared
+from transom.history.steps import Prepared, Quirk
 from transom.store.tables import Entry
 from transom.upstream.backend import JSON, Headers, Target
 from transom.upstream.refusals import read_refusal
@@ -32,7 +32,7 @@ from transom.window.repairs import MAX_REPAIRS, remedy_for
 from transom.window.rollover.next_window import next_window
 from transom.window.state import Remedy, Send, WindowState
 from transom.window.tools import Tool
-from transom.window.view import View
+from transom.window.view import Keep, View
 from transom.wire.apis import COUNT_TOKENS
 from transom.wire.bill import total_of, with_costs
 from transom.wire.joiner import Joiner
@@ -46,7 +46,7 @@ class Exchange:
         self._services, self._request, self._target, self._caller = services, request, target, caller
         caller.headers = [*(header for header in caller.headers if header[0] != "content-type"), JSON]
         self._repairs: tuple[Cause, ...] = ()
-        self._delivered = False
+        self._delivered = self._takes_no_tools = False
 
     async def prepare(self, meter: Meter, continues: int, writer: Target | None) -> None:
         """`continues` is the step that a `previous_response_id` names, and `writer` the target of `handoff_model`."""
@@ -64,7 +64,8 @@ class Exchange:
             rollover_wanted=caller.command == "rollover",
             system_changed=match is not None and match.step.lineage.system != recognised.sender.system,
             follows_unknown=reply is not None and history.chain[reply.start] in known.unknown,
-            seed_scale=known.scale, seed_window=known.named, accepted=known.accepted, known_quirks=known.quirks,
+            seed_scale=known.scale, seed_window=known.named, accepted=known.accepted,
+            known_quirks=services.models.quirks(known, request),
         )  # fmt: skip
         counted = match.echo.stop if match else 0
         counted = 0 if window and not (window.traced and (match and match.exact)) else counted
@@ -115,12 +116,19 @@ class Exchange:
     async def count_tokens(self, downstream: Downstream) -> None:
         """Answers with the upstream's count of the window, or with Transom's own where the upstream has none."""
         caller, target = self._caller, self._target
-        body = render(self._request, await self._next_view(None), target.route.model)
+        state, view = self._state, await self._next_view(None)
+        # Clients also count parts of a request, such as its tools beside a dummy message, and add the counts up.
+        is_part = state.match is None and not state.rollovers
+        if is_part:
+            view = View([Keep(state.history.head, len(state.history))])
+        body = render(self._request, view, target.route.model)
         response = await target.backend.send("POST", COUNT_TOKENS + caller.query, caller.headers, body)
         if response.status not in (404, 405, 501):
             return await downstream.pass_on(response)
         response.close()
-        return await downstream.answer(200, {"input_tokens": self._state.used})
+        return await downstream.answer(
+            200, {"input_tokens": state.gauge.read(state.client_base + state.size) if is_part else state.used}
+        )
 
     def report(self, status: int, error: str = "") -> Report:
         state, calls, history = self._state, self._calls, self._request.history
@@ -178,6 +186,7 @@ class Exchange:
             return False
         state.apply(remedy)
         self._repairs += (refusal.cause,)
+        self._takes_no_tools |= refusal.is_of_any_tool and remedy.quirk is Quirk.NO_TOOLS
         return True
 
     async def _take_in(self, reply: Reply, emptied: bool) -> None:
@@ -214,6 +223,8 @@ class Exchange:
             self._known.unknown.keep(state.history.chain[-1], True)
         if self._repairs:
             services.models.learn_quirks(self._known, state.quirks)
+        if self._takes_no_tools and not request.params.tool_names:
+            services.models.learn_no_tools(self._known, request)
         if state.seems_truncated:
             self._known.found_until = 0
         self._delivered, reading = True, self.report(200).reading()

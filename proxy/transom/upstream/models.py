@@ -1,7 +1,7 @@
 """What is known of each model at each upstream: its window, and what its answers have taught."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,10 +12,13 @@ from transom.lru import Lru, Memo
 from transom.upstream.backend import JSON, KEY_HEADERS, Headers, Target, fetch_json
 from transom.upstream.discovery import Found, discover
 from transom.upstream.table import PROVIDERS, TABLE, listed_window
+from transom.wire.request import Request
 
 LESSON_SECONDS = 3600
 _FOUND_SECONDS = 300
 _NOT_FOUND_SECONDS = 30
+# Fields beside which a server may refuse tools, as OpenAI's chat completions do beside reasoning from GPT-5.4 on.
+_BEAR_ON_TOOLS = ("reasoning_effort", "reasoning", "thinking", "logprobs", "web_search_options")
 _TIMEOUTS = {"GET": 5, "POST": 300}
 
 
@@ -35,6 +38,8 @@ class ModelFacts:
     """The digests of the newest histories that were not recognised."""
     quirks: tuple[Quirk, ...] = ()
     quirks_until: float = 0
+    no_tools_until: Memo[Hashable, float] = field(default_factory=lambda: Memo(100))
+    """By the form of request in which tools were refused."""
     asking: dict[asyncio.AbstractEventLoop, asyncio.Lock] = field(default_factory=dict)
 
 
@@ -76,6 +81,14 @@ class Models:
         general = tuple(quirk for quirk in quirks if quirk in (Quirk.INLINE, Quirk.NO_STREAM_USAGE, Quirk.NO_INCLUDE))
         known.quirks, known.quirks_until = general, self._clock() + LESSON_SECONDS
 
+    def learn_no_tools(self, known: ModelFacts, request: Request) -> None:
+        known.no_tools_until.keep(_form(request), self._clock() + LESSON_SECONDS)
+
+    def quirks(self, known: ModelFacts, request: Request) -> tuple[Quirk, ...]:
+        """Those that a new conversation starts with."""
+        refused = known.no_tools_until and known.no_tools_until.get(_form(request), 0) > self._clock()
+        return (*known.quirks, Quirk.NO_TOOLS) if refused else known.quirks
+
     async def _ask(self, known: ModelFacts, target: Target, headers: Headers) -> None:
         route, server = target.route, target.server
         own = [header for header in headers if header[0] in (*KEY_HEADERS, "anthropic-version", "user-agent")]
@@ -99,6 +112,11 @@ class Models:
             name = route.settings.litellm if isinstance(route.settings.litellm, str) else route.model
             found = await asyncio.to_thread(listed_window, name, _provider(target))
         known.found, known.found_until = found, self._clock() + lasts
+
+
+def _form(request: Request) -> Hashable:
+    params, fields = request.params, (request.fields.get(name, b"")[:100] for name in _BEAR_ON_TOOLS)
+    return request.api.name, params.stream, params.structured, bool(params.tool_names), *fields
 
 
 def _provider(target: Target) -> str | None:

@@ -124,6 +124,7 @@ _PROMPT_SIZES = (
     r"(?:[ :=(]++|tokens?|count|length|contains|has|is|of|was|too long)*+#",
     r"(?:current length is|you sent|given:) #",
 )
+_OF_ONE_CALL = r"\bpars(?:e|ed|ing)\b|tool_use_failed|does not match"
 _LOWER_BOUND = r"at least \d"
 
 
@@ -140,6 +141,8 @@ def read_refusal(status: int, body: bytes) -> Refusal:
     is_other = cause is Cause.OTHER and not re.search(_ACCOUNT, words)
     if is_other and (status == 413 or re.search(f"{_TOO_MANY_MEDIA}|{_TOO_MANY_BYTES}", words)):
         return Refusal(Cause.OVERFLOW)
+    if cause is Cause.TOOLS:
+        return Refusal(cause, is_of_any_tool=not re.search(_OF_ONE_CALL, words))
     return Refusal(cause, wants_signature=cause is Cause.REASONING_MISSING and "signature" in words)
 
 
