@@ -107,6 +107,11 @@ class History:
             start -= 1
         return self.reply_from(start)
 
+    def waits_at(self, stop: int) -> bool:
+        """Whether the provider would refuse text after this many messages."""
+        last = self.roles.rfind(Role.ASSISTANT, 0, stop)
+        return last >= 0 and self[last].waits
+
     def reply_from(self, start: int) -> range:
         last = start
         while self._joins_next(last):

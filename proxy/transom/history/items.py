@@ -60,6 +60,8 @@ class Item(Struct, frozen=True):
     """It holds a provider's summary of all that came before it."""
     running: tuple[str, ...] = ()
     """The ids of the calls that it leaves open, whose results may come many messages later."""
+    waits: bool = False
+    """A provider's own tool has yet to answer it. Until the next reply does, only results may follow."""
 
     def transcript(self) -> str:
         """All its text, as search indexes it and the model reads it back."""

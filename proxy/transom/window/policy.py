@@ -52,7 +52,7 @@ def next_action(state: WindowState, rollout_left: int | None = None) -> RollOver
         fallback = "" if window.fell_back else fragments.fallback(budget, state.tools)
     elif state.limits and remaining is not None and remaining <= state.limits.threshold and not window.reminded:
         reminder = fragments.reminder(budget, state.tools, remaining)
-    if (reminder or fallback) and is_put_off(state):
+    if (reminder or fallback) and (is_put_off(state) or state.history.waits_at(len(state.history))):
         reminder = fallback = ""
     warn = rollout_left is not None and not state.rollout_warned
     return Send(reminder, fallback, fragments.rollout_notice(rollout_left or 0) if warn else "")

@@ -11,7 +11,7 @@ from transom.window.prompts import Schema
 from transom.window.tools import Tool
 from transom.window.view import View
 from transom.wire import content
-from transom.wire.codec import Json, encode
+from transom.wire.codec import Json, encode, objects
 
 if TYPE_CHECKING:
     from transom.wire.joiner import Joiner
@@ -108,6 +108,11 @@ class Api(ABC):
 
 
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "insufficient_quota"}
+
+
+def also_allowing(allowed: Json, own: list[Json], view: View) -> Json:
+    """An `allowed_tools` choice with Transom's tools in it. An ask for a handoff must leave the model free to write."""
+    return {**allowed, "tools": [*objects(allowed.get("tools")), *own], **({"mode": "auto"} if view.handoff else {})}
 
 
 def in_call_order(calls: tuple[Call, ...], own: list[Json | None], theirs: list[Json], id_field: str) -> list[Json]:

@@ -1,5 +1,6 @@
 """A message's content, which in all three APIs is a string or a list of typed parts."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from transom.history.canonical import digest
@@ -23,6 +24,7 @@ _MEDIA_KINDS: dict[str, Literal["image", "audio", "file"]] = {
     "input_file": "file",
     "document": "file",
 }
+_DEEPEST_MEDIA = 4
 _DATA_FIELDS = ("url", "data", "file_data", "image_url", "file_url")
 
 
@@ -118,9 +120,22 @@ def _unmarked(part: Json) -> Json:
     return {key: value for key, value in part.items() if key != "cache_control"}
 
 
+def _media_within(value: Any, depth: int = 0) -> Iterator[Json]:
+    """The result of a provider's own tool may hold a file, which is billed as a file and not as its base64."""
+    if isinstance(value, dict) and kind_of(value) in _MEDIA_KINDS:
+        yield value
+    elif isinstance(value, dict | list) and depth < _DEEPEST_MEDIA:
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _media_within(inner, depth + 1)
+
+
+def _beyond_its_bytes(part: Json) -> int:
+    return _measure(part, kind_of(part))[1] - len(encode(part)) // 4
+
+
 def _measure(part: Json, kind: str) -> tuple[int, int]:
     if kind not in _MEDIA_KINDS:
-        return digest(kind), len(encode(part)) // 4
+        return digest(kind), len(encode(part)) // 4 + sum(map(_beyond_its_bytes, _media_within(part)))
     holder = as_object(part.get(kind) or part.get("source")) or part
     data = next((holder[name] for name in (*_DATA_FIELDS, kind) if isinstance(holder.get(name), str)), None)
     if holder.get("type") in ("text", "content"):

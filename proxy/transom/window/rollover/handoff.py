@@ -67,7 +67,8 @@ class Asker:
         needed = self._asked + reasoning
         if window and attempt.shrink:
             window = window * 3**attempt.shrink // 4**attempt.shrink
-        places = [(place, self._space(place, window)) for place in (self._places() if self._cut is None else ())]
+        open_to_text = filter(self._takes_text, self._places() if self._cut is None else ())
+        places = [(place, self._space(place, window)) for place in open_to_text]
         roomy = [(place, space) for place, space in places if space >= needed - self._asked // 2]
         if not roomy and (trimmed := self._trimmed(window, needed)):
             roomy = [(trimmed, self._space(trimmed, window))]
@@ -108,6 +109,12 @@ class Asker:
         return replace(
             state.view(layout, max_tokens), forbid_calls=attempt.forbid_calls and can_forbid, handoff=attempt
         )
+
+    def _takes_text(self, place: _Place) -> bool:
+        history = self._state.history
+        if self._delivered and place.through > len(history):
+            return not any(item.waits for item in self._delivered.items)
+        return not history.waits_at(place.through)
 
     def _space(self, place: _Place, window: int | None) -> int:
         state, calls = self._state, place.calls or ()

@@ -9,7 +9,7 @@ from transom.window.inputs import Params
 from transom.window.prompts import Schema
 from transom.window.view import LengthField, View
 from transom.wire import content
-from transom.wire.api import DROP, MOST_CLIENT_TOOLS, Api, in_call_order
+from transom.wire.api import DROP, MOST_CLIENT_TOOLS, Api, also_allowing, in_call_order
 from transom.wire.chat.calls import call_of, payload_of
 from transom.wire.chat.joiner import ChatJoiner
 from transom.wire.codec import Json, as_count, as_object, as_text, objects
@@ -80,6 +80,7 @@ class Chat(Api):
         several = (request.value("n", float) or 1) > 1
         bare = not tools.number and (structured or request.value("logprobs", Any) or request.value("audio", Any))
         choice = request.value("tool_choice", Any)
+        mode = as_object(as_object(choice).get("allowed_tools")).get("mode")
         thinking = as_object(request.value("thinking", Any)).get("budget_tokens")
         return Params(
             model=request.value("model", str) or "",
@@ -89,9 +90,9 @@ class Chat(Api):
             tools=tools.text + as_text(functions) + as_text(response_format.get("json_schema")),
             tool_names=tools.names,
             takes_tools=not (several or functions or bare or tools.number > MOST_CLIENT_TOOLS),
-            steers_tools=choice == "none" or isinstance(choice, dict),
+            steers_tools=choice == "none" or (isinstance(choice, dict) and not mode),
             forces_tool=isinstance(choice, dict) and choice.get("type") != "allowed_tools",
-            requires_call=choice in ("required", "any"),
+            requires_call=(mode or choice) in ("required", "any"),
             structured=structured,
             thinking=as_count(thinking or as_object(request.value("reasoning", Any)).get("max_tokens")),
         )
@@ -114,11 +115,12 @@ class Chat(Api):
             }
         names = [name for name in _MAX_TOKENS if request.tokens(name)]
         names = names or [_MAX_TOKENS[0 if is_openai_hosted(request.params.model) else 1]]
+        choice = as_object(request.value("tool_choice", Any))
+        if allowed := as_object(choice.get("allowed_tools")):
+            own = [{"type": "function", "function": {"name": name}} for name in view.tools]
+            changes["tool_choice"] = {**choice, "allowed_tools": also_allowing(allowed, own, view)}
         if attempt := view.handoff:
             changes |= dict.fromkeys(_SHAPES_THE_ANSWER, DROP)
-            choice = as_object(request.value("tool_choice", Any))
-            if allowed := choice.get("allowed_tools"):
-                changes["tool_choice"] = {**choice, "allowed_tools": {**as_object(allowed), "mode": "auto"}}
             if attempt.less_reasoning:
                 changes |= _less_reasoning(request)
             if attempt.length is LengthField.OTHER:

@@ -49,6 +49,7 @@ class Messages(Api):
             return Item(
                 Role.ASSISTANT, text, calls, (), media, reasoning, signed, leans,
                 changes_tools=bool(_blocks(body, "tool_search_tool_result")),
+                waits=_has_open_server_call(body),
                 compaction=any(block.get("content") for block in _blocks(body, "compaction")),
             )  # fmt: skip
         results, running, changes_tools = [], [], bool(_blocks(body, "tool_addition", "tool_removal"))
@@ -175,6 +176,11 @@ def _leaning(body: Any) -> Callable[[Json], bool]:
     """Tells the blocks that need a server tool's call, or its result, from an earlier message."""
     made = [block.get("id") for block in objects(body)]
     return lambda block: bool(block.get("citations")) or ("tool_use_id" in block and block["tool_use_id"] not in made)
+
+
+def _has_open_server_call(body: Any) -> bool:
+    answered = [block.get("tool_use_id") for block in objects(body)]
+    return any(block.get("id") not in answered for block in _blocks(body, "server_tool_use", "mcp_tool_use"))
 
 
 def _choice(request: Request) -> Any:

@@ -8,7 +8,7 @@ from transom.window.inputs import Params
 from transom.window.prompts import Schema
 from transom.window.view import View
 from transom.wire import content
-from transom.wire.api import DROP, MOST_CLIENT_TOOLS, Api, in_call_order
+from transom.wire.api import DROP, MOST_CLIENT_TOOLS, Api, also_allowing, in_call_order
 from transom.wire.codec import Json, as_object, as_text
 from transom.wire.request import Request
 from transom.wire.responses.items import read_item, rewrite_item
@@ -39,6 +39,7 @@ class Responses(Api):
             structured or request.value("top_logprobs", Any) or request.value("prompt", Any)
         )
         choice = request.value("tool_choice", Any)
+        mode = as_object(choice).get("mode")
         return Params(
             model=request.value("model", str) or "",
             stream=bool(request.value("stream", bool)),
@@ -48,9 +49,9 @@ class Responses(Api):
             tools=tools.text + (as_text(shape) if structured else ""),
             tool_names=names,
             takes_tools=not (bare or tools.number > MOST_CLIENT_TOOLS),
-            steers_tools=choice == "none" or isinstance(choice, dict),
+            steers_tools=choice == "none" or (isinstance(choice, dict) and not mode),
             forces_tool=isinstance(choice, dict) and choice.get("type") != "allowed_tools",
-            requires_call=choice == "required",
+            requires_call=(mode or choice) == "required",
             structured=structured,
         )
 
@@ -81,11 +82,12 @@ class Responses(Api):
         changes: Json = {}
         if view.tools and request.value("store", bool) is False and Quirk.NO_INCLUDE not in view.quirks:
             changes["include"] = list(dict.fromkeys([*(request.value("include", list[str]) or ()), _ENCRYPTED]))
+        if (choice := as_object(request.value("tool_choice", Any))).get("type") == "allowed_tools":
+            own = [{"type": "function", "name": name} for name in view.tools]
+            changes["tool_choice"] = also_allowing(choice, own, view)
         if attempt := view.handoff:
             if (text := request.value("text", dict[str, Any])) and text.pop("format", None):
                 changes["text"] = text or DROP
-            if (choice := as_object(request.value("tool_choice", Any))).get("type") == "allowed_tools":
-                changes["tool_choice"] = {**choice, "mode": "auto"}
             if attempt.less_reasoning:
                 changes["reasoning"] = {**as_object(request.value("reasoning", Any)), "effort": "low"}
         if view.forbid_calls:
