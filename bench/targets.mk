@@ -1,4 +1,4 @@
-.PHONY: bench bench-peers bench-profiler
+.PHONY: bench bench-peers bench-profiler bench-rollovers
 
 # `make bench ARGS="requests --sizes 1k --api chat --no-peers"` runs a part; `ARGS=--help` lists them.
 bench: $(READY)
@@ -13,3 +13,6 @@ bench-peers: $(READY)
 
 bench-profiler: $(READY)
 	$(BIN)/uv pip install -q -p .venv --target .cache/py-spy py-spy
+
+bench-rollovers: $(READY)
+	@$(BIN)/python -m bench.rollovers $(ARGS)
