@@ -1,24 +1,21 @@
 """Who wrote each block of a user message, and what else about a message bears on keeping it."""
 
 import re
-import tomllib
 from collections.abc import Iterator
-from enum import Enum, IntEnum, auto
+from enum import Enum, auto
 from functools import cache
-from importlib.resources import files
 from typing import Any, NamedTuple
 
 from transom.history.clients import all_clients
 from transom.history.history import History
 from transom.history.items import Item, Role
+from transom.history.wording import Force, assents, sentences
 from transom.lru import Memo
 
 _ALIKE_CHARACTERS = 20
-# Rules are looked for at the two ends of a long message: its middle is what was pasted.
-_READ_AT_EACH_END = 1500
 _KEEP = re.compile(r"<keep>((?:(?!<keep>).)*?)</keep>", re.DOTALL | re.IGNORECASE)
-_SENTENCE = re.compile(r"(?:[^.!?\n。！？]|[.!?](?=\S))+[.!?。！？]*")
-_CLAUSE_END = re.compile(r"[,;:，；：]\s*|\s[-–—]\s")
+# Programs put a label, such as "Observation:" or a tag, before the output that they pass on.
+_LABEL = re.compile(r"[^\W\d]+(?: [^\W\d]+){0,2}[:：]|<\w+>|\[[^\]\d\n]+\]")
 
 
 class Kind(Enum):
@@ -29,21 +26,16 @@ class Kind(Enum):
     SKILL = auto()
 
 
-class Force(IntEnum):
-    """How much a sentence reads like a standing instruction."""
-
-    NONE = 0
-    HINT = 1
-    RULE = 2
-    CORRECTION = 3
-
-
 class Traits(NamedTuple):
     """What a rollover needs to know of every message. It holds no text."""
 
     typed: int = 0
     """The bytes that the user typed."""
     force: Force = Force.NONE
+    second_thought: bool = False
+    assents: bool = False
+    wording: int = 0
+    """Equal for messages in which the same was typed."""
     beginning: int = 0
     """Equal for messages that begin alike."""
     keeps: bool = False
@@ -81,37 +73,38 @@ def kept_texts(text: str) -> list[str]:
     return [found[0] for found in _KEEP.finditer(text)]
 
 
-def sentences(text: str) -> Iterator[tuple[Force, str]]:
-    if len(text) > 2 * _READ_AT_EACH_END:
-        text = f"{text[:_READ_AT_EACH_END]}\n{text[-_READ_AT_EACH_END:]}"
-    for sentence in filter(None, map(str.strip, _SENTENCE.findall(text))):
-        clauses = _CLAUSE_END.sub("\n", sentence.lstrip("-*#>0123456789.) "))
-        force = next((force for force, pattern in _forces() if pattern.search(clauses)), Force.NONE)
-        # "Do I always have to?" has the words of a rule, and is none.
-        yield min(force, Force.HINT) if sentence.endswith(("?", "？")) else force, sentence
-
-
 def _traits(item: Item) -> Traits:
     parts = blocks(item) if item.role == Role.USER else []
     typed = "\n".join(text for kind, text in parts if kind is Kind.TYPED)
+    said = list(sentences(typed))
+    return Traits(
+        typed=len(typed.encode()),
+        force=max((one.force for one in said), default=Force.NONE),
+        second_thought=any(one.second_thought for one in said),
+        assents=item.role == Role.ASSISTANT and assents(item.text),
+        wording=hash(typed),
+        beginning=hash(_beginning(item, parts, typed)),
+        keeps=bool(kept_texts(item.text if item.role == Role.SYSTEM else typed)),
+        kinds=_shared(frozenset(kind for kind, _ in parts)),
+        has_results=bool(item.results),
+        changes_tools=item.changes_tools,
+        compaction=item.compaction,
+        running=_shared(frozenset(item.running)),
+        ended=_shared(frozenset(result.call_id for result in item.results).difference(item.running)),
+        tools=_shared(frozenset(call.name for call in item.calls)),
+    )
+
+
+def _beginning(item: Item, parts: list[tuple[Kind, str]], typed: str) -> str:
     if item.role == Role.SYSTEM:
         # A countdown or a clock changes only its digits.
-        beginning = re.sub(r"\d+", "0", item.text.lstrip()[: 4 * _ALIKE_CHARACTERS])[: 2 * _ALIKE_CHARACTERS]
-    else:
-        beginning = next((text for kind, text in parts if kind is Kind.STANDING), typed).lstrip()[:_ALIKE_CHARACTERS]
-    return Traits(
-        len(typed.encode()),
-        max((force for force, _ in sentences(typed)), default=Force.NONE),
-        hash(beginning),
-        bool(kept_texts(item.text if item.role == Role.SYSTEM else typed)),
-        _shared(frozenset(kind for kind, _ in parts)),
-        bool(item.results),
-        item.changes_tools,
-        item.compaction,
-        _shared(frozenset(item.running)),
-        _shared(frozenset(result.call_id for result in item.results).difference(item.running)),
-        _shared(frozenset(call.name for call in item.calls)),
-    )
+        return re.sub(r"\d+", "0", item.text.lstrip()[: 4 * _ALIKE_CHARACTERS])[: 2 * _ALIKE_CHARACTERS]
+    if standing := next((text for kind, text in parts if kind is Kind.STANDING), ""):
+        return standing.lstrip()[:_ALIKE_CHARACTERS]
+    start = typed.lstrip()[:_ALIKE_CHARACTERS]
+    start = label[0] if (label := _LABEL.match(start)) else start
+    # A person begins many rules with "From now on".
+    return typed if any(one.force >= Force.RULE for one in sentences(start)) else start
 
 
 def _split(block: str) -> Iterator[tuple[Kind, str]]:
@@ -147,10 +140,3 @@ def _marks() -> tuple[re.Pattern[str], list[tuple[Kind, re.Pattern[str]]]]:
     )
     tags = re.compile(rf"\s*<({'|'.join(known.program_tags)})>")
     return tags, [(kind, re.compile(rf"\s*(?:{'|'.join(patterns)})")) for kind, patterns in rows]
-
-
-@cache
-def _forces() -> list[tuple[Force, re.Pattern[str]]]:
-    table = tomllib.loads((files("transom") / "data/rules.toml").read_text("utf-8"))
-    names = {Force.CORRECTION: "corrections", Force.RULE: "rules", Force.HINT: "hints"}
-    return [(force, re.compile("|".join(table[name]), re.IGNORECASE | re.MULTILINE)) for force, name in names.items()]

@@ -7,6 +7,7 @@ from transom.history.history import History
 from transom.history.items import Role
 from transom.history.kinds import Kind, blocks, kept_texts, text_of, traits_of
 from transom.window.cutter import Cutter
+from transom.window.rollover.sections import LATER_SYSTEM_MESSAGES, percent
 
 # This many messages that begin alike are taken for a program's.
 _MANY = 4
@@ -67,6 +68,8 @@ class Kept:
     def _guesses(self) -> tuple[list[int], list[int]]:
         traits, roles = self.traits, self._history.roles
         beginnings = Counter(traits[at].beginning for at in self.typed)
+        # No output comes before the first request, so what begins as that does is the person's, under their name.
+        beginnings.pop(traits[self.typed[0]].beginning if self.typed else 0, None)
         alike = [at for at in self.typed if beginnings[traits[at].beginning] >= _MANY]
         return alike, [
             at
@@ -81,6 +84,9 @@ class Kept:
         for _ in range(seeded + 1):
             if (at := self._history.roles.find(Role.ASSISTANT, at + 1, self.start)) < 0:
                 return self.start
+            # A client may move its examples. A reply to the user that a program answers is none of them.
+            if self.typed and self.typed[0] < at < self.start - 1 and self.traits[at + 1].kinds == {Kind.PROGRAM}:
+                break
         return at
 
     def _quote_users(self, first_reply: int, requests: set[int]) -> None:
@@ -93,21 +99,15 @@ class Kept:
                 self.quotes[at] = quotes_of(history, at)
             elif at in requests:
                 self.quotes[at] = [Quote(at, self.tag_of(at), text_of(history[at], Kind.TYPED))]
-            elif traits[at].keeps:
-                typed = text_of(history[at], Kind.TYPED)
-                # Output that a program passes on must not pin itself.
-                if (
-                    at not in self.guessed
-                    or traits[at].typed < _LONG_WITH_RESULTS
-                    or typed.lstrip().startswith("<keep>")
-                ):
-                    self.quotes[at] = [Quote(at, self.tag_of(at), "\n".join(kept_texts(typed)))]
+            # What may be a program's output must not pin itself.
+            elif traits[at].keeps and at not in self.guessed:
+                self.quotes[at] = [Quote(at, "user_message", "\n".join(kept_texts(text_of(history[at], Kind.TYPED))))]
 
     def tag_of(self, index: int) -> str:
         return "unverified_message" if index in self.guessed and index != self.current else "user_message"
 
     def _keep_system_messages(self, first_reply: int, room: int) -> None:
-        history, traits, left, seen = self._history, self.traits, room // 4, set[int]()
+        history, traits, left, seen = self._history, self.traits, percent(room, LATER_SYSTEM_MESSAGES), set[int]()
         for at in history.backwards(Role.SYSTEM, len(traits), history.head):
             is_newest = traits[at].beginning not in seen
             seen.add(traits[at].beginning)

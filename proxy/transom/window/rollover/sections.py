@@ -50,6 +50,8 @@ LEAST_REPLY = 8
 """What the tail's last reply always keeps."""
 MOST_SINCE = 30
 """What the exchanges since a handoff may take, all of which stay in the tail."""
+LATER_SYSTEM_MESSAGES = 25
+"""What system messages in mid-history may take before the oldest join the trail."""
 MOST_TRAIL_TOKENS = 20_000
 # In a very small window, a percentage of the room would not hold one line.
 _LEAST_SHARE_TOKENS = 100
@@ -60,19 +62,20 @@ def percent(room: int, share: int) -> int:
 
 
 def most_for(section: Section, room: int) -> int:
-    return max(percent(room, SHARES[section].most), _LEAST_SHARE_TOKENS)
+    return _tokens(room, SHARES[section].most)
+
+
+def _tokens(room: int, share: int) -> int:
+    return max(percent(room, share), _LEAST_SHARE_TOKENS)
 
 
 def share_out(wanted: Mapping[Section, int], space: int, room: int) -> dict[Section, int]:
     """The tokens that each section gets, in the table's order."""
     given = dict.fromkeys(SHARES, 0)
-    for first_pass in (True, False):
-        for section, share in SHARES.items():
-            bound = (
-                share.first and max(percent(room, share.first), _LEAST_SHARE_TOKENS)
-                if first_pass
-                else space + given[section]
-            )
-            more = max(0, min(wanted.get(section, 0) - given[section], bound - given[section], space))
+    firsts = {section: share.first and _tokens(room, share.first) for section, share in SHARES.items()}
+    for bounds in (firsts, wanted):
+        for section in SHARES:
+            target = min(wanted.get(section, 0), bounds.get(section, 0))
+            more = max(0, min(target - given[section], space))
             given[section], space = given[section] + more, space - more
     return given
