@@ -169,7 +169,8 @@ class Exchange:
                     state.handoff_failed(put_off=action.can_wait)
                     if action.can_wait:
                         continue
-            state.roll_over(await maybe_in_thread(self._is_long, partial(next_window, state, action.cause, handoff)))
+            fresh = partial(next_window, state, action.cause, handoff, self._handover.sources if handoff else None)
+            state.roll_over(await maybe_in_thread(self._is_long, fresh))
 
     @property
     def _is_long(self) -> bool:

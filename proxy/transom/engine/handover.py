@@ -13,7 +13,7 @@ from transom.history.canonical import digest
 from transom.history.items import Role
 from transom.history.proofs import Sender
 from transom.history.sources import find_sources, follow_sources, without, words_of
-from transom.history.steps import Handoff, Prepared
+from transom.history.steps import Handoff, Prepared, Source
 from transom.upstream.backend import Target
 from transom.window.inputs import Reply
 from transom.window.rollover.handoff import Asker
@@ -21,6 +21,9 @@ from transom.window.rollover.next_window import can_carry_since, steady_start
 from transom.window.state import WindowState
 
 log = logging.getLogger("transom")
+
+# A client that has added messages since may have moved a reply this far.
+_MOST_MOVED = 64
 
 
 class Handover:
@@ -39,11 +42,13 @@ class Handover:
         self.keys: list[int] = []
         """Further keys for this request's step."""
         self.waited = False
+        self.sources: tuple[Source, ...] | None = None
+        """Those of the handoff that `get` gave, if it was prepared."""
 
     async def get(self) -> Handoff | None:
         state, history = self._state, self._state.history
         heavy = history.weight(0, len(history)) > HEAVY_TOKENS
-        cut = None
+        cut = self.sources = None
         if state.unseen and not state.rounds and state.last_reply:
             cut = await maybe_in_thread(heavy, partial(steady_start, state)) or state.last_reply.start
         key = self._key(cut)
@@ -85,11 +90,13 @@ class Handover:
 
     def _start(self, key: int, asker: Asker) -> Job:
         state, writer, number = self._state, self._writer, self._state.window.number
+        is_ahead = state.prepared_now
         calls = self._calls.beside(f"{key:x}", writer)
         window = (writer and writer.route.settings.context_window) or state.context_window
 
         async def work(job: Job) -> Handoff | None:
-            if handoff := await self._handoffs.ask(job, asker, calls, window, number):
+            handoff = await self._handoffs.ask(job, asker, calls, window, number)
+            if handoff and is_ahead:
                 job.sources = await asyncio.to_thread(
                     find_sources, state.history, state.params.system, words_of(handoff.text)
                 )
@@ -108,17 +115,26 @@ class Handover:
         job = self._handoffs.job(prepared.key) if prepared else None
         if not (prepared and job and state.match):
             return None
-        replies = history.backwards(Role.ASSISTANT, len(history), state.window.start)
-        last = next((at for at in replies if history.digests[at] == prepared.reply and at < prepared.at + 64), None)
-        if last is None or not (handoff := await self._wait(job)):
+        replies = history.backwards(Role.ASSISTANT, min(len(history), prepared.at + _MOST_MOVED), state.window.start)
+        last = next((at for at in replies if history.digests[at] == prepared.reply), None)
+        if last is None:
             return None
-        follow = partial(follow_sources, job.sources, history, state.params.system, state.match, True)
-        text = without(handoff.text, (await maybe_in_thread(heavy, follow))[1])
+        can_carry = partial(can_carry_since, state)
+        if not (await maybe_in_thread(heavy, partial(can_carry, last + 1)) and (handoff := await self._wait(job))):
+            return None
         # The client may have moved the messages, and the ask may have ended before that reply.
-        moved = (history.reply_before(last + 1) or range(last, last)).start - prepared.at
-        through = last + 1 if handoff.through > prepared.at else handoff.through + moved
-        fits = bool(text) and await maybe_in_thread(heavy, partial(can_carry_since, state, through))
-        return replace(handoff, text=text, through=through) if fits else None
+        began = (history.reply_before(last + 1) or range(last, last)).start
+        through = last + 1 if handoff.through > prepared.at else handoff.through + began - prepared.at
+        if through <= last and not await maybe_in_thread(heavy, partial(can_carry, through)):
+            return None
+        system = state.params.system
+        follow = partial(follow_sources, job.sources, history, system, state.match, True)
+        sources, gone = await maybe_in_thread(heavy, follow)
+        if not (text := without(handoff.text, gone)):
+            return None
+        unsourced = words_of(text).difference(*(source.words.split() for source in sources))
+        self.sources = (*sources, *find_sources(history, system, unsourced, began))
+        return replace(handoff, text=text, through=through)
 
     async def _wait(self, job: Job) -> Handoff | None:
         self.waited |= not job.outcome.done()

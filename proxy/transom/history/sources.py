@@ -58,12 +58,12 @@ def hidden_texts(window: Window) -> list[str]:
     return [*handoffs, *window.notes, *window.notes.values(), *(text for one in rounds for text in round_texts(one))]
 
 
-def find_sources(history: History, system: str, words: Set[str]) -> tuple[Source, ...]:
+def find_sources(history: History, system: str, words: Set[str], start: int = 0) -> tuple[Source, ...]:
     """The oldest message that holds each word: clients rewrite their newest messages most."""
     left, found = set(words), dict[int, list[str]]()
     batches = (
         range(at, min(at + _MESSAGES_AT_ONCE, len(history)))
-        for at in range(history.head, len(history), _MESSAGES_AT_ONCE)
+        for at in range(max(start, history.head), len(history), _MESSAGES_AT_ONCE)
     )
     for batch in (range(_SYSTEM, 0), *batches):
         if not left:

@@ -1,12 +1,13 @@
 """The window that follows the current one."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from transom.history.history import History
 from transom.history.sources import find_sources, hidden_texts, round_texts, words_of
-from transom.history.steps import Handoff, Round, Window
+from transom.history.steps import Handoff, Round, Source, Window
 from transom.window.limits import limits_for
 from transom.window.prompts import escape, prompts, tagged
 from transom.window.rollover.kept import Kept
@@ -32,8 +33,11 @@ _HANDOFFS_SEARCHED = 8
 _STEADY_SECTIONS, _STEADY_MOST = 30, 80
 
 
-def next_window(state: WindowState, cause: RolloverCause, handoff: Handoff | None) -> NextWindow:
-    return _Rollover(state, cause, handoff).next_window()
+def next_window(
+    state: WindowState, cause: RolloverCause, handoff: Handoff | None, sources: tuple[Source, ...] | None = None
+) -> NextWindow:
+    """`sources` are those of the handoff, if they have been looked for."""
+    return _Rollover(state, cause, handoff).next_window(sources)
 
 
 def steady_start(state: WindowState) -> int | None:
@@ -44,8 +48,16 @@ def steady_start(state: WindowState) -> int | None:
 
 def can_carry_since(state: WindowState, through: int) -> bool:
     """Whether the next window has space for every exchange after the first `through` messages."""
-    rollover = _Rollover(state, RolloverCause.LIMIT, None)
-    return rollover.since(through)[0] <= through or rollover.least.kept.start <= through
+    return _Rollover(state, RolloverCause.LIMIT, None).since(through).is_whole
+
+
+class _Since(NamedTuple):
+    """The tokens that the tail needs, beyond its least, for the messages that a handoff does not cover."""
+
+    last_reply: int
+    earlier_exchanges: int
+    is_whole: bool
+    """There is space for all of them."""
 
 
 class _Rollover:
@@ -78,22 +90,20 @@ class _Rollover:
         carried = state.meter.fragments(self.extra) + (state.meter.round(self.hidden) if self.hidden else 0)
         self.least = required(state, self.cutter, self.fit, self.room, carried)
 
-    def next_window(self) -> NextWindow:
+    def next_window(self, handoff_sources: tuple[Source, ...] | None) -> NextWindow:
         state, history, old = self.state, self.history, self.state.window
         unseen = self.cause is RolloverCause.COMPACTED or (state.unseen and not state.rounds)
-        window = (self.steady() if unseen and self.cause is not RolloverCause.CLIENT else None) or self._fresh(
-            self.least
-        )
+        steady = self.steady() if unseen and self.cause is not RolloverCause.CLIENT else None
+        window = steady or self._fresh()
         unrestored = not window.turns and any(turn.reply and turn.at >= window.start for turn in old.turns)
         starts = old.earlier_starts if self.again else (*old.earlier_starts, min(old.start, window.start))
-        words = words_of(*hidden_texts(window), *self.extra, *(round_texts(self.hidden) if self.hidden else ()))
         window = replace(
             window,
             anchor=history.digests[window.start - 1],
             earlier_starts=starts[-_WINDOWS_LISTED:],
             signed_from=len(history),
             reasoning_from=len(history) if unrestored else old.reasoning_from,
-            sources=find_sources(history, state.params.system, words),
+            sources=self._sources(window, handoff_sources),
         )
         return NextWindow(self.cause, window, self.hidden, self.fit.untouched_because)
 
@@ -114,40 +124,65 @@ class _Rollover:
                 return replace(self.window, start=start, opening=opening, cuts=cuts, turns=turns)
         return None
 
-    def since(self, through: int) -> tuple[int, int]:
-        """Where the tail must begin to hold the exchanges that a handoff does not cover, and their size."""
+    def since(self, through: int) -> _Since:
+        least = self.least
         allowance, capacity = percent(self.room, MOST_SINCE), self.state.capacity(self.fit)
         if capacity is not None:
-            allowance = min(allowance, capacity - self.least.size - percent(self.room, LEAST_FREE + LEAST_OPTIONAL))
-        return self._earlier_exchanges(self.least.start, allowance, through)
+            allowance = min(allowance, capacity - least.size - percent(self.room, LEAST_FREE + LEAST_OPTIONAL))
+        reply = self._rest_of_reply() if through <= least.reply.start else 0
+        if reply > max(0, allowance):
+            return _Since(0, 0, is_whole=False)
+        start, size = self._earlier_exchanges(least.start, allowance - reply, through)
+        return _Since(reply, size, is_whole=min(start, least.kept.start) <= through)
 
-    def _fresh(self, least: Required) -> Window:
-        state, history, cutter, room = self.state, self.history, self.cutter, self.room
+    def _sources(self, window: Window, of_handoff: tuple[Source, ...] | None) -> tuple[Source, ...]:
+        """A word that no message has costs a scan of the whole history, so none is looked for twice."""
+        old, sources = self.state.window, list[Source]()
+        words = words_of(*hidden_texts(window), *self.extra, *(round_texts(self.hidden) if self.hidden else ()))
+        for source in (*old.sources, *(of_handoff or ())):
+            if held := words.intersection(source.words.split()):
+                sources.append(replace(source, words=" ".join(sorted(held))))
+                words -= held
+        handoffs = (*old.earlier_handoffs, old.handoff, None if of_handoff is None else window.handoff)
+        words -= words_of(*old.notes, *old.notes.values(), *(one.text for one in handoffs if one))
+        sources += find_sources(self.history, self.state.params.system, words)
+        return tuple(sorted(sources, key=lambda source: source.at))
+
+    def _rest_of_reply(self) -> int:
+        """What the last reply needs, beyond its least, to stand uncut."""
+        turns = carried_turns(self.state.window.turns, self.least.start, len(self.history))
+        return self.cutter.size(self.least.reply, (), turns) - self.least.reply_size
+
+    def _fresh(self) -> Window:
+        state, history, cutter, room, least = self.state, self.history, self.cutter, self.room, self.least
         start, cuts, kept, space = least.start, least.cuts, least.kept, self._space(least)
-        turns = carried_turns(state.window.turns, start, len(history))
-        wanted = (writer := Writer(cutter, state.budget, self.window, kept, room)).wanted()
-        wanted[Section.LAST_REPLY] = cutter.size(least.reply, (), turns) - least.reply_size
-        wanted[Section.EARLIER_EXCHANGES] = self._tail_most() - cutter.size(range(start, len(history)), cuts, turns)
-        since = self.since(self.window.handoff.through if self.is_fresh and self.window.handoff else start)
-        wanted[Section.EARLIER_EXCHANGES] -= since[1]
-        space = max(space - since[1], min(space, percent(room, LEAST_OPTIONAL)))
-        given = share_out(wanted, space, room)
+        turns, handoff = carried_turns(state.window.turns, start, len(history)), self.window.handoff
+        since = self.since(handoff.through if self.is_fresh and handoff else len(history))
+        uncovered, writer = since.last_reply + since.earlier_exchanges, self._writer(kept)
+        wanted = writer.wanted() | {
+            Section.LAST_REPLY: self._rest_of_reply() - since.last_reply,
+            Section.EARLIER_EXCHANGES: (
+                self._tail_most() - cutter.size(range(start, len(history)), cuts, turns) - since.earlier_exchanges
+            ),
+        }
+        given = share_out(wanted, max(space - uncovered, min(space, percent(room, LEAST_OPTIONAL))), room)
         if given[Section.LAST_REPLY] < wanted[Section.LAST_REPLY] or least.is_cut:
-            allowance = least.reply_size + given[Section.LAST_REPLY]
+            allowance = least.reply_size + since.last_reply + given[Section.LAST_REPLY]
             cuts, turns = (cutter.squeeze(least.reply, allowance, allowance) or ()) + cuts, ()
-        earlier = self._earlier_exchanges(start, since[1] + given[Section.EARLIER_EXCHANGES], 0)[0]
+        earlier, _ = self._earlier_exchanges(start, since.earlier_exchanges + given[Section.EARLIER_EXCHANGES], 0)
         if earlier < start:
-            cuts, turns = (
-                cutter.caps(range(earlier, start)) + cuts,
-                carried_turns(state.window.turns, earlier, start) + turns,
-            )
+            cuts = cutter.caps(range(earlier, start)) + cuts
+            turns = carried_turns(state.window.turns, earlier, start) + turns
             start, kept = earlier, Kept(cutter, earlier, len(history), self.window.seeded_replies, room)
-            writer = Writer(cutter, state.budget, self.window, kept, room)
+            writer = self._writer(kept)
         for_sections = sum(given.values()) - given[Section.LAST_REPLY] - given[Section.EARLIER_EXCHANGES]
         shape = Shape(room, for_sections, least.kept_level, start - kept.start, least.exchange_level)
         opening, kept_cuts = writer.write(shape, self._timing(start), self.extra)
-        held = int((least.size + since[1] + sum(given.values())) * self.scale)
+        held = int((least.size + uncovered + sum(given.values())) * self.scale)
         return replace(self.window, start=start, opening=opening, cuts=kept_cuts + cuts, turns=turns, held=held)
+
+    def _writer(self, kept: Kept) -> Writer:
+        return Writer(self.cutter, self.state.budget, self.window, kept, self.room)
 
     def _space(self, least: Required) -> int:
         """The tokens for all that the window holds by choice."""
@@ -198,12 +233,10 @@ class _Rollover:
         handoff, history, texts = self.window.handoff, self.history, prompts().opening
         if handoff is None or handoff.outdated:
             return ""
-        if handoff.window < self.window.number - 1 or handoff.through < start:
-            return (
-                texts.older_handoff
-                if handoff.window < self.window.number - 1
-                else texts.gap_after.format(id=handoff.through)
-            )
+        if handoff.window < self.window.number - 1:
+            return texts.older_handoff
+        if handoff.through < start:
+            return texts.gap_after.format(id=handoff.through)
         if handoff.through == start < len(history):
             return texts.before_tail
         if handoff.through >= len(history):
