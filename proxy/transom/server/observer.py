@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from transom.engine.report import Report
 from transom.history.proofs import Proof
 from transom.lru import Memo
+from transom.window.state import Event
 from transom.wire.codec import encode
 
 _LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0)
@@ -63,6 +64,7 @@ class Observer:
         self._forwarded = counter("tokens_forwarded", "Prompt tokens of all upstream calls.")
         self._cached = counter("tokens_cached", "Forwarded tokens that the upstream read from its cache.")
         self._rollovers = counter("rollovers", "Windows opened.", "cause")
+        self._failed_handoffs = counter("handoffs_failed", "Requests whose tries for a handoff all failed.")
         self._hidden = counter("hidden_rounds", "Upstream calls that Transom answered itself, handoff rounds included.")
         self._repairs = counter("repairs", "Refused requests that were sent again in another form.", "cause")
         self._unknown = counter("unknown_histories", "Requests with earlier replies, of which none was recognised.")
@@ -113,6 +115,8 @@ class Observer:
             self._unknown.inc()
         if report.proof is not Proof.NEW and not self._warned:
             self._watch_unknown(report)
+        if Event.HANDOFF_FAILED in report.events:
+            self._failed_handoffs.inc()
         for cause in report.rollovers:
             self._rollovers.labels(cause).inc()
         for repair in report.repairs:
@@ -148,6 +152,7 @@ def _managed(report: Report) -> dict[str, Any]:
     }
     notes = {
         "repairs": report.repairs,
+        "waited_for_handoff": report.waited_for_handoff,
         "prepares_handoff": report.prepares_handoff,
         "untouched_because": report.untouched_because,
         "note": "the client compacted its history" if report.compacted else "",

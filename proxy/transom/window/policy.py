@@ -21,6 +21,8 @@ from transom.window.view import View
 
 _MOST_RESULT_TOKENS = 20_000
 _REQUESTS_BEFORE_PREPARING = 3
+# Turns vary so much in size that three of the largest lately seen may come as one or two.
+_TURNS_AHEAD = 3
 TOO_LARGE_WITH_ADDITIONS = "a first request is never cut, and this one leaves no space for Transom's additions"
 
 
@@ -108,8 +110,12 @@ def should_prepare(state: WindowState) -> bool:
         return False
     if state.requests + 1 < _REQUESTS_BEFORE_PREPARING or limits.remaining(state.own_used) > limits.threshold:
         return False
-    gap = min(filter(None, (limits.limit + limits.buffer * bool(state.tools), limits.cap))) - state.own_used
-    return gap <= min(2 * state.largest_growth, percent(limits.room, MOST_SINCE)) and not is_put_off(state)
+    due = min(filter(None, (limits.limit + limits.buffer * bool(state.tools), limits.cap)))
+    reach = state.own_used + min(_TURNS_AHEAD * state.largest_growth, percent(limits.room, MOST_SINCE))
+    if reach < due:
+        return False
+    # A rollover that is put off comes at the latest when the model's window is full.
+    return not is_put_off(state) or reach + state.short_reply >= (state.hard_window or 2 * reach)
 
 
 def without_additions(state: WindowState) -> Remedy:

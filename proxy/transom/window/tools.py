@@ -23,6 +23,8 @@ _NOTE_NAME = re.compile(r'[^<>"\x00-\x1f]{1,80}')
 _MIN_RESULT = 60
 _PREFIX = "transom_"
 _FEW_WORDS = 4
+# The model's own handoff may be terse. Below this many characters it is only an assent.
+_SHORTEST_HANDOFF = 12
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+")
 _ASSENT = re.compile(
     r"(?:ok(?:ay)?|sure|understood|got it|will do|alright|noted|i['’]ll|i will|let me)\b|好的|明白|收到", re.I
@@ -135,7 +137,7 @@ class Toolbox:
         if self.rollover_refusal:
             return self.rollover_refusal
         text = handoff.strip() if isinstance(handoff, str) else json.dumps(handoff, ensure_ascii=False)
-        is_one = text and not (self.window.handoff and says_nothing(text, self.window.handoff) and len(text) < 12)
+        is_one = len(text) >= _SHORTEST_HANDOFF or (text and not (self.window.handoff or _ASSENT.match(text)))
         self.handoff = Handoff(text, self.window.number, len(self.history)) if is_one else None
         self.rollover_asked = True
         return prompts().results.rolled

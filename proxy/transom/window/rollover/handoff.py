@@ -23,7 +23,14 @@ TRIES = 3
 _MOST_TOKENS_ASKED = 2400
 _LEAST_SPACE = 96
 _REASONING_SPACE = 4096
-_MOST_STEPS_BACK = 8
+_LEAST_MAX_TOKENS = 256
+# The numbers of exchanges that an ask may leave out to make space for its answer. Short ones free little.
+_STEPS_BACK = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_THINKING = r"think|thinking|reasoning|thought"
+_THINKING_BEGINS = re.compile(rf"\s*[<\[](?:{_THINKING})[>\]]", re.IGNORECASE)
+_THINKING_ENDS = re.compile(rf"[<\[]/(?:{_THINKING})[>\]]", re.IGNORECASE)
+# A server that is told to allow no calls passes on, as text, one that the model makes even so.
+_CALL_IN_TEXT = re.compile(r"^\s*(?:<tool_call>|<function[=_]|\[TOOL_CALLS\]|<[|｜][\w▁]*tool)", re.MULTILINE)
 # The percentage of the window that a handoff may reach, since the upstream has counted nearly all of its request.
 _FULLEST = 98
 _MAX_TOKENS_NAMED = re.compile(r"max_?(?:completion_?|output_?)?tokens")
@@ -67,15 +74,10 @@ class Asker:
         needed = self._asked + reasoning
         if window and attempt.shrink:
             window = window * 3**attempt.shrink // 4**attempt.shrink
-        open_to_text = filter(self._takes_text, self._places() if self._cut is None else ())
-        places = [(place, self._space(place, window)) for place in open_to_text]
-        roomy = [(place, space) for place, space in places if space >= needed - self._asked // 2]
-        if not roomy and (trimmed := self._trimmed(window, needed)):
-            roomy = [(trimmed, self._space(trimmed, window))]
-        place, space = roomy[0] if roomy else max(places, key=lambda pair: pair[1], default=(None, 0))
+        place, space = self._best_place(window, needed)
         if place is None or space < _LEAST_SPACE:
             return None
-        most = max(2 * self._asked, 256) + max(reasoning, attempt.less_reasoning * 2 * _REASONING_SPACE)
+        most = max(2 * self._asked, _LEAST_MAX_TOKENS) + max(reasoning, attempt.less_reasoning * 2 * _REASONING_SPACE)
         asked = min(self._asked, max(space - reasoning, space // 2)) // (1 + attempt.brief)
         return Ask(
             self._view(place, attempt, min(most, space), asked),
@@ -85,14 +87,25 @@ class Asker:
 
     def check(self, reply: Reply) -> str:
         """The handoff in a reply. It is empty if the reply is no good answer."""
-        state, given = self._state, ""
-        for call in reply.calls:
-            if call.name == Tool.NEW_WINDOW.name_in(state.tools):
-                given = _handoff_argument(call.arguments)
-        text = reply.text.rpartition("</think>")[2].strip()
-        unusable = reply.calls or reply.dropped or reply.cut_off or text.startswith("<think>")
-        text = given if given and (unusable or len(given) >= len(text)) else "" if unusable else text
+        state = self._state
+        ours = [call for call in reply.calls if call.name == Tool.NEW_WINDOW.name_in(state.tools)]
+        text = _THINKING_ENDS.split(reply.text)[-1].strip()
+        unfinished = reply.dropped or reply.cut_off or _THINKING_BEGINS.match(text)
+        if unfinished or len(ours) < len(reply.calls) or _CALL_IN_TEXT.search(text):
+            text = ""
+        text = max([*(_handoff_argument(call.arguments) for call in ours), text], key=len)
         return "" if says_nothing(text, state.window.handoff) else text
+
+    def _best_place(self, window: int | None, needed: int) -> tuple[_Place | None, int]:
+        """The first place with space for most of what is needed, or else the one with the most. And that space."""
+        cramped: list[tuple[_Place | None, int]] = [(None, 0)]
+        for place in filter(self._takes_text, self._places() if self._cut is None else ()):
+            if (space := self._space(place, window)) >= needed - self._asked // 2:
+                return place, space
+            cramped.append((place, space))
+        if trimmed := self._trimmed(window, needed):
+            return trimmed, self._space(trimmed, window)
+        return max(cramped, key=lambda pair: pair[1])
 
     def _view(self, place: _Place, attempt: Attempt, max_tokens: int, asked: int) -> View:
         state, layout = self._state, place.layout
@@ -165,10 +178,16 @@ class Asker:
                 state.match.step if state.match and state.match.exact and state.match.echo.stop == reply.stop else None
             )
             yield _Place(layout, step.size + step.reasoning if step else size_at(reply.stop), reply.stop, calls)
-        for _ in range(_MOST_STEPS_BACK):
+        # Another model has no cache to keep, and gets the end of the window rather than its start.
+        same_model = state.parent is None or state.parent.model == state.inputs.model
+        half = size_at(reply.start) // 2 if reply else 0
+        for steps in range(1, _STEPS_BACK[-1] + 1 if same_model else 2):
             if reply is None or reply.start < start:
                 return
-            yield _Place(state.layout(reply.start), size_at(reply.start), reply.start)
+            if steps in _STEPS_BACK:
+                if (size := size_at(reply.start)) < half:
+                    return
+                yield _Place(state.layout(reply.start), size, reply.start)
             reply = history.reply_before(reply.start)
 
     def _trimmed(self, window: int | None, needed: int) -> _Place | None:
@@ -201,7 +220,7 @@ class Asker:
 
 
 def after_bad_answer(attempt: Attempt, reply: Reply) -> Attempt:
-    unclosed = reply.text.lstrip().startswith("<think>") and "</think>" not in reply.text
+    unclosed = _THINKING_BEGINS.match(reply.text) and not _THINKING_ENDS.search(reply.text)
     reasoned = any(item.reasoning for item in reply.items) or bool(reply.usage and reply.usage.reasoning)
     if unclosed or (reply.cut_off and (reasoned or not reply.text.strip())):
         return replace(attempt, reasons=True, less_reasoning=True)
