@@ -22,7 +22,7 @@ from transom.history.sources import find_sources
 from transom.history.steps import Prepared, Quirk
 from transom.store.tables import Entry
 from transom.upstream.backend import JSON, Headers, Target
-from transom.upstream.refusals import read_refusal
+from transom.upstream.refusals import read_refusal, refuses_any_tool
 from transom.upstream.table import bounds_output_too
 from transom.window import policy
 from transom.window.counting import Meter
@@ -95,6 +95,7 @@ class Exchange:
             if isinstance(outcome, Failure):
                 if joiner.spoke_this_round or not self._repair(read_refusal(*outcome)):
                     return await calls.pass_on(outcome, joiner, downstream)
+                self._takes_no_tools |= Quirk.NO_TOOLS in state.quirks and refuses_any_tool(*outcome)
             elif not joiner.spoken and means_overflow(state, outcome) and self._repair(Refusal(Cause.OVERFLOW)):
                 continue
             elif remedy := policy.spoilt_by_tools(state, outcome):
@@ -187,7 +188,6 @@ class Exchange:
             return False
         state.apply(remedy)
         self._repairs += (refusal.cause,)
-        self._takes_no_tools |= refusal.is_of_any_tool and remedy.quirk is Quirk.NO_TOOLS
         return True
 
     async def _take_in(self, reply: Reply, emptied: bool) -> None:

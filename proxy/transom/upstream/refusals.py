@@ -141,9 +141,12 @@ def read_refusal(status: int, body: bytes) -> Refusal:
     is_other = cause is Cause.OTHER and not re.search(_ACCOUNT, words)
     if is_other and (status == 413 or re.search(f"{_TOO_MANY_MEDIA}|{_TOO_MANY_BYTES}", words)):
         return Refusal(Cause.OVERFLOW)
-    if cause is Cause.TOOLS:
-        return Refusal(cause, is_of_any_tool=not re.search(_OF_ONE_CALL, words))
     return Refusal(cause, wants_signature=cause is Cause.REASONING_MISSING and "signature" in words)
+
+
+def refuses_any_tool(status: int, body: bytes) -> bool:
+    """Whether tools as such are refused, and not one call that the model made."""
+    return read_refusal(status, body).cause is Cause.TOOLS and not re.search(_OF_ONE_CALL, own_words(body))
 
 
 def _overflow(words: str) -> Refusal:

@@ -133,5 +133,3 @@ class Refusal(Struct, frozen=True):
     """The error blames prompt and max tokens together, and the prompt alone may fit."""
     wants_signature: bool = False
     """The reasoning that is missing is a signature, not a text."""
-    is_of_any_tool: bool = False
-    """Tools as such are refused, and not one call that the model made."""
