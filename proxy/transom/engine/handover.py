@@ -12,7 +12,7 @@ from transom.engine.handoffs import Handoffs, Job
 from transom.history.canonical import digest
 from transom.history.items import Role
 from transom.history.proofs import Sender
-from transom.history.sources import find_sources, follow_sources, without, words_of
+from transom.history.sources import after_trimming, find_sources, follow_sources, without, words_of
 from transom.history.steps import Handoff, Prepared, Source
 from transom.upstream.backend import Target
 from transom.window.inputs import Reply
@@ -127,8 +127,10 @@ class Handover:
         through = last + 1 if handoff.through > prepared.at else handoff.through + began - prepared.at
         if through <= last and not await maybe_in_thread(heavy, partial(can_carry, through)):
             return None
-        system = state.params.system
-        follow = partial(follow_sources, job.sources, history, system, state.match, True)
+        system, sources = state.params.system, job.sources
+        if state.window.seeded_replies and state.match.trimmed:
+            sources = after_trimming(sources, history, system, state.match.step.lineage.origin_at, began - prepared.at)
+        follow = partial(follow_sources, sources, history, system, state.match, True)
         sources, gone = await maybe_in_thread(heavy, follow)
         if not (text := without(handoff.text, gone)):
             return None

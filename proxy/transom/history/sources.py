@@ -103,6 +103,18 @@ def follow_sources(
     return tuple(sorted((*kept, *again), key=lambda source: source.at)), gone
 
 
+def after_trimming(
+    sources: tuple[Source, ...], history: History, system: str, first: int, shift: int
+) -> tuple[Source, ...]:
+    """Finds anew the words of the messages that a client has dropped behind a greeting or an example which it keeps.
+
+    `first` is where the first reply after those stood, and `shift` is how far the later messages have moved.
+    """
+    dropped = range(first - 1, first - shift) if shift < 0 else ()
+    words = {word for source in sources if source.at in dropped for word in source.words.split()}
+    return (*(source for source in sources if source.at not in dropped), *find_sources(history, system, words))
+
+
 def taken_back(window: Window, gone: Set[str], length: int) -> Window:
     """The window without the hidden text that has any of those words. `length` is the history's."""
     notes = {name: without(text, gone) for name, text in window.notes.items()}

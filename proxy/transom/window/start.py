@@ -8,7 +8,7 @@ from transom.history.history import SIGNED, History
 from transom.history.items import Role
 from transom.history.proofs import Match
 from transom.history.realign import realign
-from transom.history.sources import find_sources, follow_sources, hidden_texts, taken_back, words_of
+from transom.history.sources import after_trimming, find_sources, follow_sources, hidden_texts, taken_back, words_of
 from transom.history.steps import Opening, Quirk, Window
 from transom.window import fragments
 from transom.window.cutter import Cutter
@@ -74,6 +74,10 @@ def inherited_window(inputs: Inputs, match: Match, stored: Window) -> Start:
     history, system, window, compacted, gone = inputs.history, inputs.params.system, stored, False, set[str]()
     if not match.exact:
         window, compacted = realign(window, history, match)
+    if window.seeded_replies and match.echoes and match.echoes.origin_at is None:
+        old = match.step.lineage
+        sources = after_trimming(window.sources, history, system, old.origin_at, match.echo.start - old.at)
+        window = replace(window, sources=sources)
     if not window.traced:
         sources = find_sources(history, system, words_of(*hidden_texts(window)))
         window = replace(window, sources=sources, traced=True)
