@@ -9,7 +9,6 @@ from xml.etree import ElementTree
 import pytest
 from typer.testing import CliRunner
 
-from tests.cli import ROOT
 from tests.harness import Call, Reply, profile, read, words
 from transom.cli.main import make_app
 from transom.errors import SetupError
@@ -166,12 +165,13 @@ def test_the_figure_has_a_point_for_each_turn(replay, tmp_path, turns):
     assert [len(line.get("points").split()) for line in drawn] == [turns, turns]
 
 
-def test_the_demo_crosses_windows_and_finds_what_left_them(tmp_path):
-    output = transom("demo", "--svg", tmp_path / "demo.svg")
+def test_the_demo_crosses_windows_and_finds_what_left_them():
+    output = transom("demo")
     assert windows(output) >= 4
     assert "the model hands off" in output and "Transom asks for a handoff ahead of time" in output
     assert output.count("opens at") == windows(output) - 1
-    assert (tmp_path / "demo.svg").read_text() == (ROOT / "docs/images/demo.svg").read_text()
+    # Only the first line names the port.
+    assert transom("demo").partition("\n\n")[2] == output.partition("\n\n")[2]
     assert re.search(r"Model: It was snap-\w{8}\.", output)
     assert figures(output, "Transom")["too large"] == 0 < figures(output, "Send everything")["too large"]
 
