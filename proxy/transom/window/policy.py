@@ -106,7 +106,7 @@ def should_prepare(state: WindowState) -> bool:
     if limits is None or state.prepared or not state.budget.ask_for_handoff or state.window.handoff_is_fresh:
         return False
     # A client that was recognised only by an older reply will not be recognised by this one either.
-    if state.last_reply != state.history.reply_before(len(state.history)):
+    if state.unseen or state.last_reply != state.history.reply_before(len(state.history)):
         return False
     if state.requests + 1 < _REQUESTS_BEFORE_PREPARING or limits.remaining(state.own_used) > limits.threshold:
         return False
