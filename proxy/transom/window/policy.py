@@ -21,8 +21,8 @@ from transom.window.view import View
 
 _MOST_RESULT_TOKENS = 20_000
 _REQUESTS_BEFORE_PREPARING = 3
-# Turns vary so much in size that three of the largest lately seen may come as one or two.
-_TURNS_AHEAD = 3
+# Asking earlier spares some waits, but leaves more in the tail of each new window, and so costs more windows.
+_TURNS_AHEAD = 2
 TOO_LARGE_WITH_ADDITIONS = "a first request is never cut, and this one leaves no space for Transom's additions"
 
 
