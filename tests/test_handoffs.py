@@ -14,7 +14,7 @@ import openai
 import pytest
 
 import transom
-from tests.harness import APIS, Call, Error, Raw, Reply, calls, check_promises, profile, sse, words
+from tests.harness import APIS, Call, Error, Gateway, Raw, Reply, calls, check_promises, profile, sse, words
 from tests.harness.moves import begin_work, chat_until, roll, until_prepared, use, work_until
 from tests.plain import call, eventually, log_lines, metrics
 
@@ -97,7 +97,9 @@ def test_a_bad_answer_gets_another_try(start, failure):
 def test_a_stream_that_breaks_gets_another_try(start, door, api):
     talk = start(SMALL, api, True)
     talk.say("Hello")
-    answering(talk.model, lambda ask, model: Raw([*map(sse, model.events(ask, Reply(words(40)))[:3])], abort=True))
+    # A dropped connection would raise in the middleware's host app, whose own exceptions go to its server's log.
+    abort = not isinstance(door, Gateway)
+    answering(talk.model, lambda ask, model: Raw([*map(sse, model.events(ask, Reply(words(40)))[:3])], abort=abort))
     assert handoff_of(reopen(talk).request) == GOOD
 
 

@@ -108,9 +108,7 @@ def test_a_client_that_stops_being_recognised_pays_for_few_handoffs(start):
         question = f"Question {n}: {words(300, seed=n)}"
         talk.say(f"Use these search results: {words(50, seed=n)}\n{question}")
         talk.history[-2]["content"] = question
-    # The first wrapped question is still recognised by the reply before it.
-    assert [n for n, turn in enumerate(talk.turns) if turn.prepared] == [10]
-    assert len(talk.model.asks) <= 1 + 3
+    assert sum(request.asks_for_handoff for request in talk.model.requests) <= 3
 
 
 def test_one_dense_result_does_not_cut_its_neighbour(start):

@@ -68,7 +68,8 @@ def test_a_retry_forgets_what_the_discarded_reply_did(start, api):
 
 def test_a_failed_request_spends_no_reminder(start, api):
     talk = start(SMALL, api)
-    talk.say(words(1500))
+    talk.model.queue(words(1600))
+    talk.say("Write at length.")
     talk.model.queue(Error(500, "The server fell over."))
     with pytest.raises((openai.InternalServerError, anthropic.InternalServerError)):
         talk.say(words(950))
@@ -455,8 +456,8 @@ def test_an_unknown_history_over_the_limit_is_answered_and_then_known(start, api
         talk.add("user", f"Question {n}: {words(100, seed=n)}")
         talk.add("assistant", f"Reply {n}: {words(100, seed=-n)}")
     turn = talk.say("What was the first question?")
-    assert len(turn.requests) == 1
-    assert turn.request.opening
+    assert [request.asks_for_handoff for request in turn.requests] == [True, False]
+    assert turn.request.fragments("handoff")
     assert re.search(r"^#14\b", use(talk, "context_history", query='"Question 7"'), re.M)
     assert talk.turns[-1].request.window == turn.request.window
     check_promises(talk)
@@ -468,9 +469,10 @@ def test_a_client_that_is_never_recognised_still_keeps_its_cache(start, api):
         turn = talk.say(f"Question {n}: {words(120, seed=n)}")
         talk.history[len(turn.sent.items) :] = [{"role": "assistant", "content": f"The client's own wording {n}."}]
         check_task(turn.sent, turn.requests)
-    requests = talk.model.requests
-    check_fits(requests)
+    check_fits(talk.model.requests)
+    requests = [request for request in talk.model.requests if not request.asks_for_handoff]
     assert len(requests) == 45
     # The newest message may differ, as a reminder cannot be put back without a step.
     breaks = [now for then, now in pairwise(requests) if now.items[: len(then.items) - 1] != then.items[:-1]]
     assert 1 <= len(breaks) <= 8
+    assert 1 <= len(talk.model.asks) <= len(breaks)

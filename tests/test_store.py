@@ -270,6 +270,6 @@ async def test_forgotten_text_is_gone_from_the_files(url):
 async def test_a_path_that_is_no_store_is_explained(tmp_path):
     (tmp_path / "text").write_text("Not a database. " * 100)
     for path in (tmp_path / "text", tmp_path, tmp_path / "text" / "store.db"):
-        with pytest.raises(SetupError, match=f"{path} cannot be opened.*--store"):
+        with pytest.raises(SetupError, match=f"{path} cannot be opened.*set another store"):
             await opened(str(path)).__aenter__()
     assert (tmp_path / "text").read_text() == "Not a database. " * 100
