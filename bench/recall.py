@@ -1,17 +1,32 @@
-"""How well and how fast history search finds things in the shared conversations: `python -m bench.recall`."""
+"""How well and how fast search and recall find things: `python -m bench.recall --help`.
 
+The data is other people's, and is not supplied:
+- LoCoMo, by Maharana, Lee, Tulyakov, Bansal, Barbieri and Fang (github.com/snap-research/locomo).
+- BEAM, by Tavakoli and others (github.com/mohammadtavakoli78/BEAM), the 100K chats.
+- RealMem, by the authors of github.com/AvatarMemory/RealMemBench, as `realmem-lin` among the public conversations.
+
+The ranking was chosen on every other conversation of LoCoMo and BEAM, and on every other question of RealMem.
+"""
+
+import argparse
 import json
+import math
 import random
 import re
-import sqlite3
 import statistics
-import sys
 import time
+from collections import Counter, defaultdict
 from itertools import cycle
 from pathlib import Path
+from typing import NamedTuple
+from zipfile import ZipFile
+
+from Stemmer import Stemmer
 
 from transom.history.items import Call, Item, Role
+from transom.search.hits import search
 from transom.search.index import Index
+from transom.search.recall import InView, recall
 from transom.tokens import load_tokenizer
 
 CONVERSATIONS = Path(__file__).resolve().parents[2] / "shared" / "conversations"
@@ -20,25 +35,123 @@ CHINESE = ["zh-kimi-staged", "zh-memorybank"]
 VISIBLE_SHARE = 0.1
 
 
-def load(name):
-    return json.loads((CONVERSATIONS / f"{name}.json").read_bytes())
+class Question(NamedTuple):
+    at: int
+    """How many messages come before it."""
+    text: str
+    evidence: list[tuple[int, int]]
+    """The first and the last message of each range that the set's authors labelled."""
+    held_out: bool
 
 
-def transcripts(name):
-    texts = []
-    for message in load(name)["messages"]:
+def load(folder, name):
+    return json.loads((folder / f"{name}.json").read_bytes())
+
+
+def conversation(folder, name):
+    """Each message's transcript and role."""
+    messages = []
+    for message in load(folder, name)["messages"]:
         content = message.get("content") or ""
         text = content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
         functions = [call["function"] for call in message.get("tool_calls") or ()]
         calls = tuple(Call("", function["name"], function["arguments"]) for function in functions)
-        texts.append(Item(Role.USER, text, calls).transcript())
-    return texts
+        messages.append((Item(Role.USER, text, calls).transcript(), Role[message["role"].upper()]))
+    return messages
 
 
-def indexed(texts):
+def realmem(folder):
+    asked = enumerate(load(folder, "realmem-lin")["questions"])
+    questions = [Question(each["message"], each["question"], each["evidence"], n % 2 == 1) for n, each in asked]
+    yield conversation(folder, "realmem-lin"), sorted(questions)
+
+
+def locomo(archive):
+    """Only categories 1, 2 and 4 ask for what a conversation states."""
+    with ZipFile(archive) as files:
+        chats = [json.loads(files.read(name)) for name in sorted(files.namelist()) if name.endswith(".json")]
+    for number, chat in enumerate(chats):
+        messages, places = [], {}
+        for session in (key for key in chat if re.fullmatch(r"session_\d+", key)):
+            for position, turn in enumerate(chat[session]):
+                date = "" if position else f"[{chat[f'{session}_date_time']}] "
+                photo = f" [photo: {turn['blip_caption']}]" if turn.get("blip_caption") else ""
+                role = Role.USER if turn["speaker"] == chat["speaker_a"] else Role.ASSISTANT
+                places[turn["dia_id"]] = len(messages)
+                messages.append((f"{date}{turn['speaker']}: {turn['text']}{photo}", role))
+        asked = [
+            (each["question"], re.findall(r"D\d+:\d+", str(each["evidence"])))
+            for each in chat["qa"]
+            if each["category"] in (1, 2, 4)
+        ]
+        yield messages, asked_at_the_end(asked, places, len(messages), number)
+
+
+def beam(folder):
+    for number, chat in enumerate(sorted(folder.glob("*/chat.json"), key=lambda path: int(path.parent.name))):
+        turns = [each for batch in json.loads(chat.read_bytes()) for turn in batch["turns"] for each in turn]
+        messages = [(re.sub(r"\s*->->.*$", "", each["content"]), Role[each["role"].upper()]) for each in turns]
+        places = {str(each["id"]): at for at, each in enumerate(turns)}
+        kinds = json.loads((chat.parent / "probing_questions" / "probing_questions.json").read_bytes())
+        asked = [
+            (each["question"], re.findall(r"\b\d+\b", str(each.get("source_chat_ids"))))
+            for kind in kinds.values()
+            for each in kind
+        ]
+        yield messages, asked_at_the_end(asked, places, len(messages), number)
+
+
+def asked_at_the_end(asked, places, end, number):
+    labelled = [(text, [(places[each], places[each]) for each in ids if each in places]) for text, ids in asked]
+    return [Question(end, text, evidence, number % 2 == 1) for text, evidence in labelled if evidence]
+
+
+def indexed(messages):
     index = Index()
-    index.extend(texts)
+    for text, role in messages:
+        index.add(text, role)
     return index
+
+
+class Bm25:
+    """The baseline: stemmed BM25 over whole texts."""
+
+    def __init__(self):
+        self.stem, self.lengths, self.postings = Stemmer("english").stemWords, [], defaultdict(dict)
+
+    def add(self, text, role=None):
+        words = self.stem(re.findall(r"\w+", text.lower()))
+        for word, count in Counter(words).items():
+            self.postings[word][len(self.lengths)] = count
+        self.lengths.append(len(words))
+
+    def __len__(self):
+        return len(self.lengths)
+
+    def rank(self, query):
+        scores, mean = Counter(), sum(self.lengths) / len(self)
+        for word in dict.fromkeys(self.stem(re.findall(r"\w+", query.lower()))):
+            uses = self.postings[word]
+            rarity = math.log(1 + (len(self) - len(uses) + 0.5) / (len(uses) + 0.5))
+            for at, count in uses.items():
+                scores[at] += rarity * count / (count + 1.2 * (0.25 + 0.75 * self.lengths[at] / mean))
+        return [at for at, _ in scores.most_common()]
+
+
+def evidence_ranks(chats, baseline=False):
+    """Each question, with the rank of the first of twenty hits that lies in its evidence."""
+    for messages, questions in chats:
+        index, texts = Bm25() if baseline else Index(), [text for text, _ in messages]
+        for question in questions:
+            for text, role in messages[len(index) : question.at]:
+                index.add(text, role)
+            hits = (
+                index.rank(question.text)[:20]
+                if baseline
+                else [hit.id for hit in search(index, question.text, texts.__getitem__, 20)]
+            )
+            ranks = (rank for rank, hit in enumerate(hits, 1) if any(a <= hit <= b for a, b in question.evidence))
+            yield question, next(ranks, math.inf)
 
 
 def matching(pattern):
@@ -73,10 +186,10 @@ DRAWS = [
 ]
 
 
-def rare_strings(names, draw, wording, count):
+def rare_strings(conversations, draw, wording, count):
     """Of strings that one dropped message alone holds: how many are in the top three, and show in the passage."""
     rng = random.Random(0)
-    histories = [(texts, indexed(texts)) for texts in map(transcripts, names)]
+    histories = [([text for text, _ in messages], indexed(messages)) for messages in conversations]
     drawn, found, shown = set(), 0, 0
     while len(drawn) < count:
         texts, index = rng.choice(histories)
@@ -86,44 +199,11 @@ def rare_strings(names, draw, wording, count):
         if not string or string in drawn or any(string in text for at, text in enumerate(texts) if at != message):
             continue
         drawn.add(string)
-        for hit in index.search(wording.format(string), texts.__getitem__, before=before)[:3]:
+        for hit in search(index, wording.format(string), texts.__getitem__, before=before)[:3]:
             if hit.id == message:
                 found += 1
                 shown += " ".join(string.split()) in hit.passage and string in texts[message][hit.offset :]
     return found, shown
-
-
-def bare_index(texts):
-    db = sqlite3.connect(":memory:")
-    db.execute("CREATE VIRTUAL TABLE texts USING fts5(text)")
-    with db:
-        db.executemany("INSERT INTO texts(rowid, text) VALUES (?, ?)", enumerate(texts))
-    return db
-
-
-def plain_bm25(texts, asking, question):
-    expression = " OR ".join(f'"{word}"' for word in dict.fromkeys(re.findall(r"\w+", question.lower())))
-    rows = bare_index(texts[:asking]).execute("SELECT rowid FROM texts(?) ORDER BY rank LIMIT 5", (expression,))
-    return [row for (row,) in rows]
-
-
-def earlier_history(texts, asking, question):
-    return [hit.id for hit in indexed(texts[:asking]).search(question, texts.__getitem__)]
-
-
-def just_after_rollover(texts, asking, question):
-    """The question is in the history too, and the window holds it and the reply before it."""
-    return [hit.id for hit in indexed(texts[: asking + 1]).search(question, texts.__getitem__, before=asking - 1)]
-
-
-def evidence_found(search):
-    """For each question, whether a top-five hit lies in the evidence that RealMem's authors labelled."""
-    texts = transcripts("realmem-lin")
-    found = []
-    for question in load("realmem-lin")["questions"]:
-        hits = search(texts, question["message"], question["question"])
-        found.append(any(first <= hit <= last for hit in hits for first, last in question["evidence"]))
-    return found
 
 
 def milliseconds(work, *arguments):
@@ -132,70 +212,86 @@ def milliseconds(work, *arguments):
     return (time.process_time() - start) * 1000
 
 
-def speed(names, questions):
-    """CPU ms: a bare FTS5 index, a first search, and later searches that each follow two new messages."""
-    source = cycle([text for name in names for text in transcripts(name)])
-    texts, size, count = [], 0, load_tokenizer()
+def speed(conversations, draws):
+    """CPU ms to index 1M tokens, and for searches and recalls that each follow two new messages; and the bytes held."""
+    source = cycle([message for messages in conversations for message in messages])
+    messages, size, count, rng = [], 0, load_tokenizer(), random.Random(0)
     while size < 1_000_000:
-        texts.append(next(source))
-        size += count(texts[-1])
-    rng = random.Random(0)
-    draws = [draw for _, languages, draw, _ in DRAWS if names[0] in languages]
-    strings = [string for _ in range(200) if (string := rng.choice(draws)(rng, rng.choice(texts)))]
-    queries = [*strings, *questions, *(f"absent{n}name" for n in range(10))]
+        messages.append(next(source))
+        size += count(messages[-1][0])
+    typed = rng.choices([text for text, role in messages if role == Role.USER], k=100)
+    strings = [string for _ in range(100) if (string := rng.choice(draws)(rng, rng.choice(messages)[0]))]
+    start = time.process_time()
+    index = indexed(messages)
+    cold = (time.process_time() - start) * 1000
 
-    bare = min(milliseconds(bare_index, texts) for _ in range(5))
-    first = min(milliseconds(lambda: indexed(texts).search(queries[-1], texts.__getitem__)) for _ in range(5))
-    index = indexed(texts)
-    index.search(queries[-1], texts.__getitem__)
+    def grow():
+        for text, role in next(source), next(source):
+            messages.append((text, role))
+            index.add(text, role)
 
-    def later(query):
-        texts.extend([next(source), next(source)])
-        index.extend(texts[-2:])
-        index.search(query, texts.__getitem__)
+    def searching(query):
+        grow()
+        search(index, query, lambda at: messages[at][0], before=len(index) - 50)
 
-    return bare, first, sorted(milliseconds(later, query) for query in queries), index.size
+    def recalling(text):
+        grow()
+        view = InView(len(index) - 50)
+        recall(index, len(index), text, view, 3000, lambda at: count(messages[at.index][0][at.start : at.stop]))
+
+    work = {"string": (searching, strings), "search": (searching, typed), "recall": (recalling, typed)}
+    return (
+        cold,
+        {name: sorted(milliseconds(run, each) for each in texts) for name, (run, texts) in work.items()},
+        index.size,
+    )
 
 
-def share(found):
-    return f"{sum(found) / len(found):.1%}"
+def report_questions(sets):
+    print("Labelled evidence among the hits: the part that the ranking was chosen on, then the part held out")
+    print(f"  {'':24}{'top 5':>16}{'top 20':>16}")
+    for name, chats in sets.items():
+        for baseline in False, True:
+            ranks = list(evidence_ranks(chats, baseline))
+            parts = [[rank for question, rank in ranks if question.held_out == held] for held in (False, True)]
+            shares = [sum(rank <= top for rank in part) / len(part) for top in (5, 20) for part in parts]
+            print(f"  {name:12}{'BM25' if baseline else 'Transom':12}" + "".join(f"{each:8.1%}" for each in shares))
 
 
-def report_strings():
+def report_strings(folder):
     print("Rare strings: 500 a row, each in one message of the first 90% of a conversation")
     print(f"  {'':32}{'top three':>10}{'in passage':>12}")
     for label, names, draw, wording in DRAWS:
-        found, shown = rare_strings(names, draw, wording, 500)
+        found, shown = rare_strings([conversation(folder, name) for name in names], draw, wording, 500)
         print(f"  {label:32}{found / 500:>10.1%}{shown / 500:>12.1%}")
 
 
-def report_questions():
-    print("realmem-lin: labelled evidence in the top five. The ranking was chosen on every other question")
-    print(f"  {'':32}{'all':>10}{'chosen on':>12}{'held out':>12}")
-    for search in plain_bm25, earlier_history, just_after_rollover:
-        found = evidence_found(search)
-        print(f"  {search.__name__.replace('_', ' '):32}{share(found):>10}", end="")
-        print(f"{share(found[::2]):>12}{share(found[1::2]):>12}")
+def report_speed(folder):
+    print("1M tokens of history: CPU ms, as median and p95")
+    for label, names in ("English", ENGLISH), ("code", ENGLISH[:1]), ("Chinese", CHINESE):
+        draws = [draw for _, languages, draw, _ in DRAWS if names[0] in languages]
+        cold, times, size = speed([conversation(folder, name) for name in names], draws)
+        figures = (f"{name} {statistics.median(ms):.1f}, {ms[len(ms) * 95 // 100]:.1f}" for name, ms in times.items())
+        print(f"  {label:8} indexing {cold:.0f}; {'; '.join(figures)}; {size / 1e6:.1f} MB")
 
 
-def report_speed():
-    print("1M tokens of history: CPU ms, and as a multiple of a bare FTS5 index")
-    english = [question["question"] for question in load("realmem-lin")["questions"]]
-    chinese = [message["content"] for message in load("zh-memorybank")["messages"] if message["role"] == "user"]
-    for label, names, questions in (
-        ("English", ENGLISH, english[::2]),
-        ("code", ENGLISH[:1], english[::2]),
-        ("Chinese", CHINESE, chinese[::9]),
-    ):
-        bare, first, later, size = speed(names, questions)
-        times = {"first": first, "later: median": statistics.median(later), "p95": later[len(later) * 95 // 100]}
-        figures = ", ".join(f"{name} {ms:.1f} ({ms / bare:.2f}x)" for name, ms in times.items())
-        print(f"  {label:8} bare {bare:.0f}, {figures}, worst {later[-1]:.1f}; {size / 1e6:.1f} MB")
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--conversations", type=Path, default=CONVERSATIONS, help="the public conversations' folder")
+    parser.add_argument("--locomo", type=Path, help="LoCoMo's data/locomo10.zip")
+    parser.add_argument("--beam", type=Path, help="BEAM's folder chats/100K")
+    parser.add_argument("--only", choices=["questions", "strings", "speed"], help="one report of the three")
+    given = parser.parse_args()
+    if not given.conversations.is_dir():
+        parser.error(f"there are no conversations in {given.conversations}")
+    if given.only in (None, "questions"):
+        sets = ("RealMem", realmem, given.conversations), ("LoCoMo", locomo, given.locomo), ("BEAM", beam, given.beam)
+        report_questions({name: list(read(path)) for name, read, path in sets if path})
+    if given.only in (None, "strings"):
+        report_strings(given.conversations)
+    if given.only in (None, "speed"):
+        report_speed(given.conversations)
 
 
 if __name__ == "__main__":
-    if not CONVERSATIONS.is_dir():
-        sys.exit(f"This needs the conversations in {CONVERSATIONS}.")
-    report_strings()
-    report_questions()
-    report_speed()
+    main()

@@ -1,24 +1,34 @@
 import json
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench import recall
+from bench import recall as bench
+from transom.engine.indexes import Indexes
+from transom.history.history import History
 from transom.history.items import Call, Item, Role
-from transom.search.index import Index
+from transom.search import hits
+from transom.search.index import Index, Passage
+from transom.search.recall import LABEL_TOKENS
+from transom.wire.apis import CHAT
+from transom.wire.reader import Reader
 
 FILLER = [f"Step {n}: the build ran and the tests in the file passed." for n in range(40)]
 PADDING = "Nothing of note happened here. " * 100
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
-shared = pytest.mark.skipif(not recall.CONVERSATIONS.is_dir(), reason="needs the shared conversations")
+shared = pytest.mark.skipif(not bench.CONVERSATIONS.is_dir(), reason="needs the shared conversations")
+
+
+def indexed(texts):
+    return bench.indexed((text, Role.USER) for text in texts)
 
 
 def search(texts, query, **options):
-    index = Index()
-    index.extend(texts)
-    return index.search(query, texts.__getitem__, **options)
+    return hits.search(indexed(texts), query, texts.__getitem__, **options)
 
 
 def ids(texts, query, **options):
@@ -41,6 +51,10 @@ def ids(texts, query, **options):
         ("We met at the Café Zoë.", "cafe zoe"),
         ("İİİİ" * 100 + " Straße gesperrt", "STRASSE GESPERRT"),
         ("Сервер перезапустился ночью", "запустил"),
+        ("Die Rechnungen liegen im Keller.", "Wo ist die Rechnung?"),
+        ("Nous avons réservé deux chambres.", "Quand est-ce que je dois réserver ?"),
+        ("Ayer cantamos en Sevilla.", "¿Dónde fue que cantaron?"),
+        ("Мы купили новую машину.", "Какая у нас машина?"),
         ("shipped 🚀 today", "🚀"),
         ("我下周要去杭州出差。", "杭州"),
         ("我家的猫叫团子。", "猫"),
@@ -123,53 +137,222 @@ def test_visible_messages_are_found_but_give_way():
 
 
 def test_an_empty_text_is_never_found():
-    index = Index()
-    index.extend(["", "other", "long " * 50])
+    index = indexed(["", "other", "long " * 50])
     index.truncate(2)
-    for query in "secret", "?!":
-        assert index.search(query, ["secret?!", "other"].__getitem__) == []
+    for query in "secret", "?!", "long":
+        assert hits.search(index, query, ["secret?!", "other"].__getitem__) == []
 
 
-def test_a_fork_forgets_its_other_branch():
-    texts = [*FILLER, "took the leftBranch"]
-    index = Index()
-    index.extend(texts)
-    assert index.search("Branch", texts.__getitem__)[0].id == 40
-    index.truncate(40)
-    index.truncate(99)
-    texts[40:] = ["waited", "took the rightBranch"]
-    index.extend(texts[40:])
-    assert len(index) == 42
-    assert index.search("leftBranch", texts.__getitem__) == []
-    assert [hit.id for hit in index.search("Branch", texts.__getitem__)] == [41]
+def test_a_string_is_found_across_passages():
+    texts = [" ".join(f"w{n}" for n in range(1000)), "w1 w2"]
+    assert ids(texts, texts[0][1000:2500]) == [0]
+    assert [hit.offset > 3000 for hit in search(texts, "where is w900 then")] == [True]
+
+
+@seeded
+@given(
+    st.lists(
+        st.integers(0, 6) | st.lists(st.sampled_from(["cat", "cats.", "a_b", "中文", "no,", " " * 300])).map(" ".join)
+    )
+)
+def test_an_index_is_the_same_however_it_was_built(steps):
+    index, texts = Index(), []
+    for step in steps:
+        if isinstance(step, int):
+            index.truncate(step)
+            del texts[step:]
+        else:
+            index.add(step, Role.USER)
+            texts.append(step)
+        hits.search(index, "cats", texts.__getitem__)
+    assert vars(index) == vars(indexed(texts))
 
 
 def test_size_follows_the_live_messages():
     text = " ".join(f"w{n}" for n in range(20_000))
-    index, sizes = Index(), []
-    empty = index.size
-    for _ in range(12):
-        index.truncate(0)
-        index.extend([text])
-        assert index.search("w19999", lambda _: text)[0].id == 0
-        sizes.append(index.size)
-    assert empty + len(text) < min(sizes) <= max(sizes) < 3 * min(sizes)
+    tracemalloc.start()
+    index = indexed([text, *FILLER * 20])
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held * 0.7 < index.size < held * 1.5
+    index.truncate(0)
+    assert index.size == Index().size
 
 
 def test_a_search_reads_few_messages():
     texts, read = [*FILLER * 50, "one rareName"], set()
-    index = Index()
-    index.extend(texts)
+    index = indexed(texts)
     for query in "rareName", "areNam", "absent", "build", "Did the tests pass?":
-        index.search(query, lambda message: read.add(message) or texts[message])
+        hits.search(index, query, lambda message: read.add(message) or texts[message])
     assert len(read) <= 11
 
 
-def test_another_thread_may_search():
-    index = Index()
-    index.extend(FILLER)
-    with ThreadPoolExecutor() as pool:
-        assert pool.submit(index.search, "Step 7:", FILLER.__getitem__).result()[0].id == 7
+def history_of(texts, system="Be brief.", loaded=None):
+    """After the system prompt, the user and the model take turns."""
+    turns = [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), texts)]
+    body = {"model": "any", "messages": [{"role": "system", "content": system}, *turns]}
+    history = Reader(0).read(CHAT, json.dumps(body).encode()).history
+    return history if loaded is None else History(history.outline, lambda at: loaded.append(at) or history.load(at), {})
+
+
+def found(indexes, texts, query, tenant=1):
+    return [hit.id for hit in indexes.search(tenant, history_of(texts), len(texts) + 1, query)]
+
+
+def test_a_fork_forgets_its_other_branch():
+    indexes = Indexes(10**7)
+    assert found(indexes, [*FILLER, "took the leftBranch"], "Branch") == [41]
+    fork = [*FILLER, "waited", "took the rightBranch"]
+    assert found(indexes, fork, "leftBranch") == []
+    assert found(indexes, fork, "Branch") == [42]
+    assert found(indexes, FILLER, "Branch") == []
+
+
+def test_only_what_changed_is_indexed():
+    indexes, loaded = Indexes(10**7), []
+    assert indexes.backlog(1, history_of(FILLER)) > 400
+    indexes.prepare(1, history_of([*FILLER, "Context: abc. Question?"]))
+    rewritten = history_of([*FILLER, "Question?", "Answer.", "Context: def. Another?"], "Be kind.", loaded)
+    assert 0 < indexes.backlog(1, rewritten) < 60
+    indexes.prepare(1, rewritten)
+    indexes.prepare(1, rewritten)
+    assert (loaded, indexes.backlog(1, rewritten)) == ([41, 42, 43], 0)
+
+
+def test_a_reply_that_is_spaced_anew_is_indexed_anew():
+    indexes = Indexes(10**7)
+    indexes.prepare(1, history_of([*FILLER, "Go.", "The walnut is here."]))
+    history = history_of([*FILLER, "Go.", "The" + " " * 500 + "walnut is here."])
+    assert indexes.search(1, history, 99, "any walnuts") == Indexes(10**7).search(1, history, 99, "any walnuts") != []
+
+
+def test_an_index_outlives_a_message_that_fails_to_load():
+    indexes, history = Indexes(10**7), history_of([*FILLER, "a walnut"])
+    indexes.prepare(1, history)
+    other = history_of([*FILLER[:10], "a falcon", "an otter"])
+    with pytest.raises(KeyError):
+        indexes.prepare(1, History(other.outline, {11: other[11]}.__getitem__, {}))
+    assert [hit.id for hit in indexes.search(1, history, 99, "walnut")] == [41]
+
+
+def test_threads_share_one_index():
+    indexes, loaded = Indexes(10**7), []
+    history = history_of(FILLER * 20, loaded=loaded)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(indexes.prepare, [1] * 4, [history] * 4))
+    assert loaded == list(range(1, 801))
+
+
+GATE, ASK = "The code of the gate is 4417.", "What is the code of the gate?"
+
+
+def count(text):
+    return len(text) // 4 + 1
+
+
+def passages(old, question, window=FILLER[:4], in_view=(), shown=(), most=400):
+    history = history_of([*old, *window, question])
+    return Indexes(10**7).recall(1, history, len(history) - 1, question, len(old) + 1, in_view, shown, most, count)
+
+
+def recalled(old, question, **options):
+    return [old[each.index - 1][each.start : each.stop] for each in passages(old, question, **options)]
+
+
+@pytest.mark.parametrize(
+    ("fact", "question"),
+    [
+        (GATE, ASK),
+        (GATE, "remind me of the gate code"),
+        (GATE, "Open the gate with its code."),
+        ("I booked two flights to Lisbon.", "Thanks! Where is that flight going?"),
+        ("Die Rechnungen liegen im Keller.", "Wo ist die Rechnung?"),
+        ("我家的猫叫团子。", "我家的猫叫什么名字"),
+        ("来月の会議は京都で行います。", "会議はどこですか"),
+    ],
+)
+def test_what_is_asked_about_comes_back(fact, question):
+    assert fact in recalled([*FILLER[:6], fact, *FILLER[7:]], question)
+
+
+def test_a_passage_of_a_long_message_comes_back():
+    texts = recalled([*FILLER[:6], f"{PADDING}{GATE} {PADDING}", *FILLER[7:]], ASK)
+    assert [len(text) < 420 for text in texts if GATE in text] == [True]
+
+
+def test_an_answer_comes_with_its_question():
+    assert "Rex." in recalled([*FILLER[:5], "What is your dog called?", "Rex.", *FILLER[7:]], "What is my dog called?")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["thanks", "Continue.", "ok go on", "Thank you so much, that's perfect!", "Are you still there?", "好的，谢谢！",
+     "继续", "Danke, mach weiter", "merci beaucoup", "спасибо, продолжай", "ありがとうございます", "Asante", "👍", ""],
+)  # fmt: skip
+def test_small_talk_recalls_nothing(text):
+    assert recalled([*FILLER[:6], f"{text} {GATE}", *FILLER[7:]], text) == []
+
+
+@pytest.mark.parametrize(
+    "text", ["Who painted the Sistine Chapel?", "Write a limerick about a penguin, a kettle and a gate."]
+)
+def test_a_new_subject_recalls_nothing(text):
+    assert recalled([GATE, *FILLER[1:]], text) == []
+
+
+def test_nothing_comes_back_if_what_is_in_view_matches_as_well():
+    old = [GATE, *FILLER[1:10], GATE, *FILLER[11:]]
+    assert recalled(old, ASK, window=[*FILLER[:3], "As you know, the gate has the code 4417."]) == []
+    assert recalled(old, ASK, in_view=[1]) == []
+    assert recalled(old, ASK, shown=passages(old, ASK)) == []
+
+
+def test_a_question_in_view_is_no_answer():
+    assert GATE in recalled([GATE, *FILLER[1:]], ASK, window=[ASK, "I do not know."])
+
+
+@pytest.mark.parametrize("most", [0, 20, 60, 200])
+def test_recall_is_in_time_order_and_within_its_tokens(most):
+    old = [f"The code of gate {n} is {n * 7919}." if n % 3 == 0 else text for n, text in enumerate(FILLER)]
+    got = passages(old, "What are the codes of the gates?", most=most)
+    spent = sum(count(old[each.index - 1]) + LABEL_TOKENS for each in got)
+    assert most - 25 <= spent <= most
+    assert list(got) == sorted(set(got))
+
+
+def test_no_passage_overlaps_one_that_was_shown():
+    old = [f"The gate is green. {PADDING}{GATE}", *FILLER[1:]]
+    assert passages(old, ASK)[0].start == 0
+    later = passages(old, ASK, shown=[Passage(1, 5, 10)])
+    assert later[0].start >= 10
+    assert any((each.index, each.stop) == (1, len(old[0])) for each in later)
+
+
+@pytest.mark.parametrize(
+    ("fact", "corrections", "question"),
+    [
+        ("The dentist is on Thursday.", {8: "Scratch that, Monday."}, "When is the dentist?"),
+        ("The dentist is on Thursday.", {30: "Actually it's Friday, not Thursday."}, "When is the dentist?"),
+        (
+            "The dentist is on Thursday.",
+            {20: "Friday, not Thursday.", 34: "Monday instead of Friday."},
+            "When is the dentist?",
+        ),
+        ("牙医预约在周四。", {30: "不对，不是周四，是周五。"}, "牙医预约是什么时候？"),
+    ],
+)
+@pytest.mark.parametrize("in_view", [(), (7,)])
+def test_a_correction_comes_too(fact, corrections, question, in_view):
+    aside = "Actually, I prefer tea."
+    old = [({6: fact, 16: aside} | corrections).get(n, text) for n, text in enumerate(FILLER)]
+    texts = recalled(old, question, in_view=in_view)
+    assert {fact, aside, *corrections.values()} & {*texts} == {*corrections.values(), *([] if in_view else [fact])}
+
+
+def test_recall_does_not_depend_on_what_follows_the_question():
+    old, indexes = [GATE, *FILLER[1:]], Indexes(10**7)
+    history = history_of([*old, *FILLER[:4], ASK, GATE, "Actually the code of the gate is 9."])
+    assert indexes.recall(1, history, 45, ASK, 41, (), (), 400, count) == passages(old, ASK) != ()
 
 
 def transcript(arguments):
@@ -194,15 +377,11 @@ def test_half_a_surrogate_pair_in_arguments_can_be_encoded():
 @shared
 @pytest.mark.parametrize("name", ["cc-log-viewer", "zh-kimi-staged"])
 def test_rare_strings_of_real_conversations(name):
-    found, shown = recall.rare_strings([name], recall.sliced(4, 40), "{}", 200)
+    found, shown = bench.rare_strings([bench.conversation(bench.CONVERSATIONS, name)], bench.sliced(4, 40), "{}", 200)
     assert found >= shown >= 198
 
 
 @shared
 def test_questions_find_their_evidence():
-    texts, index, found = recall.transcripts("realmem-lin"), Index(), []
-    for question in sorted(recall.load("realmem-lin")["questions"], key=lambda question: question["message"]):
-        index.extend(texts[len(index) : question["message"]])
-        hits = index.search(question["question"], texts.__getitem__)
-        found.append(any(first <= hit.id <= last for hit in hits for first, last in question["evidence"]))
-    assert sum(found) / len(found) >= 0.75
+    ranks = [rank for _, rank in bench.evidence_ranks(bench.realmem(bench.CONVERSATIONS))]
+    assert sum(rank <= 5 for rank in ranks) / len(ranks) >= 0.75

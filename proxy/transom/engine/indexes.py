@@ -1,49 +1,112 @@
-"""Search indexes, built when a model first searches and then only added to."""
+"""Search indexes, which follow their histories: only the messages from the first that changed are indexed again."""
 
+import time
 from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
+from threading import Lock
 
 from transom.history.history import History
 from transom.history.items import Role
 from transom.lru import Lru
-from transom.search.index import Hit, Index
+from transom.search.hits import search
+from transom.search.index import Hit, Index, Passage
+from transom.search.recall import InView, recall
 
 _HITS = 5
+_KEY_MESSAGES = 4
 
 
 @dataclass
 class _Indexed:
     index: Index = field(default_factory=Index)
-    digests: "array[int]" = field(default_factory=lambda: array("Q"))
+    head: int = 0
+    fingerprints: "array[int]" = field(default_factory=lambda: array("Q"))
+    """A digest ignores changes of spacing, which move offsets."""
+    lock: Lock = field(default_factory=Lock)
+
+    def unchanged(self, history: History) -> int:
+        """How many messages still stand. System prompts are not indexed, so one that changes costs nothing."""
+        old, new, head = self.fingerprints, history.outline.fingerprints, history.head
+        if head != self.head:
+            return 0
+        shared = min(len(old), len(new))
+        if old[head:shared] == new[head:shared]:
+            return shared
+        return bisect_left(range(shared), True, head, key=lambda last: old[head : last + 1] != new[head : last + 1])
 
 
 class Indexes:
+    """All but `backlog` block: they wait for any other thread on that conversation, and index what is new."""
+
     def __init__(self, cache_bytes: int) -> None:
         self._cache: Lru[tuple[int, int], _Indexed] = Lru(cache_bytes)
+        self._lock = Lock()
 
     def clear(self) -> None:
         self._cache.clear()
 
+    def backlog(self, tenant: int, history: History) -> int:
+        """About how many tokens the next call would have to index."""
+        indexed = self._cache.get(_key(tenant, history))
+        return history.weight(indexed.unchanged(history) if indexed else 0, len(history))
+
+    def prepare(self, tenant: int, history: History) -> None:
+        with self._index(tenant, history):
+            pass
+
     def search(self, tenant: int, history: History, window_start: int, query: str) -> list[Hit]:
-        """Blocks. An index is out of the cache while it is in use, so two threads never share one."""
-        key = tenant, history.chain[min(len(history), history.head + 4)]
-        indexed = self._cache.pop(key) or _Indexed()
-        old, new = indexed.digests, history.digests
-        same = len(old)
-        if new[:same] != old:
-            same = next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
-            # A system prompt that changes on every request must not cost the index.
-            if same < history.head and new[history.head : len(old)] == old[history.head :]:
-                same = len(old)
-            indexed.index.truncate(same)
-
-        def text_of(index: int) -> str:
-            return history.load(index).transcript() if index >= history.head else ""
-
-        indexed.index.extend(map(text_of, range(same, len(history))))
-        indexed.digests = new
         # What the model can still see ranks low. In a first window, that is said only of the newest request.
         visible = window_start or max(0, history.roles.rfind(Role.USER))
-        hits = indexed.index.search(query, text_of, _HITS, visible or None)
-        self._cache.put(key, indexed, indexed.index.size + 8 * len(new))
-        return hits
+        with self._index(tenant, history) as index:
+            return search(index, query, _transcripts(history), _HITS, visible or None)
+
+    def recall(
+        self,
+        tenant: int,
+        history: History,
+        question: int,
+        text: str,
+        window_start: int,
+        in_view: Iterable[int],
+        shown: Iterable[Passage],
+        most_tokens: int,
+        count: Callable[[str], int],
+    ) -> tuple[Passage, ...]:
+        """The passages to put before the message at `question`, of which a person typed `text`."""
+        view, text_of = InView(window_start, in_view, tuple(shown)), _transcripts(history)
+
+        def tokens_of(passage: Passage) -> int:
+            return count(text_of(passage.index)[passage.start : passage.stop])
+
+        with self._index(tenant, history) as index:
+            return recall(index, question, text, view, most_tokens, tokens_of)
+
+    @contextmanager
+    def _index(self, tenant: int, history: History) -> Iterator[Index]:
+        key = _key(tenant, history)
+        with self._lock:
+            if (indexed := self._cache.get(key)) is None:
+                self._cache.put(key, indexed := _Indexed())
+        with indexed.lock:
+            index, same = indexed.index, indexed.unchanged(history)
+            # If loading a message fails, the next call must not take the rest for indexed.
+            indexed.head, indexed.fingerprints = history.head, indexed.fingerprints[:same]
+            index.truncate(same)
+            for at in range(same, len(history)):
+                index.add(history.load(at).transcript() if at >= history.head else "", Role(history.roles[at]))
+                time.sleep(0)  # This hands the interpreter to the event loop, if it is waiting.
+            indexed.fingerprints = history.outline.fingerprints
+            self._cache.put(key, indexed, index.size)
+            yield index
+
+
+def _key(tenant: int, history: History) -> tuple[int, int]:
+    return tenant, history.chain[min(len(history), history.head + _KEY_MESSAGES)]
+
+
+def _transcripts(history: History) -> Callable[[int], str]:
+    return cache(lambda at: history.load(at).transcript())

@@ -1,18 +1,28 @@
-"""Search of a history. Messages that hold the query as a string come first, then those that share its words."""
+"""A history in passages, and which of them hold which words. It is the same however it came to hold its messages."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+import re
+from array import array
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from transom.search.passages import folded, lowered, passage, place_of_phrases, place_of_string
-from transom.search.postings import Postings
-from transom.search.ranking import Ranking
+from transom.history.items import Role
+from transom.search.words import fold, is_unspaced, lists, words
 
-_MAX_QUERY = 1000
-"""The characters of a query that are looked up. A match as a string is checked on all of them."""
-_MAX_NEAR_MATCHES = 100
-_QUOTES = "\"'`“”‘’「」"
+CORRECTION = " correction"
+"""A word that no text has, under which the passages that may correct something are listed."""
+_PASSAGE_BYTES = 400
+_BREAKS = [re.compile(rf"(?s).*{end}") for end in (r"(?:[.!?]\s|[\n。！？])", r"[\s，、]", r"\W")]
+_SPACE = re.compile(r"\s*")
+_WORD_BYTES, _USE_BYTES, _PLACE_BYTES = 190, 5, 24
+
+
+class Passage(Struct, frozen=True, array_like=True, order=True):
+    index: int
+    start: int
+    stop: int
+    """Offsets into the transcript of the message at `index`."""
 
 
 class Hit(Struct, frozen=True):
@@ -24,117 +34,115 @@ class Hit(Struct, frozen=True):
 
 
 class Index:
-    """Keeps no text. Any thread may call it, one at a time."""
+    """Passages are numbered in time order. Any thread may use an index, one at a time."""
 
     def __init__(self) -> None:
-        self._postings = Postings()
+        self.text = bytearray()
+        """All the passages, folded."""
+        self.offsets = array("Q", [0])
+        """Where each passage begins in `text`."""
+        self.firsts = array("I", [0])
+        """The number of each message's first passage."""
+        self.messages = array("I")
+        """The message of each passage."""
+        self.roles = bytearray()
+        self._stops = array("I")
+        self._postings: dict[str, array[int]] = {}
+        self._sorted: list[str] = []
+        self._uses = 0
 
     def __len__(self) -> int:
-        return len(self._postings.lengths)
+        return len(self.roles)
 
     @property
     def size(self) -> int:
-        """Roughly the bytes of memory it holds. Safe to read during another thread's call."""
-        return self._postings.size
+        """Roughly the bytes of memory that it holds."""
+        places = len(self.messages) + len(self)
+        return len(self.text) + _WORD_BYTES * len(self._postings) + _USE_BYTES * self._uses + _PLACE_BYTES * places
 
-    def extend(self, texts: Iterable[str]) -> None:
-        """Append messages. An id is a position, and an empty text is never found."""
-        self._postings.extend(texts)
+    def add(self, text: str, role: Role) -> None:
+        self.roles.append(role)
+        for start, stop in _cut(text):
+            number = len(self.messages)
+            self.text += fold(text[start:stop]).encode()
+            self.offsets.append(len(self.text))
+            self.messages.append(len(self) - 1)
+            self._stops.append(stop)
+            for word in (held := self._words(number)):
+                try:
+                    self._postings[word].append(number)
+                except KeyError:
+                    self._postings[word] = array("I", [number])
+                    if _is_listed(word):
+                        insort(self._sorted, word)
+            self._uses += len(held)
+        self.firsts.append(len(self.messages))
 
     def truncate(self, length: int) -> None:
-        """Forget the messages from `length` on."""
-        self._postings.truncate(length)
+        """Forgets the messages from `length` on."""
+        kept = self.firsts[min(length, len(self))]
+        for number in range(kept, len(self.messages)):
+            for word in self._words(number):
+                self._uses -= 1
+                self._postings[word].pop()
+                if not self._postings[word]:
+                    del self._postings[word]
+                    if _is_listed(word):
+                        del self._sorted[bisect_left(self._sorted, word)]
+        del self.text[self.offsets[kept] :], self.offsets[kept + 1 :], self.messages[kept:], self._stops[kept:]
+        del self.firsts[length + 1 :], self.roles[length:]
 
-    def search(self, query: str, text_of: Callable[[int], str], limit: int = 5, before: int | None = None) -> list[Hit]:
-        """The best hits. The model can mostly still see the messages from `before` on, so those give way."""
-        query = query.strip()
-        if not query or limit <= 0:
-            return []
-        self._shed_forgotten(text_of)
-        before = len(self) if before is None else before
-        lengths = self._postings.lengths
-        ranking = Ranking(self._postings, query[:_MAX_QUERY])
+    def passage(self, number: int) -> Passage:
+        message = self.messages[number]
+        return Passage(message, self._stops[number - 1] if number > self.firsts[message] else 0, self._stops[number])
 
-        holders: list[int] = []
-        for string in _readings(query):
-            if holders := self._holders(string, text_of, ranking.scores, limit, before):
-                break
-        # A visible message that is little more than the query is the question, not its answer.
-        echoes = [message for message in holders if message >= before and lengths[message] <= 2 * len(string)]
-        for message in echoes:
-            ranking.exclude(message)
-        order = chain(
-            (message for message in holders if message not in echoes),
-            (message for message in ranking.best(before) if message not in holders),
-        )
+    def passages(self, message: int) -> range:
+        return range(self.firsts[message], self.firsts[message + 1]) if message < len(self) else range(0)
 
-        hits = []
-        for message in islice(chain(_older_first(order, limit, before, len(self) - 1), echoes), limit):
-            text = text_of(message)
-            at = place_of_string(text, string) if message in holders else place_of_phrases(text, ranking.weights)
-            hits.append(Hit(message, *passage(text, at)))
-        return hits
+    def span(self, message: int) -> range:
+        """Where a message stands in `text`."""
+        return range(self.offsets[self.firsts[message]], self.offsets[self.firsts[message + 1]])
 
-    def _holders(
-        self, string: str, text_of: Callable[[int], str], scores: dict[int, float], limit: int, before: int
-    ) -> list[int]:
-        """The best messages that hold a string, in any case and spacing: older ones, then visible ones."""
-        lower = folded(lowered(string))
-        longest = max(lower.split(), key=len)
-        grades: dict[int, tuple[bool, bool]] = {}
-        seen: set[int] = set()
-        exact = {False: 0, True: 0}
-        for whole, lookup in (True, self._postings.with_words), (False, self._postings.with_fragment):
-            if exact[False] >= limit:
-                break
-            candidates = {message for message in lookup(string[:_MAX_QUERY]) if self._postings.lengths[message]} - seen
-            seen |= candidates
-            near = 0
-            for message in sorted(candidates, key=lambda m: (m < before, scores.get(m, 0), m), reverse=True):
-                visible = message >= before
-                if exact[visible] >= limit or near >= _MAX_NEAR_MATCHES:
-                    continue
-                text = text_of(message)
-                if as_written := string in text:
-                    exact[visible] += 1
-                elif longest in (text := lowered(text)) and (lower in text or lower in folded(text)):
-                    near += 1
-                else:
-                    continue
-                # Capitals in a query are meant; without them, "Cat" answers "cat" better than "concatenate" does.
-                grades[message] = (whole, as_written) if string.islower() else (as_written, whole)
-        return sorted(grades, key=lambda message: (message < before, grades[message]), reverse=True)
+    def number_at(self, offset: int) -> int:
+        return bisect_right(self.offsets, offset) - 1
 
-    def _shed_forgotten(self, text_of: Callable[[int], str]) -> None:
-        lengths = self._postings.lengths
-        if self._postings.forgotten > sum(lengths):
-            fresh = Postings()
-            fresh.extend(text_of(message) if length else "" for message, length in enumerate(lengths))
-            self._postings = fresh
+    def folded(self, number: int) -> str:
+        return self.text[self.offsets[number] : self.offsets[number + 1]].decode()
+
+    def uses(self, word: str, stop: int) -> int:
+        """How many passages before `stop` hold a word."""
+        return bisect_left(self._postings.get(word, ()), stop)
+
+    def holding(self, word: str, stop: int) -> Sequence[int]:
+        return self._postings.get(word, ())[: self.uses(word, stop)]
+
+    def starting(self, prefix: str, most: int) -> list[str]:
+        """The first words, in alphabetical order, that begin with a prefix."""
+        at = bisect_left(self._sorted, prefix)
+        return self._sorted[at : min(at + most, bisect_left(self._sorted, prefix + "\U0010ffff", at))]
+
+    def _words(self, number: int) -> set[str]:
+        folded, message = self.folded(number), self.messages[number]
+        held, role = set(words(folded)), self.roles[message]
+        # A model that corrects itself says so at once, and a tool corrects nobody.
+        speaks = role == Role.USER or (role == Role.ASSISTANT and number == self.firsts[message])
+        return held | {CORRECTION} if speaks and lists().corrections.search(folded) else held
 
 
-def _readings(query: str) -> list[str]:
-    """The strings that a query may mean: itself, what it quotes, and what its JSON escapes stand for."""
-    bare = query.strip(_QUOTES).strip()
-    unescaped = bare.replace("\\n", "\n").replace("\\t", "\t").replace('\\"', '"').strip()
-    return [string for string in dict.fromkeys([query, bare, unescaped]) if string]
+def _cut(text: str) -> Iterator[tuple[int, int]]:
+    """Passages end at a sentence if they can, and take the whitespace after them."""
+    width = _PASSAGE_BYTES * len(text) // max(1, len(text.encode(errors="replace")))
+    start = 0
+    while start < len(text):
+        stop = min(len(text), start + width)
+        if stop < len(text):
+            ends = (pattern.match(text, start + width // 3, min(stop, len(text) - width // 4)) for pattern in _BREAKS)
+            stop = next((end.end() for end in ends if end), stop)
+            stop = space.end() if (space := _SPACE.match(text, stop)) else stop
+        yield start, stop
+        start = stop
 
 
-def _older_first(order: Iterable[int], limit: int, before: int, newest: int) -> Iterator[int]:
-    """The same messages, but visible ones get neither the top hit nor most hits while there are older ones."""
-    waiting: list[int] = []
-    places = limit // 2
-    started = False
-    for message in order:
-        if message >= before:
-            waiting.append(message)
-        else:
-            started = True
-            yield message
-        while started and waiting and places:
-            places -= 1
-            yield waiting.pop(0)
-    # The newest message is most likely the one that asked.
-    if not started and waiting[:1] == [newest]:
-        waiting[:2] = reversed(waiting[:2])
-    yield from waiting
+def _is_listed(word: str) -> bool:
+    """Whether the word may be another's form, and so has to be found by its beginning."""
+    return word.isalnum() if word.isascii() else not is_unspaced(word)

@@ -1,124 +1,167 @@
-"""How well each message answers a query's words: BM25, adapted to the way a conversation runs."""
+"""How well each passage answers a query: by the rare words that it holds, and by those of the messages around it."""
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterator
-from heapq import nlargest
+import re
+import unicodedata
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
 
-from transom.search.postings import Postings
-from transom.search.terms import Phrase, inflections, phrases
+from Stemmer import Stemmer
 
-Forms = dict[Phrase, float]
-"""A phrase and its kin, with what a use of each counts."""
+from transom.search.index import Index
+from transom.search.words import fold, is_unspaced, lists, words
 
-_SATURATION = 1.2
-_LENGTH_PENALTY = 0.3
+_QUERY_END = 500
+"""Of a long query, this many characters at each end count."""
+_MAX_TERMS, _MAX_USES = 24, 3000
+"""What one query may read. The commonest words cost most and say least, so they are left out."""
+_CONTENDERS = 60
+_MIN_STEM, _MAX_KIN, _MIN_PREFIX, _MAX_COMPLETIONS = 3, 100, 5, 8
+_LANGUAGE_MARKERS = 3
+
+_RARITY_POWER = 1.5
 _MAX_TOPICALITY = 3
 _CODE_WEIGHT = 4
-_KIN_SHARE = 0.3
-_NEIGHBOUR_SHARE = 0.3
-_NEIGHBOURS = 3
-_RECENT = 20
-_DECAY = 0.25
-_VISIBLE_WEIGHT = 0.5
-_SPREAD = 12
-_SPREAD_FLOOR = 0.2
+_RARE_FORM = 2
+_CODE = re.compile(r"\b(?=[\w.]*?(?:[a-z][A-Z]|\w_\w|[A-Za-z]{2}\.[a-z]))[A-Za-z0-9]\w*(?:\.\w+)*", re.ASCII)
+_CONTEXT, _CONTEXT_WEIGHT, _SATURATION = 2, 3.0, 1.2
+_BYSTANDER = 0.6
+_LENGTH_PENALTY, _MAX_LENGTH = 0.3, 12
+_RECENT, _DECAY = 20, 0.1
+_WORDY, _SPREAD, _SPREAD_FLOOR = 4, 12, 0.2
 
-_RARE = 2
-_SHORT_QUERY = 8
-_MAX_HOSTS = 8
-_MAX_PHRASES = 32
-_MAX_USES = 2500
-"""The uses that one query may read. The commonest words cost most and say least, so they are left out."""
-_CONTENDERS = 100
+
+class Term(NamedTuple):
+    forms: list[str]
+    passages: set[int]
+    messages: list[int]
+    """The message of each of those passages, in order."""
+    rarity: float
+    weight: float
 
 
 class Ranking:
-    def __init__(self, postings: Postings, query: str) -> None:
-        self.scores: dict[int, float] = defaultdict(float)
-        """Each matching message's score, by its own words alone."""
-        self.weights: dict[Phrase, float] = {}
-        self._lengths = postings.lengths
-        self._uses: dict[int, list[tuple[Phrase, float]]] = defaultdict(list)
-        slope = _LENGTH_PENALTY * len(self._lengths) / max(1, sum(self._lengths))
-        asked = phrases(query)
-        for phrase, forms in _affordable(postings, asked):
-            uses, weight = _weighed(postings, forms)
-            weight *= _CODE_WEIGHT if asked[phrase] else 1
-            self.weights = {form: weight * share for form, share in forms.items()} | self.weights | {phrase: weight}
-            for message, count in uses.items():
-                density = count / (1 - _LENGTH_PENALTY + slope * self._lengths[message])
-                self._uses[message].append((phrase, density))
-                self.scores[message] += weight * density / (density + _SATURATION)
+    """Only the messages before `stop` count, in the statistics too."""
 
-    def exclude(self, message: int) -> None:
-        self.scores.pop(message, None)
-        self._uses.pop(message, None)
+    def __init__(self, index: Index, query: str, stop: int) -> None:
+        self._index, self._stop, self.end = index, stop, index.firsts[stop]
+        if len(query) > 2 * _QUERY_END:
+            query = f"{query[:_QUERY_END]} {query[-_QUERY_END:]}"
+        self.words = list(dict.fromkeys(words(lists().unspaced.sub(" ", fold(query)))))
+        language = self._language()
+        self.plain = lists().small_talk.union(lists().grammar[language])
+        self.subjects = [word for word in self.words if word not in self.plain]
+        self.terms: list[Term] = []
+        self.asked = 0.0
+        """The rarity of all that the query asks for, whether or not the history has it."""
+        self.own: dict[int, float] = {}
+        """The weight of the terms that each passage holds."""
+        spent, code = 0, {fold(name) for name in _CODE.findall(query)}
+        for uses, forms in sorted(self._families(self.subjects or self.words, language)):
+            self.asked += self.rarity(uses)
+            spent += uses
+            if uses and len(self.terms) < _MAX_TERMS and (spent <= _MAX_USES or not self.terms):
+                self._add_term(forms, forms[0] in code)
 
-    def best(self, before: int) -> Iterator[int]:
-        """Messages, best first. A topic spans several messages, so a hit lowers the standing of those near it."""
-        contenders = nlargest(_CONTENDERS, zip(self.scores.values(), self.scores, strict=True))
-        standing = {
-            message: self._score_among_neighbours(message)
-            * (_RECENT + len(self._lengths) - message) ** -_DECAY
-            * (_VISIBLE_WEIGHT if message >= before else 1)
-            for _, message in contenders
-        }
+    def rarity(self, uses: int) -> float:
+        return math.log((self.end + 1) / (min(uses, self.end) + 0.5))
+
+    def share(self, numbers: Iterable[int]) -> float:
+        """The most of the query, by rarity, that one of these passages holds."""
+        held = (sum(term.rarity for term in self.terms if number in term.passages) for number in numbers)
+        return max(held, default=0) / self.asked
+
+    def contenders(self, numbers: Iterable[int]) -> list[int]:
+        """Those of the matching passages that are worth scoring. Here and below, the newer wins a tie."""
+        return sorted(sorted(numbers, reverse=True), key=self.own.__getitem__, reverse=True)[:_CONTENDERS]
+
+    def scores(self, numbers: Collection[int]) -> dict[int, float]:
+        index = self._index
+        contexts = {message: self._context(message) for message in {index.messages[number] for number in numbers}}
+        scores = {}
+        for number in sorted(numbers, reverse=True):
+            message = index.messages[number]
+            # A long message matches something by chance, and a short one is more often the statement of a fact.
+            length = min(_MAX_LENGTH, len(index.passages(message)))
+            prior = length**-_LENGTH_PENALTY * (_RECENT + self._stop - message) ** -_DECAY
+            # Its context alone must not lift a passage above the one that has the words.
+            own = self.own.get(number, 0)
+            prior *= min(1, _BYSTANDER + own / (contexts[message] or 1))
+            scores[number] = prior * (own + _CONTEXT_WEIGHT * contexts[message])
+        return scores
+
+    def best(self, scores: dict[int, float]) -> Iterator[int]:
+        """Passages, best first. Wordy exchanges repeat themselves, so a hit in one lowers those near it."""
+        index, standing = self._index, dict(scores)
         while standing:
-            best = max(standing, key=standing.__getitem__)
-            del standing[best]
+            del standing[best := max(standing, key=standing.__getitem__)]
             yield best
-            for message in standing.keys() & range(best - _SPREAD, best + _SPREAD):
-                standing[message] *= max(_SPREAD_FLOOR, abs(message - best) / _SPREAD)
+            message = index.messages[best]
+            if index.firsts[min(self._stop, message + 2)] - index.firsts[max(0, message - 1)] > _WORDY:
+                for number in standing:
+                    if (distance := abs(index.messages[number] - message)) < _SPREAD:
+                        standing[number] *= _SPREAD_FLOOR + (1 - _SPREAD_FLOOR) * distance / _SPREAD
 
-    def _score_among_neighbours(self, message: int) -> float:
-        """A reply often leaves its subject to the messages around it, so their words count in part as its own."""
-        pooled: dict[Phrase, float] = defaultdict(float)
-        for other in range(message - _NEIGHBOURS, message + _NEIGHBOURS + 1):
-            share = 1 if other == message else _NEIGHBOUR_SHARE
-            for phrase, density in self._uses.get(other, ()):
-                pooled[phrase] += share * density
-        return sum(self.weights[phrase] * density / (density + _SATURATION) for phrase, density in pooled.items())
+    def _context(self, message: int) -> float:
+        """A message often leaves its subject to those around it."""
+        total, first, last = 0.0, message - _CONTEXT, message + _CONTEXT
+        for _, _, messages, _, weight in self.terms:
+            if uses := bisect_right(messages, last) - bisect_left(messages, first):
+                total += weight * uses / (uses + _SATURATION)
+        return total
 
+    def _add_term(self, forms: list[str], is_code: bool) -> None:
+        passages = set(chain.from_iterable(self._index.holding(form, self.end) for form in forms))
+        messages = sorted(map(self._index.messages.__getitem__, passages))
+        rarity = self.rarity(len(passages))
+        # A message repeats the words of its topic, and not its pleasantries. That holds in any language.
+        topicality = min(_MAX_TOPICALITY, (len(messages) + 4) / (len(set(messages)) + 2))
+        weight, own = rarity**_RARITY_POWER * topicality**2, self.own
+        if is_code:
+            weight *= _CODE_WEIGHT
+        self.terms.append(Term(forms, passages, messages, rarity, weight))
+        for number in passages:
+            own[number] = own.get(number, 0) + weight
 
-def _weighed(postings: Postings, forms: Forms) -> tuple[dict[int, float], float]:
-    """How often each message uses a phrase in any form, and how much the phrase says."""
-    uses: dict[int, float] = defaultdict(float)
-    total = 0
-    for form, share in forms.items():
-        for message, count in postings.uses(form).items():
-            uses[message] += share * count
-            total += count
-    rarity = math.log((len(postings.lengths) + 1) / (len(uses) + 0.5))
-    # A message repeats the words of its topic, and not its pleasantries. That holds in any language.
-    topicality = min(_MAX_TOPICALITY, (total + 4) / (len(uses) + 2))
-    return uses, rarity**2 * topicality
+    def _language(self) -> str:
+        """The language whose grammar the query uses most. The history's own language has a head start."""
+        grammar, asked = lists().grammar, set(self.words)
+        usual = max(grammar, key=lambda language: self._uses(grammar[language][:_LANGUAGE_MARKERS]))
+        return max(
+            [usual, *grammar], key=lambda language: len(asked.intersection(grammar[language])) + (language == usual)
+        )
 
+    def _families(self, asked: list[str], language: str) -> Iterator[tuple[int, list[str]]]:
+        """Each word with its other forms, and their uses. The index holds no stems, so it needs no language."""
+        seen: set[str] = set()
+        for word in asked:
+            if word in seen:
+                continue
+            forms = [word]
+            if len(word) >= _MIN_STEM and not is_unspaced(word):
+                script = unicodedata.name(word[0], "").partition(" ")[0]
+                stemmer = Stemmer(lists().scripts.get(script, language), 0)
+                # Endings that have lost their accents may take two passes to remove.
+                stem = stemmer.stemWord(stemmer.stemWord(word))
+                kin = [
+                    each
+                    for each in self._index.starting(stem[: max(_MIN_STEM, len(stem) - 1)], _MAX_KIN)
+                    if each != word
+                ]
+                forms += [
+                    each
+                    for each, its in zip(kin, stemmer.stemWords(stemmer.stemWords(kin)), strict=True)
+                    if its == stem
+                ]
+                if len(word) >= _MIN_PREFIX and not self._uses(forms):
+                    forms += self._index.starting(word, _MAX_COMPLETIONS)
+            seen.update(forms)
+            yield (uses := self._uses(forms)), forms
+            # A form that the history hardly uses is probably meant as it is written.
+            if 0 < (exact := self._uses([word])) <= min(_RARE_FORM, uses - 1):
+                yield exact, [word]
 
-def _affordable(postings: Postings, asked: Collection[Phrase]) -> Iterator[tuple[Phrase, Forms]]:
-    """The query's rarest phrases that the history may hold."""
-    frequency = {word: postings.frequency(word) for word in {word for phrase in asked for word in phrase}}
-    costs = {phrase: min(frequency[word] for word in phrase) for phrase in asked}
-    spent = taken = 0
-    for phrase in sorted(asked, key=lambda phrase: (costs[phrase], -len(phrase))):
-        cost = costs[phrase]
-        if taken >= _MAX_PHRASES or (spent and spent + cost > _MAX_USES):
-            return
-        forms = {phrase: 1.0} if cost else {}
-        if len(phrase) == 1 and (len(asked) <= _SHORT_QUERY or not cost):
-            for word in _kin(postings, phrase[0], cost):
-                if 0 < (extra := postings.frequency(word)) <= _MAX_USES - spent - cost:
-                    forms[word,] = _KIN_SHARE
-                    cost += extra
-        if forms:
-            spent += cost
-            taken += 1
-            yield phrase, forms
-
-
-def _kin(postings: Postings, word: bytes, frequency: int) -> list[bytes]:
-    """A word's other forms and, if it is hardly used (perhaps only by the question), the identifiers that hold it."""
-    kin = inflections(word)
-    if frequency <= _RARE and len(word.decode()) >= 4:
-        kin += [host for host in postings.hosts(word, _MAX_HOSTS) if host != word and host not in kin]
-    return kin
+    def _uses(self, forms: list[str]) -> int:
+        return sum(self._index.uses(form, self.end) for form in forms)

@@ -1,0 +1,155 @@
+"""Which of the passages that have left the window go in front of a newly typed message.
+
+A message that asks for something which the history has may take the whole allowance. For any other, recall is a guess,
+and gets a share of a usual exchange. That keeps its cost in proportion to the conversation's own.
+"""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+from transom.history.items import Role
+from transom.search.index import CORRECTION, Index, Passage
+from transom.search.ranking import Ranking
+from transom.search.words import fold, is_unspaced, lists, words
+
+LABEL_TOKENS = 10
+
+_ASKED, _GUESSED, _CLEAR = 0.28, 0.12, 0.5
+"""How much of a message, by rarity, one passage must hold for a request, for a guess, and for a clear guess."""
+_STATEMENT_WEIGHT, _MAX_ASKED_WORDS, _UNSPACED_WORD = 0.3, 16, 0.3
+_GUESS_RARITY = 1.8
+"""The least that a guess must match unless it is clear, counted in words that occur once."""
+_GUESS_EXCHANGES, _GUESS_SHARE, _GUESS_DISTANCE, _CLEAR_TOKENS = 0.65, 0.3, 2, 110
+_BYTES_PER_TOKEN = 4
+_FLOOR, _LEADING, _VIEW_MARGIN = 0.1, 0.7, 0.4
+"""Shares of the best score: to be recalled, to lead, and, of the best score in view, to be considered at all."""
+_STRONGEST, _LEADERS, _MAX_PASSAGES, _MAX_MISFITS = 20, 3, 24, 3
+_CORRECTED, _SOON = 5, 4
+"""Corrections are sought for this many of the best passages. They need no word in common within this many messages."""
+_SOON_LINK, _MIN_LINK, _LINK_BYTES, _MAX_LINK_WORDS, _MAX_LINK_USES = 2.0, 0.3, 120, 16, 100
+_JUDGED_END = 1000
+_SENTENCE = re.compile(r".+?(?:[.!?]+(?:\s|$)|[\n。！？؟]|$)", re.DOTALL)
+
+
+class InView(NamedTuple):
+    start: int
+    """The model can see every message from this one on, the `quoted` ones whole, and the passages already `shown`."""
+    quoted: Iterable[int] = ()
+    shown: tuple[Passage, ...] = ()
+
+
+def recall(
+    index: Index, question: int, text: str, view: InView, most_tokens: int, tokens_of: Callable[[Passage], int]
+) -> tuple[Passage, ...]:
+    """The passages for the message at `question`, of which a person typed `text`, in time order."""
+    ranking, asking = Ranking(index, text, question), _asking_share(text)
+    subjects = ranking.subjects
+    # In a language that the lists lack, small talk is known by being one plain word that asks nothing.
+    if not (subjects and ranking.own) or (not asking and len(subjects) == 1 and not any(map(str.isdigit, subjects[0]))):
+        return ()
+    edge, seen = index.firsts[min(view.start, question)], _seen(index, view)
+    matches = ranking.contenders(number for number in ranking.own if number < edge and number not in seen)
+    visible = ranking.contenders(number for number in ranking.own if number >= edge or number in seen)[:_STRONGEST]
+
+    # An answer need not repeat the words of the passage beside it, and a question in view is no answer.
+    beside = {*matches, *(number + step for number in matches[:_STRONGEST] for step in (-1, 1))}
+    scores = ranking.scores([number for number in beside - seen if 0 <= number < edge])
+    rivals = ranking.scores([number for number in visible if not _is_question(index, number)])
+
+    brief = sum(_UNSPACED_WORD if is_unspaced(word) else 1 for word in subjects) <= _MAX_ASKED_WORDS
+    force = brief * (_STATEMENT_WEIGHT + (1 - _STATEMENT_WEIGHT) * asking)
+    share = ranking.share(matches[:_STRONGEST])
+    # The answer that is in view may have been corrected by something that is not.
+    order: Iterable[int] = islice(ranking.best(rivals), int(force * ranking.share(rivals) >= _ASKED))
+    if _beats(ranking, scores, rivals):
+        floor = _FLOOR * max(scores.values())
+        best = ranking.best({number: score for number, score in scores.items() if score >= floor})
+        if force * share >= _ASKED:
+            order = chain(order, best)
+        elif share >= _CLEAR or (share >= _GUESSED and share * ranking.asked >= _GUESS_RARITY * ranking.rarity(1)):
+            exchange = index.offsets[ranking.end] / _BYTES_PER_TOKEN / max(1, index.roles.count(Role.USER, 0, question))
+            guess = int(min(_GUESS_EXCHANGES * exchange, _GUESS_SHARE * most_tokens))
+            most_tokens = min(most_tokens, max(guess, _CLEAR_TOKENS * (share >= _CLEAR)))
+            order = chain(order, _apart(index, best, view.shown))
+
+    chosen: set[int] = set()
+    marked, misfits = set(index.holding(CORRECTION, ranking.end)), 0
+    for rank, number in enumerate(islice(order, _MAX_PASSAGES)):
+        wanted = _with_corrections(index, ranking, number, marked) if rank < _CORRECTED else [number]
+        group = {each for each in wanted if each < edge} - seen - chosen
+        if (tokens := sum(tokens_of(index.passage(each)) + LABEL_TOKENS for each in group)) <= most_tokens:
+            chosen, most_tokens = chosen | group, most_tokens - tokens
+        elif (misfits := misfits + 1) == _MAX_MISFITS:
+            break
+    return tuple(map(index.passage, sorted(chosen)))
+
+
+def _asking_share(text: str) -> float:
+    """How much of a text is questions. Of a long text, the end is judged."""
+    sentences = _SENTENCE.findall(text.strip()[-_JUDGED_END:])
+    questions = (
+        each for each in sentences if each.rstrip().endswith(("?", "？", "؟")) or lists().asking.search(fold(each))
+    )
+    return sum(map(len, questions)) / max(1, sum(map(len, sentences)))
+
+
+def _is_question(index: Index, number: int) -> bool:
+    return index.roles[index.messages[number]] == Role.USER and _asking_share(index.folded(number)) == 1
+
+
+def _seen(index: Index, view: InView) -> set[int]:
+    seen = {number for message in view.quoted for number in index.passages(message)}
+    for shown in view.shown:
+        numbers = index.passages(shown.index)
+        first = bisect_right(numbers, shown.start, key=lambda number: index.passage(number).stop)
+        seen.update(numbers[first : bisect_left(numbers, shown.stop, key=lambda number: index.passage(number).start)])
+    return seen
+
+
+def _beats(ranking: Ranking, scores: dict[int, float], rivals: dict[int, float]) -> bool:
+    """Whether a leading passage holds a set of the message's words that no passage in view holds."""
+    best = max(scores.values(), default=0)
+    if best <= _VIEW_MARGIN * max(rivals.values(), default=0):
+        return False
+    leaders = sorted(filter(ranking.own.__contains__, scores), key=scores.__getitem__, reverse=True)[:_LEADERS]
+    return any(
+        not set(rivals).intersection(*(term.passages for term in ranking.terms if number in term.passages))
+        for number in leaders
+        if scores[number] >= _LEADING * scores[leaders[0]]
+    )
+
+
+def _apart(index: Index, order: Iterable[int], shown: tuple[Passage, ...]) -> Iterator[int]:
+    """A guess is better spent on an exchange of which nothing has come back yet."""
+    taken = {passage.index for passage in shown}
+    for number in order:
+        message = index.messages[number]
+        if taken.isdisjoint(range(message - _GUESS_DISTANCE, message + _GUESS_DISTANCE + 1)):
+            taken.add(message)
+            yield number
+
+
+def _with_corrections(index: Index, ranking: Ranking, number: int, marked: set[int]) -> list[int]:
+    """A passage, the two that are likeliest to correct it, and the likeliest to correct the later of those."""
+    found = _correcting(index, ranking, number, marked)[:2]
+    return [number, *found, *(_correcting(index, ranking, max(found), marked)[:1] if found else ())]
+
+
+def _correcting(index: Index, ranking: Ranking, number: int, marked: set[int]) -> list[int]:
+    """A correction follows soon, or repeats rare words. A long one shares more of them by chance, so it needs more."""
+    soon = range(number + 1, index.firsts[min(index.messages[number] + _SOON + 1, len(index))])
+    links = {each: _SOON_LINK for each in marked.intersection(soon) if index.roles[index.messages[each]] == Role.USER}
+    counted = ((index.uses(word, ranking.end), word) for word in set(words(index.folded(number))) - ranking.plain)
+    for uses, word in sorted(each for each in counted if 1 < each[0] <= _MAX_LINK_USES)[:_MAX_LINK_WORDS]:
+        link = ranking.rarity(uses) / ranking.rarity(1)
+        for each in marked.intersection(index.holding(word, ranking.end)):
+            links[each] = links.get(each, 0) + link
+    strengths = (
+        (link / max(_MIN_LINK, (index.offsets[each + 1] - index.offsets[each]) / _LINK_BYTES), each)
+        for each, link in links.items()
+        if each > number
+    )
+    return [each for strength, each in sorted(strengths, reverse=True) if strength >= 1]
