@@ -19,7 +19,8 @@ from transom.history.canonical import measure
 from transom.history.items import Role
 from transom.history.proofs import Proof
 from transom.history.sources import find_sources
-from transom.history.steps import Prepared, Quirk
+from transom.history.steps import Prepared, Quirk, Recalled
+from transom.search.index import Passage
 from transom.store.tables import Entry
 from transom.upstream.backend import JSON, Headers, Target
 from transom.upstream.refusals import read_refusal, refuses_any_tool
@@ -28,6 +29,7 @@ from transom.window import policy
 from transom.window.counting import Meter
 from transom.window.inputs import Cause, Inputs, Refusal, Reply
 from transom.window.overflow import means_overflow, stall
+from transom.window.recall import Question
 from transom.window.repairs import MAX_REPAIRS, remedy_for
 from transom.window.rollover.next_window import next_window
 from transom.window.state import Remedy, Send, WindowState
@@ -110,6 +112,8 @@ class Exchange:
         try:
             return await downstream.end(200, joiner.finish(calls.bill()), joiner.streaming)
         finally:
+            if state.rollovers and state.budget.recall:
+                self._services.indexes.prepare_ahead(self._recognised.sender.tenant, state.history)
             # A client may hang up as soon as it has the last event.
             if prepared:
                 self._handover.prepare(prepared, outcome, self._conversation)
@@ -162,6 +166,9 @@ class Exchange:
             if isinstance(action, Remedy):
                 state.apply(action)
                 continue
+            if isinstance(action, Question):
+                state.add_recall(action, await self._recall(action))
+                continue
             handoff = None
             if downstream and action.ask_for_handoff:
                 with downstream.patient():
@@ -172,6 +179,18 @@ class Exchange:
                         continue
             fresh = partial(next_window, state, action.cause, handoff, self._handover.sources if handoff else None)
             state.roll_over(await maybe_in_thread(self._is_long, fresh))
+
+    async def _recall(self, question: Question) -> tuple[Recalled, ...]:
+        state, indexes, tenant = self._state, self._services.indexes, self._recognised.sender.tenant
+        history, shown = state.history, [Passage(one.at, one.start, one.stop) for one in question.shown]
+        found = await maybe_in_thread(
+            not indexes.is_ready(tenant, history),
+            lambda: indexes.recall(
+                tenant, history, question.at, question.text, state.window.start, question.in_view, shown,
+                question.most_tokens, state.meter.count,
+            ),
+        )  # fmt: skip
+        return tuple(Recalled(one.index, one.start, one.stop, history.digests[one.index]) for one in found)
 
     @property
     def _is_long(self) -> bool:

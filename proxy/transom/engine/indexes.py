@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from threading import Lock
+from threading import Lock, Thread
 
 from transom.history.history import History
 from transom.history.items import Role
@@ -18,6 +18,7 @@ from transom.search.recall import InView, recall
 
 _HITS = 5
 _KEY_MESSAGES = 4
+_QUICK_TOKENS = 4000
 
 
 @dataclass
@@ -49,10 +50,16 @@ class Indexes:
     def clear(self) -> None:
         self._cache.clear()
 
-    def backlog(self, tenant: int, history: History) -> int:
-        """About how many tokens the next call would have to index."""
+    def is_ready(self, tenant: int, history: History) -> bool:
+        """Whether a call would be quick enough for the event loop: little is new, and no thread has the index."""
         indexed = self._cache.get(_key(tenant, history))
-        return history.weight(indexed.unchanged(history) if indexed else 0, len(history))
+        backlog = history.weight(indexed.unchanged(history) if indexed else 0, len(history))
+        return backlog <= _QUICK_TOKENS and not (indexed and indexed.lock.locked())
+
+    def prepare_ahead(self, tenant: int, history: History) -> None:
+        """Indexes in a thread, so that the next question does not wait for it."""
+        if not self.is_ready(tenant, history):
+            Thread(target=self.prepare, args=(tenant, history), daemon=True).start()
 
     def prepare(self, tenant: int, history: History) -> None:
         with self._index(tenant, history):

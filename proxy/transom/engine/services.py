@@ -30,8 +30,8 @@ class Services:
             raise
         share = config.server.cache_bytes // 100
         self.store = Store(tables, loop, config.server.workers > 1, config.store.retention_days, share * 10)
-        self.reader = Reader(share * 75)
-        self.indexes = Indexes(share * 8)
+        self.reader = Reader(share * 53)
+        self.indexes = Indexes(share * 30)
         self.chains = Chains(self.store, share * 6)
         self.handoffs = Handoffs(self.store, share)
         self.models = Models(time.monotonic)

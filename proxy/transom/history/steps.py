@@ -103,6 +103,22 @@ class Source(Record, frozen=True):
     call_id: str = ""
 
 
+class Recalled(Record, frozen=True, array_like=True):
+    """A passage, by its offsets in a message's transcript."""
+
+    at: int
+    start: int
+    stop: int
+    digest: int
+
+
+class Recall(Record, frozen=True):
+    passages: tuple[Recalled, ...]
+    behind: int
+    """How far before the end of the request's history the message stands that they go in front of."""
+    tokens: int
+
+
 class Turn(Record, frozen=True):
     """What Transom added between the end of a request's history, `at`, and the reply."""
 
@@ -122,6 +138,7 @@ class Turn(Record, frozen=True):
     reminded: bool = False
     fell_back: bool = False
     sources: tuple[Source, ...] = ()
+    recall: Recall | None = None
 
 
 class Opening(Record, frozen=True):
@@ -139,6 +156,8 @@ class Opening(Record, frozen=True):
     before: tuple[int, ...] = ()
     """The messages from before the tail that stand in front of it, as they are."""
     after: tuple[int, ...] = ()
+    whole: tuple[int, ...] = ()
+    """The messages that it quotes with nothing cut."""
 
 
 class Window(Record, frozen=True):
@@ -198,8 +217,8 @@ class Window(Record, frozen=True):
             if not notes[note.name]:
                 del notes[note.name]
         turns = self.turns
-        if turn.fragments or turn.rounds or turn.reply:
-            turns += (Turn(turn.at, turn.span, turn.echo, turn.fragments, turn.rounds, turn.reply),)
+        if turn.fragments or turn.rounds or turn.reply or turn.recall:
+            turns += (Turn(turn.at, turn.span, turn.echo, turn.fragments, turn.rounds, turn.reply, recall=turn.recall),)
         return replace(
             self,
             turns=turns,

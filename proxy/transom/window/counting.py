@@ -61,7 +61,11 @@ class Meter:
 
     def turn(self, turn: Turn) -> int:
         """Counts what a turn adds to the client's own messages."""
-        tokens = self.fragments(turn.fragments) + sum(map(self.round, turn.rounds))
+        tokens = (
+            self.fragments(turn.fragments)
+            + sum(map(self.round, turn.rounds))
+            + (turn.recall.tokens if turn.recall else 0)
+        )
         if turn.reply:
             for call, result in zip(turn.reply.calls, turn.reply.results, strict=True):
                 if result is not None:

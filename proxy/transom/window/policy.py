@@ -13,6 +13,7 @@ from transom.window import fragments
 from transom.window.inputs import Reply
 from transom.window.limits import reply_space
 from transom.window.prompts import prompts
+from transom.window.recall import MOST_RECALL_TOKENS, Question, question, recall_text
 from transom.window.rollover.required import required
 from transom.window.rollover.sections import LEAST_FREE, MOST_SINCE, SCANT_OPTIONAL, percent
 from transom.window.state import ROOM_WHEN_UNKNOWN, Event, Remedy, RolloverCause, Send, WindowState
@@ -33,12 +34,14 @@ class RollOver(Struct, frozen=True):
     """If no handoff can be had, it is put off for this request."""
 
 
-def next_action(state: WindowState, rollout_left: int | None = None) -> RollOver | Remedy | Send:
+def next_action(state: WindowState, rollout_left: int | None = None) -> RollOver | Question | Remedy | Send:
     """`rollout_left` is given once the rollout is near its limit."""
     if cause := rollover_due(state):
         has_one = state.just_opened or state.window.handoff_is_fresh or cause is RolloverCause.COMPACTED
         asks = state.budget.ask_for_handoff and not has_one and Event.HANDOFF_FAILED not in state.events
         return RollOver(cause, asks, cause is RolloverCause.LIMIT and not state.rollover_put_off and _still_fits(state))
+    if asked := _question(state):
+        return asked
     if not state.tools:
         return Send()
     if _additions_overflow(state):
@@ -154,6 +157,17 @@ def new_words(state: WindowState, reply: Reply, results: ToolResults) -> set[str
         if result is not None:
             texts += unescaped(call.arguments), result if Tool.named(call.name) is Tool.HISTORY else ""
     return words_of(*texts).difference(*(source.words.split() for source in state.window.sources))
+
+
+def _question(state: WindowState) -> Question | None:
+    window, history = state.window, state.history
+    if state.searched or not (window.opening and state.budget.recall) or (window.tools and not state.tools):
+        return None
+    most = min(state.room // 8, int(MOST_RECALL_TOKENS / state.gauge.scale))
+    if (capacity := state.capacity(state.fit)) is not None:
+        most = min(most, capacity - state.size)
+    most -= state.meter.constant(recall_text(history, ()))
+    return question(history, window, state.last_reply.stop if state.last_reply else 0, most) if most > 0 else None
 
 
 def _still_fits(state: WindowState) -> bool:

@@ -53,6 +53,7 @@ class Prompts(Struct, frozen=True):
     fallback: str
     seed: str
     recall: str
+    recalled: str
     window_size: str
     no_window_size: str
     opening: OpeningTexts

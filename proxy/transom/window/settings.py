@@ -75,6 +75,8 @@ class Budget(Table):
     """False: requests go untouched until the limit, and roll over with no tools."""
     history_notes: bool = True
     """False: only the two budget tools."""
+    recall: bool = True
+    """Put passages that have left the window in front of a message that asks about them."""
     engage: Annotated[Literal["always", "when_needed"], Lower] = "always"
     """`when_needed` leaves the whole first window untouched."""
     carrier: Annotated[Literal["auto", "developer", "inline"], Lower] = "auto"

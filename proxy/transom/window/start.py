@@ -14,6 +14,7 @@ from transom.window import fragments
 from transom.window.cutter import Cutter
 from transom.window.inputs import Inputs
 from transom.window.limits import limits_for
+from transom.window.recall import relocated
 from transom.window.rollover.kept import Kept
 from transom.window.rollover.opening import Shape, Writer
 from transom.window.tools import Tool, tool_names
@@ -74,6 +75,7 @@ def inherited_window(inputs: Inputs, match: Match, stored: Window) -> Start:
     history, system, window, compacted, gone = inputs.history, inputs.params.system, stored, False, set[str]()
     if not match.exact:
         window, compacted = realign(window, history, match)
+        window = relocated(window, history)
     if window.seeded_replies and match.echoes and match.echoes.origin_at is None:
         old = match.step.lineage
         sources = after_trimming(window.sources, history, system, old.origin_at, match.echo.start - old.at)

@@ -25,6 +25,8 @@ from transom.history.steps import (
     Prepared,
     Quirk,
     Reading,
+    Recall,
+    Recalled,
     Round,
     Source,
     Step,
@@ -37,6 +39,7 @@ from transom.window.counting import Meter
 from transom.window.cutter import Cutter
 from transom.window.inputs import Inputs, Refusal, Reply
 from transom.window.limits import MIN_ROOM, Limits, limits_for, reply_space, short_reply, stretched
+from transom.window.recall import Question, recall_text
 from transom.window.start import ends_in_prefill, first_window, inherited_window, wants_developer
 from transom.window.tools import Tool, ToolResults, remaining_text
 from transom.window.view import Layout, View
@@ -58,6 +61,7 @@ class Event(StrEnum):
     REMINDER = auto()
     FALLBACK = auto()
     ROLLOVER = auto()
+    RECALL = auto()
     CUT = auto()
     MAX_TOKENS = "max-tokens"
     UNTOUCHED = auto()
@@ -174,7 +178,7 @@ class WindowState:
         self.rounds = self.reasoning = self.sent = 0
         self.said: tuple[str, ...] = ()
         """The text of each hidden round of this window, which the client already has."""
-        self.forbid_calls = self.hide_tools = self.just_opened = self.prepared_now = self.waits = False
+        self.forbid_calls = self.hide_tools = self.just_opened = self.searched = self.prepared_now = self.waits = False
         self.max_tokens_bound: int | None = None
         self.bound: int | None = None
         """The context window by this request's own refusals."""
@@ -388,10 +392,21 @@ class WindowState:
             self._extend(replace(self.turn, rounds=(replace(carried, results=results),)))
         self.just_opened, self.pending, self.max_tokens_bound = True, None, None
         self.requests, self.prepared, self.rollover_put_off, self.waits = 0, None, False, False
+        self.searched = False
         self.rollovers += (fresh.cause,)
         self._note(Event.ROLLOVER)
         if window.cuts:
             self._note(Event.CUT)
+
+    def add_recall(self, question: Question, passages: tuple[Recalled, ...]) -> None:
+        self.searched = True
+        if passages:
+            recall = Recall(
+                passages, len(self.history) - question.at, self.meter.count(recall_text(self.history, passages))
+            )
+            self.size += recall.tokens
+            self._extend(replace(self.turn, recall=recall))
+            self._note(Event.RECALL)
 
     def add_fragments(self, due: Send) -> None:
         if due.reminder:
@@ -545,7 +560,7 @@ class WindowState:
     def _disengage(self, because: str) -> None:
         self.untouched_because = because
         self.size = max(0, self.size - sum(map(self.meter.turn, self.window.turns)))
-        self.turn = replace(self.turn, fragments=(), rounds=())
+        self.turn = replace(self.turn, fragments=(), rounds=(), recall=None)
         bare = self.settled.without_turns(len(self.history) if self.parent else 0)
         self._rewrite(replace(bare, tools=(), preamble=""))
 
@@ -560,8 +575,8 @@ class WindowState:
 
     def _rewrite(self, settled: Window) -> None:
         turn = self.turn
-        self.settled, self.rewritten = settled.after(replace(turn, fragments=(), rounds=())), True
-        self._extend(Turn(turn.at, fragments=turn.fragments, rounds=turn.rounds))
+        self.settled, self.rewritten = settled.after(replace(turn, fragments=(), rounds=(), recall=None)), True
+        self._extend(Turn(turn.at, fragments=turn.fragments, rounds=turn.rounds, recall=turn.recall))
         self._refit()
 
     def _refit(self) -> None:

@@ -6,8 +6,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from transom.history.history import History
-from transom.history.items import Call
-from transom.history.steps import Cut, Quirk, Round, Turn, Window
+from transom.history.items import Call, Role
+from transom.history.steps import Cut, Quirk, Recalled, Round, Turn, Window
 
 
 class Keep(Struct, frozen=True):
@@ -23,6 +23,7 @@ class Edit(Struct, frozen=True):
     unsigned: bool = False
     suffix: str = ""
     marker: int | None = None
+    recalled: tuple[Recalled, ...] = ()
 
 
 class Say(Struct, frozen=True):
@@ -100,6 +101,11 @@ class Layout:
         self._window = window
         self._developer = developer
         self._cuts = {cut.index: cut for cut in window.cuts}
+        self._recalled = {
+            history.roles.rfind(Role.USER, 0, turn.at - turn.recall.behind + 1): turn.recall.passages
+            for turn in window.turns
+            if turn.recall
+        }
         self._next = window.start or history.head
         if opening := window.opening:
             self.parts += (Keep(index, index + 1) for index in history.pinned_before(window.start))
@@ -171,27 +177,27 @@ class Layout:
         if any(result is not None for result in reply.results):
             while self._next < stop and history[self._next].results:
                 self._next += 1
-            theirs = tuple(Edit(index, self._cuts.get(index)) for index in range(echo.stop, self._next))
+            theirs = tuple(map(self._edit, range(echo.stop, self._next)))
             self.parts.append(Answer(reply.calls, reply.results, theirs))
 
     def _copy(self, stop: int) -> None:
         start, signed = self._next, self._history.outline.signed
-        changed = {index for index in self._cuts if start <= index < stop}
+        changed = {index for index in (*self._cuts, *self._recalled) if start <= index < stop}
         if signed[start : (unsigned_stop := min(stop, self._window.signed_from))].strip(b"\0"):
             changed.update(index for index in range(start, unsigned_stop) if signed[index])
         changed.update(filter(self._history.is_reply, range(start, min(stop, self._window.reasoning_from))))
         for index in sorted(changed):
             if start < index:
                 self.parts.append(Keep(start, index))
-            self.parts.append(
-                Edit(
-                    index, self._cuts.get(index), self._history.is_reply(index) and self._unsigned(index, signed[index])
-                )
-            )
+            self.parts.append(self._edit(index))
             start = index + 1
         if start < stop:
             self.parts.append(Keep(start, stop))
         self._next = max(self._next, stop)
+
+    def _edit(self, index: int) -> Edit:
+        unsigned = self._history.is_reply(index) and self._unsigned(index, self._history.outline.signed[index])
+        return Edit(index, self._cuts.get(index), unsigned, recalled=self._recalled.get(index, ()))
 
     def _unsigned(self, index: int, signed: int) -> bool:
         return index < self._window.reasoning_from or bool(signed and index < self._window.signed_from)

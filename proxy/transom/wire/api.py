@@ -88,6 +88,12 @@ class Api(ABC):
     def say(self, role: str, text: str, media: list[Json] | None = None) -> Json:
         return {"role": role, "content": [{"type": self.text_type, "text": text}, *media] if media else text}
 
+    def prepended(self, body: Any, text: str) -> Any:
+        """A user message's content with a block in front of its text, and so after any tool results."""
+        parts = content.parts_of(body, self.text_type)
+        results = sum(content.kind_of(part) == "tool_result" for part in parts)
+        return [*parts[:results], {"type": self.text_type, "text": text}, *parts[results:]]
+
     def marker(self, message: Json) -> Any:
         return message.get("cache_control") or content.marker_in(message.get("content"))
 

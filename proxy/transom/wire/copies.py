@@ -63,6 +63,7 @@ class Copies:
         """The usual texts count too: a handoff may quote one from an earlier window."""
         usual, view = prompts(), self._view
         return [
+            ("context_recall", usual.recalled),
             ("context_reminder", usual.reminder),
             ("context_fallback", usual.fallback),
             ("context_rollout", usual.rollout),

@@ -7,6 +7,7 @@ from transom.history.items import Role
 from transom.history.steps import Quirk
 from transom.window.cutting import cut_item
 from transom.window.prompts import prompts
+from transom.window.recall import recall_text
 from transom.window.tools import Tool
 from transom.window.view import Answer, Edit, Keep, Part, Replay, Say, View
 from transom.wire import content
@@ -120,6 +121,8 @@ def _edited(request: Request, edit: Edit, fill: tuple[Quirk, ...]) -> list[Json]
     if edit.cut:
         item = request.history[edit.index]
         api.rewrite(message, item, cut_item(item, edit.cut))
+    if edit.recalled:
+        message["content"] = api.prepended(message.get("content"), recall_text(request.history, edit.recalled))
     if edit.suffix and (follower := api.append(message, edit.suffix)):
         return [message, follower]
     _marked(request, message, edit.marker)

@@ -95,6 +95,7 @@ class Writer:
             media,
             tuple(kept.before),
             tuple(kept.after),
+            tuple(sorted({one.at for one in quotes if len(one.text) >= len(history[one.at].text.strip()) > 0})),
         )
         return opening, cutter.cuts((*kept.before, *kept.after), shape.kept_level) if shape.kept_level else ()
 

@@ -155,6 +155,15 @@ class Chat(Api):
     def append(self, message: Json, suffix: str) -> None:
         message["content"] = content.appended(message.get("content"), suffix)
 
+    def prepended(self, body: Any, text: str) -> Any:
+        """It extends the first text, so that a client that flips between a string and parts sends the same tokens."""
+        if isinstance(body, str):
+            return f"{text}\n\n{body}"
+        first, *rest = content.parts_of(body) or [{}]
+        if content.kind_of(first) != "text":
+            return super().prepended(body, text)
+        return [{**first, "text": f"{text}\n\n{as_text(first.get('text'))}"}, *rest]
+
     def unsign(self, message: Json) -> None:
         for name in ("thinking_blocks", "reasoning_details", *(_REASONING if _is_signed(message) else ())):
             message.pop(name, None)

@@ -1,0 +1,63 @@
+"""Recall: passages that have left the window, put in front of a newly typed message that asks about them."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from transom.history.history import History
+from transom.history.items import Role
+from transom.history.kinds import Kind, text_of
+from transom.history.steps import Recalled, Window
+from transom.window.prompts import escape, prompts, tagged
+
+MOST_RECALL_TOKENS = 3000
+# Clients put files before the question and instructions after it, as user messages too.
+_MOST_QUESTIONS = 3
+
+
+class Question(Struct, frozen=True):
+    """The action of searching for what the user has just typed."""
+
+    at: int
+    text: str
+    most_tokens: int
+    in_view: tuple[int, ...]
+    """The messages from before the tail that the window holds whole."""
+    shown: tuple[Recalled, ...]
+
+
+def question(history: History, window: Window, new_from: int, most_tokens: int) -> Question | None:
+    """`new_from` is where the unanswered input begins."""
+    new = islice(history.backwards(Role.USER, len(history), max(new_from, window.start)), _MOST_QUESTIONS)
+    typed = {at: text for at in new if (text := text_of(history[at], Kind.TYPED))}
+    if not (typed and window.opening):
+        return None
+    in_view = *window.opening.whole, *window.opening.before, *window.opening.after
+    shown = tuple(one for turn in window.turns if turn.recall for one in turn.recall.passages)
+    return Question(min(typed), "\n".join(reversed(typed.values())), most_tokens, in_view, shown)
+
+
+def recall_text(history: History, passages: Sequence[Recalled]) -> str:
+    lines = [prompts().recalled]
+    for passage in passages:
+        item = history[passage.at]
+        speaker = "tool" if item.results else item.role.name.lower()
+        # On one line, so that a passage cannot pass for the next one's label.
+        text = " ".join(item.transcript()[passage.start : passage.stop].split())
+        lines.append(f"#{passage.at} {speaker}: {escape(text)}")
+    return tagged("context_recall", "\n".join(lines))
+
+
+def relocated(window: Window, history: History) -> Window:
+    """With each passage where its message now stands. One whose message was edited or removed is gone."""
+    turns, places = list(window.turns), dict[int, int]()
+    for n, turn in enumerate(turns):
+        if turn.recall and not all(
+            one.at < len(history) and history.digests[one.at] == one.digest for one in turn.recall.passages
+        ):
+            places = places or {digest: at for at, digest in enumerate(history.digests[: window.start])}
+            found = tuple(replace(one, at=places[one.digest]) for one in turn.recall.passages if one.digest in places)
+            turns[n] = replace(turn, recall=replace(turn.recall, passages=found) if found else None)
+    return window if turns == list(window.turns) else replace(window, turns=tuple(turns))
