@@ -27,7 +27,7 @@ _CODE_WEIGHT = 4
 _RARE_FORM = 2
 _CODE = re.compile(r"\b(?=[\w.]*?(?:[a-z][A-Z]|\w_\w|[A-Za-z]{2}\.[a-z]))[A-Za-z0-9]\w*(?:\.\w+)*", re.ASCII)
 _CONTEXT, _CONTEXT_WEIGHT, _SATURATION = 2, 3.0, 1.2
-_BYSTANDER = 0.6
+_BYSTANDER = 0.75
 _LENGTH_PENALTY, _MAX_LENGTH = 0.3, 12
 _RECENT, _DECAY = 20, 0.1
 _WORDY, _SPREAD, _SPREAD_FLOOR = 4, 12, 0.2

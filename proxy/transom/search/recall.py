@@ -19,12 +19,12 @@ LABEL_TOKENS = 10
 
 _ASKED, _GUESSED, _CLEAR = 0.28, 0.12, 0.5
 """How much of a message, by rarity, one passage must hold for a request, for a guess, and for a clear guess."""
-_STATEMENT_WEIGHT, _MAX_ASKED_WORDS, _UNSPACED_WORD = 0.3, 16, 0.3
+_STATEMENT_WEIGHT, _MAX_ASKED_WORDS, _UNSPACED_WORD = 0.3, 14, 0.3
 _GUESS_RARITY = 1.8
 """The least that a guess must match unless it is clear, counted in words that occur once."""
 _GUESS_EXCHANGES, _GUESS_SHARE, _GUESS_DISTANCE, _CLEAR_TOKENS = 0.65, 0.3, 2, 110
 _BYTES_PER_TOKEN = 4
-_FLOOR, _LEADING, _VIEW_MARGIN = 0.1, 0.7, 0.4
+_FLOOR, _LEADING, _VIEW_MARGIN = 0.1, 0.7, 0.3
 """Shares of the best score: to be recalled, to lead, and, of the best score in view, to be considered at all."""
 _STRONGEST, _LEADERS, _MAX_PASSAGES, _MAX_MISFITS = 20, 3, 24, 3
 _CORRECTED, _SOON = 5, 4
