@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 
 import pytest
+import Stemmer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +15,7 @@ from transom.history.items import Call, Item, Role
 from transom.search import hits
 from transom.search.index import Index, Passage
 from transom.search.recall import LABEL_TOKENS
+from transom.search.words import lists
 from transom.wire.apis import CHAT
 from transom.wire.reader import Reader
 
@@ -93,6 +95,10 @@ def test_any_substring_is_found(texts, data):
 )
 def test_a_query_is_never_syntax(query):
     assert ids(["plain", f"<{query}>"], query) == ([1] if query.strip() else [])
+
+
+def test_every_listed_language_has_a_stemmer():
+    assert {*lists().grammar, *lists().scripts.values()} <= {*Stemmer.algorithms()}
 
 
 def test_huge_queries_and_messages():

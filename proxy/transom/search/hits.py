@@ -82,7 +82,7 @@ def _holders(
 
 
 def _scan(index: Index, probe: bytes, messages: range) -> Iterator[int]:
-    """The messages in which some bytes end, newest first."""
+    """The messages that may hold some bytes, newest first."""
     start, stop = (index.offsets[index.firsts[message]] for message in (messages.start, messages.stop))
     while (at := index.text.rfind(probe, start, stop)) >= 0:
         yield (message := index.messages[index.number_at(at + len(probe) - 1)])

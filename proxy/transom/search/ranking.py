@@ -22,7 +22,7 @@ _MIN_STEM, _MAX_KIN, _MIN_PREFIX, _MAX_COMPLETIONS = 3, 100, 5, 8
 _LANGUAGE_MARKERS = 3
 
 _RARITY_POWER = 1.5
-_MAX_TOPICALITY = 3
+_MAX_TOPICALITY, _PRIOR_USES, _PRIOR_MESSAGES = 3, 4, 2
 _CODE_WEIGHT = 4
 _RARE_FORM = 2
 _CODE = re.compile(r"\b(?=[\w.]*?(?:[a-z][A-Z]|\w_\w|[A-Za-z]{2}\.[a-z]))[A-Za-z0-9]\w*(?:\.\w+)*", re.ASCII)
@@ -117,7 +117,7 @@ class Ranking:
         messages = sorted(map(self._index.messages.__getitem__, passages))
         rarity = self.rarity(len(passages))
         # A message repeats the words of its topic, and not its pleasantries. That holds in any language.
-        topicality = min(_MAX_TOPICALITY, (len(messages) + 4) / (len(set(messages)) + 2))
+        topicality = min(_MAX_TOPICALITY, (len(messages) + _PRIOR_USES) / (len(set(messages)) + _PRIOR_MESSAGES))
         weight, own = rarity**_RARITY_POWER * topicality**2, self.own
         if is_code:
             weight *= _CODE_WEIGHT

@@ -17,19 +17,22 @@ from transom.search.words import fold, is_unspaced, lists, words
 
 LABEL_TOKENS = 10
 
-_ASKED, _GUESSED, _CLEAR = 0.28, 0.12, 0.5
+_ASKED, _GUESSED, _CLEAR = 0.2, 0.12, 0.5
 """How much of a message, by rarity, one passage must hold for a request, for a guess, and for a clear guess."""
-_STATEMENT_WEIGHT, _MAX_ASKED_WORDS, _UNSPACED_WORD = 0.3, 14, 0.3
+_STATEMENT_WEIGHT, _MAX_ASKED_WORDS, _UNSPACED_WORD = 0.22, 14, 0.3
+"""A request is brief, and a statement counts for less than a question. Unspaced scripts yield more words."""
 _GUESS_RARITY = 1.8
 """The least that a guess must match unless it is clear, counted in words that occur once."""
-_GUESS_EXCHANGES, _GUESS_SHARE, _GUESS_DISTANCE, _CLEAR_TOKENS = 0.65, 0.3, 2, 110
-_BYTES_PER_TOKEN = 4
+_GUESS_EXCHANGES, _GUESS_SHARE, _MIN_GUESS, _CLEAR_TOKENS = 0.65, 0.3, 80, 110
+"""A guess may spend the lesser of two shares, if that holds a passage. A clear one always has space for one."""
+_GUESS_DISTANCE, _BYTES_PER_TOKEN = 2, 4
 _FLOOR, _LEADING, _VIEW_MARGIN = 0.1, 0.7, 0.3
 """Shares of the best score: to be recalled, to lead, and, of the best score in view, to be considered at all."""
 _STRONGEST, _LEADERS, _MAX_PASSAGES, _MAX_MISFITS = 20, 3, 24, 3
 _CORRECTED, _SOON = 5, 4
 """Corrections are sought for this many of the best passages. They need no word in common within this many messages."""
 _SOON_LINK, _MIN_LINK, _LINK_BYTES, _MAX_LINK_WORDS, _MAX_LINK_USES = 2.0, 0.3, 120, 16, 100
+"""A link is counted in shared words that occur once. A correction needs one for every so many of its bytes."""
 _JUDGED_END = 1000
 _SENTENCE = re.compile(r".+?(?:[.!?]+(?:\s|$)|[\n。！？؟]|$)", re.DOTALL)
 
@@ -72,7 +75,7 @@ def recall(
         elif share >= _CLEAR or (share >= _GUESSED and share * ranking.asked >= _GUESS_RARITY * ranking.rarity(1)):
             exchange = index.offsets[ranking.end] / _BYTES_PER_TOKEN / max(1, index.roles.count(Role.USER, 0, question))
             guess = int(min(_GUESS_EXCHANGES * exchange, _GUESS_SHARE * most_tokens))
-            most_tokens = min(most_tokens, max(guess, _CLEAR_TOKENS * (share >= _CLEAR)))
+            most_tokens = min(most_tokens, max(guess * (guess >= _MIN_GUESS), _CLEAR_TOKENS * (share >= _CLEAR)))
             order = chain(order, _apart(index, best, view.shown))
 
     chosen: set[int] = set()

@@ -17,7 +17,7 @@ _UNSPACED = (
     "\uac00-\ud7af"  # Korean, which joins particles to its words
 )
 _UNSPACED_RUN = re.compile(f"([{_UNSPACED}]+)")
-_BEYOND_ASCII = re.compile("[^\0-\x7f\u4e00-\u9fff]")
+_BEYOND_ASCII = re.compile("[^\0-\x7f\u4e00-\u9fff]+")
 _SEPARATORS = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256))
 _JOINED = re.compile(r"(?<![a-z0-9])[a-z0-9]++(?:[_.-][a-z0-9]++)+")
 _CACHED_CHARACTERS = 20_000
@@ -34,7 +34,11 @@ class Lists(NamedTuple):
 
 def fold(text: str) -> str:
     """The text without case or Latin accents, and with one space for each run of whitespace within or after it."""
-    text = text.lower() if text.isascii() else _BEYOND_ASCII.sub(lambda match: _folded(match[0]), text).lower()
+    text = (
+        text.lower()
+        if text.isascii()
+        else _BEYOND_ASCII.sub(lambda match: "".join(map(_folded, match[0])), text).lower()
+    )
     return " ".join(text.split()) + " " * text[-1:].isspace()
 
 
@@ -45,7 +49,7 @@ def words(folded: str) -> list[str]:
         parts = _UNSPACED_RUN.split(folded)
         for run in parts[1::2]:
             found += [*run, *map(add, run, run[1:])]
-        folded = _BEYOND_ASCII.sub(lambda match: _spaced(match[0]), " ".join(parts[::2]))
+        folded = _BEYOND_ASCII.sub(lambda match: "".join(map(_spaced, match[0])), " ".join(parts[::2]))
     return found + folded.encode().translate(_SEPARATORS).decode().split()
 
 
