@@ -1,4 +1,6 @@
+import asyncio
 import json
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
@@ -216,13 +218,30 @@ def test_a_fork_forgets_its_other_branch():
 
 def test_only_what_changed_is_indexed():
     indexes, loaded = Indexes(10**7), []
-    assert indexes.backlog(1, history_of(FILLER)) > 400
     indexes.prepare(1, history_of([*FILLER, "Context: abc. Question?"]))
     rewritten = history_of([*FILLER, "Question?", "Answer.", "Context: def. Another?"], "Be kind.", loaded)
-    assert 0 < indexes.backlog(1, rewritten) < 60
     indexes.prepare(1, rewritten)
     indexes.prepare(1, rewritten)
-    assert (loaded, indexes.backlog(1, rewritten)) == ([41, 42, 43], 0)
+    assert loaded == [41, 42, 43]
+
+
+def test_an_index_that_is_larger_than_the_cache_is_made_once():
+    indexes, loaded = Indexes(1000), []
+    indexes.prepare(1, history_of(FILLER))
+    indexes.prepare(1, history_of([*FILLER, "Question?"], loaded=loaded))
+    assert loaded == [41]
+
+
+def test_only_a_little_indexing_or_forgetting_is_done_on_the_event_loop():
+    def runs_at_once(texts):
+        def work():
+            indexes.prepare(1, history_of(texts))
+            return threading.current_thread()
+
+        return asyncio.run(indexes.run(1, history_of(texts), work)) is threading.current_thread()
+
+    indexes, long = Indexes(10**7), [*FILLER, *[PADDING] * 10]
+    assert [runs_at_once(texts) for texts in (FILLER, long, [*long, "Go on."], FILLER)] == [True, False, True, False]
 
 
 def test_a_reply_that_is_spaced_anew_is_indexed_anew():

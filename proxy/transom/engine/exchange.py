@@ -183,8 +183,8 @@ class Exchange:
     async def _recall(self, question: Question) -> tuple[Recalled, ...]:
         state, indexes, tenant = self._state, self._services.indexes, self._recognised.sender.tenant
         history, shown = state.history, [Passage(one.at, one.start, one.stop) for one in question.shown]
-        found = await maybe_in_thread(
-            not indexes.is_ready(tenant, history),
+        found = await indexes.run(
+            tenant, history,
             lambda: indexes.recall(
                 tenant, history, question.at, question.text, state.window.start, question.in_view, shown,
                 question.most_tokens, state.meter.count,

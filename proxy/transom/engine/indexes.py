@@ -1,5 +1,6 @@
 """Search indexes, which follow their histories: only the messages from the first that changed are indexed again."""
 
+import asyncio
 import time
 from array import array
 from bisect import bisect_left
@@ -7,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from threading import Lock, Thread
+from threading import Lock, RLock, Thread
+from typing import TypeVar
 
 from transom.history.history import History
 from transom.history.items import Role
@@ -16,9 +18,11 @@ from transom.search.hits import search
 from transom.search.index import Hit, Index, Passage
 from transom.search.recall import InView, recall
 
+T = TypeVar("T")
+
 _HITS = 5
 _KEY_MESSAGES = 4
-_QUICK_TOKENS = 4000
+_QUICK_TOKENS, _BYTES_PER_TOKEN = 4000, 4
 
 
 @dataclass
@@ -27,7 +31,13 @@ class _Indexed:
     head: int = 0
     fingerprints: "array[int]" = field(default_factory=lambda: array("Q"))
     """A digest ignores changes of spacing, which move offsets."""
-    lock: Lock = field(default_factory=Lock)
+    lock: RLock = field(default_factory=RLock)
+
+    def backlog(self, history: History) -> int:
+        """About how many tokens would have to be indexed or forgotten."""
+        index, same = self.index, self.unchanged(history)
+        stale = len(index.text) - index.span(same).start if same < len(index) else 0
+        return history.weight(max(same, history.head), len(history)) + stale // _BYTES_PER_TOKEN
 
     def unchanged(self, history: History) -> int:
         """How many messages still stand. System prompts are not indexed, so one that changes costs nothing."""
@@ -41,25 +51,33 @@ class _Indexed:
 
 
 class Indexes:
-    """All but `backlog` block: they wait for any other thread on that conversation, and index what is new."""
+    """`search`, `recall` and `prepare` block: they wait for any other thread on that history, and index what is new."""
 
     def __init__(self, cache_bytes: int) -> None:
+        self._cache_bytes = cache_bytes
         self._cache: Lru[tuple[int, int], _Indexed] = Lru(cache_bytes)
+        self._oversized: Lru[tuple[int, int], _Indexed] = Lru(1)
+        """The newest index that the cache cannot hold, which would otherwise be made again for every message."""
         self._lock = Lock()
 
     def clear(self) -> None:
         self._cache.clear()
+        self._oversized.clear()
 
-    def is_ready(self, tenant: int, history: History) -> bool:
-        """Whether a call would be quick enough for the event loop: little is new, and no thread has the index."""
-        indexed = self._cache.get(_key(tenant, history))
-        backlog = history.weight(indexed.unchanged(history) if indexed else 0, len(history))
-        return backlog <= _QUICK_TOKENS and not (indexed and indexed.lock.locked())
+    async def run(self, tenant: int, history: History, work: Callable[[], T]) -> T:
+        """Runs work that needs the index: at once if little has changed and no thread has it, or else in a thread."""
+        indexed = self._entry(_key(tenant, history))
+        if indexed.lock.acquire(blocking=False):
+            try:
+                if indexed.backlog(history) <= _QUICK_TOKENS:
+                    return work()
+            finally:
+                indexed.lock.release()
+        return await asyncio.to_thread(work)
 
     def prepare_ahead(self, tenant: int, history: History) -> None:
         """Indexes in a thread, so that the next question does not wait for it."""
-        if not self.is_ready(tenant, history):
-            Thread(target=self.prepare, args=(tenant, history), daemon=True).start()
+        Thread(target=self.prepare, args=(tenant, history), daemon=True).start()
 
     def prepare(self, tenant: int, history: History) -> None:
         with self._index(tenant, history):
@@ -92,12 +110,15 @@ class Indexes:
         with self._index(tenant, history) as index:
             return recall(index, question, text, view, most_tokens, tokens_of)
 
+    def _entry(self, key: tuple[int, int]) -> _Indexed:
+        with self._lock:
+            if (indexed := self._oversized.get(key) or self._cache.get(key)) is None:
+                self._cache.put(key, indexed := _Indexed())
+            return indexed
+
     @contextmanager
     def _index(self, tenant: int, history: History) -> Iterator[Index]:
-        key = _key(tenant, history)
-        with self._lock:
-            if (indexed := self._cache.get(key)) is None:
-                self._cache.put(key, indexed := _Indexed())
+        indexed = self._entry(key := _key(tenant, history))
         with indexed.lock:
             index, same = indexed.index, indexed.unchanged(history)
             # If loading a message fails, the next call must not take the rest for indexed.
@@ -107,6 +128,7 @@ class Indexes:
                 index.add(history.load(at).transcript() if at >= history.head else "", Role(history.roles[at]))
                 time.sleep(0)  # This hands the interpreter to the event loop, if it is waiting.
             indexed.fingerprints = history.outline.fingerprints
+            self._oversized.put(key, indexed) if index.size > self._cache_bytes else self._oversized.pop(key)
             self._cache.put(key, indexed, index.size)
             yield index
 

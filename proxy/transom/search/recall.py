@@ -33,7 +33,9 @@ _CORRECTED, _SOON = 5, 4
 """Corrections are sought for this many of the best passages. They need no word in common within this many messages."""
 _SOON_LINK, _MIN_LINK, _LINK_BYTES, _MAX_LINK_WORDS, _MAX_LINK_USES = 2.0, 0.3, 120, 16, 100
 """A link is counted in shared words that occur once. A correction needs one for every so many of its bytes."""
-_JUDGED_END = 1000
+_JUDGED_END, _LONGEST_QUESTION = 1000, 300
+_TAG = r"</?[A-Za-z][\w-]{0,40}(?: [^<>\n]{0,200})?>"
+_FENCE = re.compile(rf"^(?:```.*|{_TAG})|{_TAG}$", re.MULTILINE)
 _SENTENCE = re.compile(r".+?(?:[.!?]+(?:\s|$)|[\n。！？؟]|$)", re.DOTALL)
 
 
@@ -90,6 +92,14 @@ def recall(
     return tuple(map(index.passage, sorted(chosen)))
 
 
+def own_words(blocks: list[str]) -> str:
+    """The question among the files and instructions that a client has put around it, or else all of the text."""
+    # One who writes and then pastes code is asking about that code.
+    parts = (part for block in blocks for part in ([block] if block.find("```") > 0 else _FENCE.split(block)))
+    asked = [part for part in parts if len(part) <= _LONGEST_QUESTION and _asking_share(part) > 1 / 2]
+    return "\n".join(asked or blocks)
+
+
 def _asking_share(text: str) -> float:
     """How much of a text is questions. Of a long text, the end is judged."""
     sentences = _SENTENCE.findall(text.strip()[-_JUDGED_END:])
@@ -113,13 +123,15 @@ def _seen(index: Index, view: InView) -> set[int]:
 
 
 def _beats(ranking: Ranking, scores: dict[int, float], rivals: dict[int, float]) -> bool:
-    """Whether a leading passage holds a set of the message's words that no passage in view holds."""
+    """Whether a leading passage holds a set of the message's words that no later passage in view holds."""
     best = max(scores.values(), default=0)
     if best <= _VIEW_MARGIN * max(rivals.values(), default=0):
         return False
     leaders = sorted(filter(ranking.own.__contains__, scores), key=scores.__getitem__, reverse=True)[:_LEADERS]
     return any(
-        not set(rivals).intersection(*(term.passages for term in ranking.terms if number in term.passages))
+        not {rival for rival in rivals if rival > number}.intersection(
+            *(term.passages for term in ranking.terms if number in term.passages)
+        )
         for number in leaders
         if scores[number] >= _LEADING * scores[leaders[0]]
     )

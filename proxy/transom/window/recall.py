@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from transom.history.history import History
 from transom.history.items import Role
-from transom.history.kinds import Kind, text_of
-from transom.history.steps import Recalled, Window
+from transom.history.kinds import Kind, blocks
+from transom.history.steps import Recalled, Turn, Window
+from transom.search.recall import own_words
 from transom.window.prompts import escape, prompts, tagged
 
 MOST_RECALL_TOKENS = 3000
@@ -30,13 +31,20 @@ class Question(Struct, frozen=True):
 
 def question(history: History, window: Window, new_from: int, most_tokens: int) -> Question | None:
     """`new_from` is where the unanswered input begins."""
-    new = islice(history.backwards(Role.USER, len(history), max(new_from, window.start)), _MOST_QUESTIONS)
-    typed = {at: text for at in new if (text := text_of(history[at], Kind.TYPED))}
+    start = max(new_from, window.start, _input_start(history, len(history)))
+    new = islice(history.backwards(Role.USER, len(history), start), _MOST_QUESTIONS)
+    typed = [(at, text) for at in sorted(new) for kind, text in blocks(history[at]) if kind is Kind.TYPED]
     if not (typed and window.opening):
         return None
     in_view = *window.opening.whole, *window.opening.before, *window.opening.after
     shown = tuple(one for turn in window.turns if turn.recall for one in turn.recall.passages)
-    return Question(min(typed), "\n".join(reversed(typed.values())), most_tokens, in_view, shown)
+    return Question(typed[0][0], own_words([text for _, text in typed]), most_tokens, in_view, shown)
+
+
+def place_of(history: History, turn: Turn) -> int:
+    """The message that a turn's passages go in front of. The client may since have dropped others of that input."""
+    wanted = turn.at - (turn.recall.behind if turn.recall else 0)
+    return history.roles.find(Role.USER, max(wanted, _input_start(history, turn.at)), turn.at)
 
 
 def recall_text(history: History, passages: Sequence[Recalled]) -> str:
@@ -60,4 +68,9 @@ def relocated(window: Window, history: History) -> Window:
             places = places or {digest: at for at, digest in enumerate(history.digests[: window.start])}
             found = tuple(replace(one, at=places[one.digest]) for one in turn.recall.passages if one.digest in places)
             turns[n] = replace(turn, recall=replace(turn.recall, passages=found) if found else None)
-    return window if turns == list(window.turns) else replace(window, turns=tuple(turns))
+    return window if turns == list(window.turns) else replace(window.without_turns(len(history)), turns=tuple(turns))
+
+
+def _input_start(history: History, stop: int) -> int:
+    """Just after the reply that precedes the newest user message before `stop`."""
+    return history.roles.rfind(Role.ASSISTANT, 0, max(0, history.roles.rfind(Role.USER, 0, stop))) + 1

@@ -6,8 +6,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from transom.history.history import History
-from transom.history.items import Call, Role
+from transom.history.items import Call
 from transom.history.steps import Cut, Quirk, Recalled, Round, Turn, Window
+from transom.window.recall import place_of
 
 
 class Keep(Struct, frozen=True):
@@ -101,11 +102,7 @@ class Layout:
         self._window = window
         self._developer = developer
         self._cuts = {cut.index: cut for cut in window.cuts}
-        self._recalled = {
-            history.roles.rfind(Role.USER, 0, turn.at - turn.recall.behind + 1): turn.recall.passages
-            for turn in window.turns
-            if turn.recall
-        }
+        self._recalled = {place_of(history, turn): turn.recall.passages for turn in window.turns if turn.recall}
         self._next = window.start or history.head
         if opening := window.opening:
             self.parts += (Keep(index, index + 1) for index in history.pinned_before(window.start))
