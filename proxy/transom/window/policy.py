@@ -22,8 +22,9 @@ from transom.window.view import View
 
 _MOST_RESULT_TOKENS = 20_000
 _REQUESTS_BEFORE_PREPARING = 3
-# Asking earlier spares some waits, but leaves more in the tail of each new window, and so costs more windows.
-_TURNS_AHEAD = 2
+# Turns vary in size, so a handoff is prepared this many ahead. All that follows it stays in the next window and is
+# paid for again, so beyond the next turn that is bounded by a percentage of the room.
+_TURNS_AHEAD, _MOST_AHEAD = 3, 12
 TOO_LARGE_WITH_ADDITIONS = "a first request is never cut, and this one leaves no space for Transom's additions"
 
 
@@ -114,7 +115,8 @@ def should_prepare(state: WindowState) -> bool:
     if state.requests + 1 < _REQUESTS_BEFORE_PREPARING or limits.remaining(state.own_used) > limits.threshold:
         return False
     due = min(filter(None, (limits.limit + limits.buffer * bool(state.tools), limits.cap)))
-    reach = state.own_used + min(_TURNS_AHEAD * state.largest_growth, percent(limits.room, MOST_SINCE))
+    growth = min(state.largest_growth, percent(limits.room, MOST_SINCE))
+    reach = state.own_used + max(growth * 5 // 4, min(_TURNS_AHEAD * growth, percent(limits.room, _MOST_AHEAD)))
     if reach < due:
         return False
     # A rollover that is put off comes at the latest when the model's window is full.

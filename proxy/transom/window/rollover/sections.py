@@ -31,7 +31,7 @@ SHARES = {
     Section.TRAIL: Share(2, 10),
     Section.WORKING_STATE: Share(3, 50),
     Section.NOTES: Share(2, 10),
-    Section.LEDGER: Share(3, 5),
+    Section.LEDGER: Share(2, 3),
     Section.LAST_REPLY: Share(5, 50),
     Section.EARLIER_EXCHANGES: Share(0, 15),
 }

@@ -23,7 +23,7 @@ _OMISSION = "[…]"
 
 
 class _Rank(IntEnum):
-    """The first is the last to be dropped. Those up to `LIKELY` draw on the share for rules."""
+    """The first is the last to be dropped."""
 
     CORRECTION = auto()
     RULE = auto()
@@ -52,6 +52,11 @@ class _Candidate(NamedTuple):
     age: int
     at: int
     answer: str = ""
+
+    @property
+    def may_be_rule(self) -> bool:
+        """No list of words tells every rule, and a short message costs little."""
+        return self.rank <= _Rank.LIKELY or (self.rank is _Rank.HINT and self.length is _Length.SHORT)
 
 
 _RANKS = {
@@ -115,7 +120,7 @@ class Trail:
         """The quotes, and whether every rule is among them."""
         quotes, spent, misses = list[Quote](), 0, Counter[_Rank]()
         for candidate in self._candidates:
-            left = (for_rules if candidate.rank <= _Rank.LIKELY else for_all) - spent - QUOTE_OVERHEAD
+            left = (for_rules if candidate.may_be_rule else for_all) - spent - QUOTE_OVERHEAD
             worth_trying = left > 0 and misses[candidate.rank] < _MOST_MISSES
             if worth_trying and (quote := self._quote(candidate, left, excerpts_first)):
                 quotes.append(quote)
