@@ -14,7 +14,7 @@ import openai
 import pytest
 
 import transom
-from tests.harness import APIS, Call, Error, Gateway, Raw, Reply, calls, check_promises, profile, sse, words
+from tests.harness import APIS, DOORS, Call, Error, Gateway, Raw, Reply, calls, check_promises, profile, sse, words
 from tests.harness.moves import begin_work, chat_until, roll, until_prepared, use, work_until
 from tests.plain import call, eventually, log_lines, metrics
 
@@ -337,6 +337,7 @@ def test_handoff_prompt_replaces_the_ask(start):
     assert re.match(r"\nList the open tickets in \d+ words\.", asked) and "decisions" not in asked
 
 
+@pytest.mark.parametrize(("door", "api"), [*zip(DOORS, APIS, strict=True)], indirect=["door"])
 def test_handoff_model_writes_it(start, door, api):
     talk = start(DELEGATES, api, window=8000, tools=["read"])
     answering(talk.model)
@@ -350,6 +351,7 @@ def test_handoff_model_writes_it(start, door, api):
 # Prepared ahead.
 
 
+@pytest.mark.parametrize(("door", "api"), [*zip(DOORS, APIS, strict=True)], indirect=["door"])
 def test_a_prepared_handoff_is_used_with_no_ask_and_all_since_is_in_the_tail(start, door, api):
     talk = start(SMALL, api, tools=["read"])
     answering(talk.model)

@@ -8,7 +8,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.harness import Call, Reply, calls, check_promises, profile, read, words
+from tests.harness import APIS, DOORS, Call, Reply, calls, check_promises, profile, read, words
 from tests.harness.moves import begin_work, chat_until, roll, use, work_until
 from tests.plain import eventually, log_lines
 from tests.rules import CHINESE, ENGLISH, chat_with_rules
@@ -419,6 +419,7 @@ def test_earlier_handoffs_can_be_searched(start):
 # The header.
 
 
+@pytest.mark.parametrize(("door", "api"), [*zip(DOORS, APIS, strict=True)], indirect=["door"])
 def test_the_client_can_open_a_window(start, door, api):
     talk = start(MEDIUM, api)
     talk.say("Hello")
