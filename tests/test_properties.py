@@ -70,7 +70,11 @@ class Run:
         earlier = [line.turn.request] if line.turn and line.appended_only else []
         # An edit parts the client's reasoning items from their hidden calls, which may take one repair.
         repaired = not line.appended_only and turn.requests[0].refused == "reasoning_items"
-        check_fits(turn.requests[repaired:])
+        # A history that may just fit is tried as the client sent it, before any of it is cut.
+        first = turn.requests[0]
+        tried = first.items == turn.sent.items and first.tools == turn.sent.tools
+        tried = tried and first.refused == "overflow" and first.tokens < talk.model.window * 5 // 4
+        check_fits(turn.requests[repaired or tried :])
         check_invisible(turn)
         check_prefix([*earlier, *turn.requests])
         check_task(turn.sent, turn.requests)

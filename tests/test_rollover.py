@@ -338,7 +338,8 @@ def test_cut_arguments_stay_valid_json(start, api):
 
 def test_the_open_request_is_cut_only_when_it_leaves_no_room_to_work(start, api):
     talk = start(MEDIUM, api)
-    talk.model.queue(words(2500, seed=1))
+    # The history is so far past the window that it cannot work direct, and so is not tried as it is.
+    talk.model.queue(words(4000, seed=1))
     talk.say(words(2500, seed=2))
     turn = talk.say(words(5000))
     assert turn.window == 2

@@ -14,9 +14,17 @@ from transom.window.inputs import Reply
 from transom.window.limits import reply_space
 from transom.window.prompts import prompts
 from transom.window.recall import MOST_RECALL_TOKENS, Question, question, recall_text
-from transom.window.rollover.required import required
+from transom.window.rollover.required import Required, required
 from transom.window.rollover.sections import LEAST_FREE, MOST_SINCE, SCANT_OPTIONAL, percent
-from transom.window.state import ROOM_WHEN_UNKNOWN, Event, Remedy, RolloverCause, Send, WindowState
+from transom.window.state import (
+    ROOM_WHEN_UNKNOWN,
+    TOO_LARGE_WITH_ADDITIONS,
+    Event,
+    Remedy,
+    RolloverCause,
+    Send,
+    WindowState,
+)
 from transom.window.tools import Search, Tool, Toolbox, ToolResults
 from transom.window.view import View
 
@@ -25,7 +33,6 @@ _REQUESTS_BEFORE_PREPARING = 3
 # Turns vary in size, so a handoff is prepared this many ahead. All that follows it stays in the next window and is
 # paid for again, so beyond the next turn that is bounded by a percentage of the room.
 _TURNS_AHEAD, _MOST_AHEAD = 3, 12
-TOO_LARGE_WITH_ADDITIONS = "a first request is never cut, and this one leaves no space for Transom's additions"
 
 
 class RollOver(Struct, frozen=True):
@@ -41,12 +48,12 @@ def next_action(state: WindowState, rollout_left: int | None = None) -> RollOver
         has_one = state.just_opened or state.window.handoff_is_fresh or cause is RolloverCause.COMPACTED
         asks = state.budget.ask_for_handoff and not has_one and Event.HANDOFF_FAILED not in state.events
         return RollOver(cause, asks, cause is RolloverCause.LIMIT and not state.rollover_put_off and _still_fits(state))
-    if asked := _question(state):
+    if _additions_overflow(state) or (state.just_opened and _has_cut_what_may_fit(state)):
+        return without_additions(state)
+    if not state.as_sent and (asked := _question(state)):
         return asked
     if not state.tools:
         return Send()
-    if _additions_overflow(state):
-        return without_additions(state)
     # `tool_choice: none` would give plain text to a client that requires a call.
     if state.is_last_round and state.params.requires_call:
         return Remedy(hide_tools=True)
@@ -65,7 +72,7 @@ def next_action(state: WindowState, rollout_left: int | None = None) -> RollOver
 
 
 def rollover_due(state: WindowState) -> RolloverCause | None:
-    if state.pending or state.just_opened or state.waits or not can_roll_over(state):
+    if state.pending or state.just_opened or state.waits or state.as_sent or not can_roll_over(state):
         return state.pending
     limits, params, used = state.own_limits, state.params, state.own_used
     if limits is None:
@@ -91,8 +98,7 @@ def is_put_off(state: WindowState) -> bool:
         return False
     if state.unseen and not state.inputs.follows_unknown:
         return True
-    room, history = state.room if state.limits else state.size, state.history
-    least = required(state, state.cutter(state.window, state.fit, state.gauge.scale), state.fit, room, 0)
+    room, history, least = state.room if state.limits else state.size, state.history, least_window(state)
     held = max(state.size, int((state.own_used - state.limits.base) / state.gauge.scale) if state.limits else 0)
     if least.is_cut or held - least.size - percent(room, SCANT_OPTIONAL) < percent(room, LEAST_FREE):
         return True
@@ -104,13 +110,18 @@ def is_put_off(state: WindowState) -> bool:
     return state.meter.message(history, pasted) > room // 2
 
 
+def least_window(state: WindowState) -> Required:
+    room = state.room if state.limits else state.size
+    return required(state, state.cutter(state.window, state.fit, state.gauge.scale), state.fit, room, 0)
+
+
 def should_prepare(state: WindowState) -> bool:
     """Whether the next turn or two will reach a rollover, so that its handoff is best asked for now."""
     limits = state.own_limits
     if limits is None or state.prepared or not state.budget.ask_for_handoff or state.window.handoff_is_fresh:
         return False
     # A client that was recognised only by an older reply will not be recognised by this one either.
-    if state.unseen or state.last_reply != state.history.reply_before(len(state.history)):
+    if state.as_sent or state.unseen or state.last_reply != state.history.reply_before(len(state.history)):
         return False
     if state.requests + 1 < _REQUESTS_BEFORE_PREPARING or limits.remaining(state.own_used) > limits.threshold:
         return False
@@ -124,7 +135,8 @@ def should_prepare(state: WindowState) -> bool:
 
 
 def without_additions(state: WindowState) -> Remedy:
-    return Remedy(hide_tools=True) if state.parent or state.rounds else Remedy(disengage=TOO_LARGE_WITH_ADDITIONS)
+    is_new = not (state.parent or state.rounds or state.window.opening)
+    return Remedy(as_sent=True, disengage=TOO_LARGE_WITH_ADDITIONS if is_new else "")
 
 
 def next_view(state: WindowState) -> View:
@@ -180,9 +192,9 @@ def _still_fits(state: WindowState) -> bool:
 def _additions_overflow(state: WindowState) -> bool:
     """Whether Transom's tools and texts are what takes the request past the model's window."""
     window = state.hard_window
-    if window is None or not state.tools or state.window.opening:
+    if window is None or not state.has_additions:
         return False
-    if state.last_reply is None and state.own_used + state.short_reply > window:
+    if state.last_reply is None and not state.window.opening and state.own_used + state.short_reply > window:
         return True
     past_the_cap = state.limits is None or state.own_used >= (state.limits.cap or 0)
     reply = (
@@ -191,7 +203,14 @@ def _additions_overflow(state: WindowState) -> bool:
     return state.own_used + reply > window and state.may_work_direct
 
 
+def _has_cut_what_may_fit(state: WindowState) -> bool:
+    """A rollover that was asked for is never put off, and yet it must not cost this request its input."""
+    return state.has_additions and state.may_work_direct and least_window(state).is_cut
+
+
 def _lowered_max_tokens(state: WindowState) -> int | None:
+    if state.as_sent:
+        return None
     params, window, used = state.params, state.shared_window, state.own_used
     if state.max_tokens_bound or not params.max_tokens or window is None:
         return state.max_tokens_bound
@@ -215,4 +234,4 @@ def _rollover_refusal(state: WindowState) -> str | None:
     asked = range(history.head, len(history))
     if state.last_reply is None and state.meter.messages(history, asked, ()) > room * 7 // 10:
         return results.too_soon
-    return None
+    return results.too_soon if state.may_work_direct and least_window(state).is_cut else None

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from transom.history.steps import Quirk
 from transom.window.inputs import Cause, Refusal
-from transom.window.policy import TOO_LARGE_WITH_ADDITIONS, can_roll_over, is_put_off, rollover_due, without_additions
+from transom.window.limits import short_reply
+from transom.window.policy import can_roll_over, is_put_off, rollover_due, without_additions
 from transom.window.rollover.required import in_signed_exchange
-from transom.window.state import Remedy, RolloverCause, WindowState
+from transom.window.state import TOO_LARGE_WITH_ADDITIONS, Remedy, RolloverCause, WindowState
 
 MAX_REPAIRS = 6
 
@@ -24,7 +25,11 @@ def _quirk(quirk: Quirk, applies: Callable[[WindowState], object]) -> Rule:
 
 def _overflow(state: WindowState, refusal: Refusal) -> Remedy | None:
     is_first = not can_roll_over(state) or (state.last_reply is None and state.just_opened)
-    if state.tools and not state.window.opening and state.may_work_direct and (is_first or is_put_off(state)):
+    if not state.window_refused:
+        return Remedy()
+    may_be_smaller = not state.window.opening or state.may_fit_direct(state.sent, 0)
+    is_last_chance = is_first or state.just_opened
+    if state.has_additions and state.may_work_direct and may_be_smaller and (is_last_chance or is_put_off(state)):
         return without_additions(state)
     if refusal.limit and not state.max_tokens_bound and not (state.may_work_direct and not is_first):
         space = state.reply_space(refusal.limit)
@@ -34,10 +39,15 @@ def _overflow(state: WindowState, refusal: Refusal) -> Remedy | None:
         return _disengage(state, TOO_LARGE_WITH_ADDITIONS)
     if refusal.limit and not state.just_opened:
         return Remedy(rollover=RolloverCause.OVERFLOW) if state.limits else None
+    # An error that names no limit does not say whether the prompt or the max tokens were too large.
+    wanted, space = state.sent_max_tokens, state.sent_max_tokens // 4
+    may_be_the_reply = not refusal.limit and wanted > 2 * short_reply(state.sent, wanted, 0)
+    if may_be_the_reply and state.just_opened and state.params.may_lower_to(space):
+        return Remedy(Quirk.OUTPUT_SHARES, space, ceiling=state.sent + space)
     # The window is somewhere between the largest size that was accepted and the size that was refused.
     lower = state.sent * 3 // 4
     ceiling = state.accepted if state.sent // 2 <= state.accepted < state.sent and not state.just_opened else lower
-    bound = lower if state.just_opened else state.sent + state.short_reply
+    bound = lower if state.just_opened else state.sent + (wanted if may_be_the_reply else state.short_reply)
     if state.fit_of(state.window, state.window_under(ceiling)).limits:
         return Remedy(ceiling=ceiling, bound=bound, rollover=RolloverCause.OVERFLOW)
     if state.just_opened and (remedy := _disengage(state, "the window has no room for Transom's tools")):

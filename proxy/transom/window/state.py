@@ -20,6 +20,7 @@ from transom.history.lineage import Lineage
 from transom.history.proofs import Match
 from transom.history.steps import (
     MAX_SCALE,
+    MIN_SCALE,
     Cut,
     Gauge,
     Prepared,
@@ -45,14 +46,16 @@ from transom.window.tools import Tool, ToolResults, remaining_text
 from transom.window.view import Layout, View
 
 ROOM_WHEN_UNKNOWN = 16_000
+TOO_LARGE_WITH_ADDITIONS = "what the client sent fits the model's window only without Transom's additions"
 # Below this many tokens, a report says more of the server's template than of its tokenizer.
 TELLING_SIZE = 2000
 _MAX_SEED_SCALE = 2.0
 _MOST_MISSED_REPLIES = 3
 _COUNTED_AT_ONCE = 128
-# How far an estimate may be too high, as a divisor. The benefit of the doubt can cost one refusal, so it is large only
-# where nothing is known of the model's counting, or where the new input alone is in danger of being cut.
-_DOUBT, _DOUBT_OF_LARGE_INPUT, _DOUBT_UNTAUGHT = 64, 8, 4
+# The least part of its estimate that new text is taken to have. The benefit of the doubt can cost one refusal.
+_LEAST_OF_ESTIMATE = 7 / 8
+# Providers wrap tools in a prompt of their own, which can be as long as Transom's tools are.
+_MOST_OF_TOOLS, _MOST_OF_TEXTS = 2, 9 / 8
 
 
 class Event(StrEnum):
@@ -100,6 +103,8 @@ class Remedy(Struct, frozen=True):
     forbid_calls: bool = False
     hide_tools: bool = False
     """Leave Transom's tools out of this request alone."""
+    as_sent: bool = False
+    """Try this request with the client's whole history and max tokens, and nothing of Transom's."""
     disengage: str = ""
     """Take Transom's tools and fragments out of the window, for this reason."""
     drop_reasoning: bool = False
@@ -182,8 +187,10 @@ class WindowState:
         self.max_tokens_bound: int | None = None
         self.bound: int | None = None
         """The context window by this request's own refusals."""
-        self.refused_bare = False
-        """The upstream has refused it as too large when it had none of Transom's additions."""
+        self.fails_direct = False
+        """It is known to be too large as the client sent it."""
+        self.as_sent = self.window_refused = False
+        self.sent_max_tokens = 0
 
         # These are only reported.
         self.events: tuple[Event, ...] = ()
@@ -246,7 +253,17 @@ class WindowState:
     @property
     def may_work_direct(self) -> bool:
         window, max_tokens = self.hard_window, self.params.max_tokens if self.shared_window else None
-        return not self.refused_bare and (window is None or self.may_fit_direct(window, max_tokens or 0))
+        return not self.fails_direct and (window is None or self.may_fit_direct(window, max_tokens or 0))
+
+    @property
+    def has_additions(self) -> bool:
+        """The next upstream request would hold something of Transom's."""
+        return bool(self.tools or self.window.opening) and not self.as_sent
+
+    @property
+    def bypasses_window(self) -> bool:
+        """The whole history goes upstream, so what the upstream says of its size does not hold for the window."""
+        return self.as_sent and self.window.opening is not None
 
     @property
     def room(self) -> int:
@@ -269,15 +286,23 @@ class WindowState:
 
     def may_fit_direct(self, window: int, reply: int) -> bool:
         """By a low estimate of the request as the client sent it."""
-        gauge, history, estimate = self.gauge, self.history, self.base + self.size
-        added = self.base - self.client_base + self.meter.additions(history, self.window)
-        left_behind = history.weight(history.head, max(history.head, self.window.start)) * 2 // 3
-        counted, known = (0, 0) if gauge.seeded else (gauge.used, gauge.estimate)
-        doubt = _DOUBT_OF_LARGE_INPUT if estimate - known > window * 3 // 4 and not gauge.seeded else _DOUBT
-        if gauge.seeded and not self.inputs.follows_unknown:
-            doubt = _DOUBT_UNTAUGHT if self.inputs.seed_scale is None else _DOUBT_OF_LARGE_INPUT
-        new = (estimate - known + left_behind) * min(gauge.scale, 1) * (doubt - 1) / doubt
-        return not self.refused_bare and counted + new - added * max(gauge.scale, 1) * 9 / 8 + reply <= window
+        gauge, history, meter = self.gauge, self.history, self.meter
+        left_behind = range(history.head, max(history.head, self.window.start))
+        if self.fails_direct or history.weight(left_behind.start, left_behind.stop) > 2 * window:
+            return False
+        tools, texts = self.base - self.client_base, meter.additions(history, self.window)
+        cuts = tuple(cut for cut in self.window.cuts if cut.index >= self.window.start and self.window.opening)
+        shortened = [cut.index for cut in cuts]
+        whole = self.base + self.size + meter.messages(history, left_behind, ())
+        whole += meter.messages(history, shortened, ()) - meter.messages(history, shortened, cuts)
+        least = min(gauge.scale, 1) * _LEAST_OF_ESTIMATE
+        if gauge.seeded:
+            return (whole - tools - texts) * (least if self.inputs.follows_unknown else MIN_SCALE) + reply <= window
+        added = (tools * _MOST_OF_TOOLS + texts * _MOST_OF_TEXTS) * max(gauge.scale, 1)
+        # A fresh window has no report yet, so nothing of Transom's is in what was counted.
+        added = added if gauge.estimate else gauge.used + (tools + texts) * least
+        new = whole - gauge.estimate
+        return gauge.used + new * (least if new > 0 else gauge.scale) - added + reply <= window
 
     def reply_space(self, window: int) -> int:
         """What max tokens are lowered to. A window that is nearly full gives up most of its margin."""
@@ -330,6 +355,8 @@ class WindowState:
 
     def layout(self, stop: int) -> Layout:
         window = self.window.without_turns(len(self.history)) if self.window.tools and not self.tools else self.window
+        if self.bypasses_window:
+            window = replace(window.without_turns(len(self.history)), start=0, opening=None, cuts=())
         return Layout(self.history, window, stop, self.developer)
 
     def view(self, layout: Layout, max_tokens: int | None) -> View:
@@ -377,6 +404,8 @@ class WindowState:
 
     def roll_over(self, fresh: NextWindow) -> None:
         history, meter, window = self.history, self.meter, fresh.window
+        # The closing window's reports say more of this than any later estimate.
+        self.fails_direct, self.window_refused = not self.may_work_direct, False
         self.gauge, self.turn = self.gauge.for_new_window(), self._no_turn
         self.untouched_because = fresh.untouched_because or self.untouched_because
         self._rewrite(window)
@@ -420,7 +449,8 @@ class WindowState:
             self.rollout_warned = True
 
     def sending(self, view: View) -> None:
-        if not self.tools and not self.window.opening and not self.window.cuts:
+        self.sent_max_tokens = view.max_tokens or self.params.max_tokens or 0
+        if self.bypasses_window or not (self.has_additions or self.window.cuts):
             self._note(Event.UNTOUCHED)
         if view.max_tokens:
             self._note(Event.MAX_TOKENS)
@@ -429,23 +459,28 @@ class WindowState:
         """Takes in the sizes that an overflow error names."""
         limit, prompt, estimate = refusal.limit, refusal.prompt_tokens, self.base + self.size
         self.sent = self.own_used
-        self.refused_bare |= not (self.tools or self.window.opening)
+        self.fails_direct |= not self.has_additions
+        self.window_refused |= not self.bypasses_window
         if limit and not prompt and not refusal.output_counts and self.sent + (self.params.max_tokens or 0) < limit:
             prompt = limit
-        if prompt and prompt * 2 >= estimate:
+        if prompt and prompt * 2 >= estimate and not self.bypasses_window:
             scale = Gauge.of(prompt, estimate).scale
             self.gauge = Gauge(prompt, estimate, scale if self.gauge.seeded else max(self.gauge.scale, scale))
         if limit:
             self.ceiling = self.bound = min(limit, self.bound or limit)
             self.accepted, self.seed_window = min(self.accepted, limit), None
-            self.apply(Remedy(Quirk.OUTPUT_SHARES if refusal.output_counts else None))
+        if self.as_sent:
+            # Going without them was no cure, so the handoff and the next window may as well have the tools.
+            self.hide_tools = self.as_sent = False
+        self.apply(Remedy(Quirk.OUTPUT_SHARES if limit and refusal.output_counts else None))
 
     def apply(self, remedy: Remedy) -> None:
         if remedy.quirk and remedy.quirk not in self.quirks:
             self.quirks += (remedy.quirk,)
         self.developer &= remedy.quirk is not Quirk.INLINE
         self.forbid_calls |= remedy.forbid_calls
-        self.hide_tools |= remedy.hide_tools
+        self.hide_tools |= remedy.hide_tools or remedy.as_sent
+        self.as_sent |= remedy.as_sent
         self.max_tokens_bound = remedy.max_tokens or self.max_tokens_bound
         self.ceiling = remedy.ceiling or self.ceiling
         self.bound = remedy.bound or self.bound
@@ -463,6 +498,9 @@ class WindowState:
         self.reasoning = reasoning_tokens(reply, meter)
         spoken = sum(map(meter.item, reply.items))
         self.sent = usage.prompt or self.used
+        if self.bypasses_window:
+            self.size += spoken
+            return spoken
         if stall and stall.window:
             self.seems_truncated = True
             self.apply(Remedy(Quirk.TRUNCATES, ceiling=stall.window))
@@ -486,6 +524,9 @@ class WindowState:
         if self.seed_window and self.accepted > self.seed_window:
             self.seed_window = None
             self._refit()
+        if self.as_sent and self.window_refused and self.window.tools and not self.rounds:
+            # The history only grows, so the next request would be refused in the same way.
+            self._disengage(TOO_LARGE_WITH_ADDITIONS)
         self.size += spoken
         return spoken
 

@@ -8,6 +8,7 @@ from transom.history.history import SIGNED
 from transom.history.steps import Cut, Quirk, Turn
 from transom.window.counting import level
 from transom.window.cutter import Cutter
+from transom.window.limits import MIN_ROOM
 from transom.window.rollover.kept import QUOTE_OVERHEAD, Kept
 from transom.window.rollover.opening import LEAST_QUOTE, exchange_quotes, frame_size
 from transom.window.rollover.sections import CUT_INPUT, FREE, LEAST_FREE, LEAST_REPLY, percent
@@ -43,6 +44,7 @@ def in_signed_exchange(state: WindowState) -> bool:
 def required(state: WindowState, cutter: Cutter, fit: Fit, room: int, carried: int) -> Required:
     """`carried` is the size of what this request's hidden rounds bring along."""
     history, reply, capacity = state.history, state.last_reply, state.capacity(fit)
+    room = room if capacity is None else min(room, max(capacity, MIN_ROOM // 3))
     frame = frame_size(cutter, state.budget, fit.tools) + carried
     frame += sum(
         state.meter.message(history, at) for at in history.pinned_before(reply.start if reply else len(history))
