@@ -130,7 +130,7 @@ class Handover:
         system, sources = state.params.system, job.sources
         if state.window.seeded_replies and state.match.trimmed:
             sources = after_trimming(sources, history, system, state.match.step.lineage.origin_at, began - prepared.at)
-        follow = partial(follow_sources, sources, history, system, state.match, True)
+        follow = partial(follow_sources, sources, history, system, began - prepared.at, True)
         sources, gone = await maybe_in_thread(heavy, follow)
         if not (text := without(handoff.text, gone)):
             return None

@@ -6,14 +6,13 @@ Once no message holds the word, the sentences and rounds that have it are droppe
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Iterator, Set
 from itertools import accumulate
 
 from msgspec.structs import replace
 
 from transom.history.history import History
 from transom.history.items import Role
-from transom.history.proofs import Match, first_digest
 from transom.history.steps import Round, Source, Window
 
 _SYSTEM = -1
@@ -28,7 +27,13 @@ _JOINED = re.compile(rf"(?<![^\W_{_UNSPACED}])(?=({_RUN.pattern}[-_./:@]{_RUN.pa
 _PAIR = re.compile(f"(?=([{_UNSPACED}]{{2}}))")
 _SENTENCE = re.compile(r"(?:[^.!?;\n。！？；]|[.!?;](?=\S))*[.!?;。！？；]* *\n?")
 _ESCAPE = re.compile(r"\\+(?:u([\da-fA-F]{4})|[nrt])")
-_PLACEHOLDER = re.compile(r"\A\W*\Z|cleared|omitted|removed|pruned|compacted|truncated|elided|trimmed|masked", re.I)
+_SAVED = "cleared|omitted|pruned|compacted|truncated|elided|trimmed"
+# People also write "removed" and "masked" in place of a secret, so those count only if said of the whole result.
+_BLANK = re.compile(
+    rf"\A\W*(?:{_SAVED})\W*\Z|\b(?:result|output|content|observation)s?\b[\w ]{{0,30}}(?:{_SAVED}|removed|masked)",
+    re.I,
+)
+_SHORTENED = re.compile(rf"\A\W*\Z|{_SAVED}", re.I)
 _COMMON = """
     about after again all also and any are back been before being both but can could did does doing done each every
     few first for from get got had has have her here him his how into its just last let like made make many may more
@@ -74,30 +79,27 @@ def find_sources(history: History, system: str, words: Set[str], start: int = 0)
             if (place := _place(joined, word)) >= 0:
                 found.setdefault(batch[bisect_right(ends, place)], []).append(word)
                 left.remove(word)
-    front = _front(history)
-    return tuple(
-        Source(" ".join(held), at)
-        if at == _SYSTEM
-        else Source(" ".join(held), at, history.digests[at], front, _call_id(history, at))
-        for at, held in sorted(found.items())
-    )
+    return tuple(source for at, held in sorted(found.items()) for source in _sources(history, at, held))
 
 
 def follow_sources(
-    sources: Iterable[Source], history: History, system: str, match: Match, system_changed: bool
+    sources: Iterable[Source], history: History, system: str, shift: int, system_changed: bool
 ) -> tuple[tuple[Source, ...], set[str]]:
-    """The sources as they stand in this history, and the words that the client has taken back."""
+    """The sources as they stand in this history, and the words that the client has taken back.
+
+    `shift` is how far the reply that was the newest when they were last followed has moved since.
+    """
     kept, lost, excused, front = list[Source](), set[str](), set[str](), _front(history)
     places: dict[int, int] = {}
     for source in sources:
         if source.at == _SYSTEM:
             lost.update(source.words.split()) if system_changed else kept.append(source)
         elif source.at < len(history) and history.digests[source.at] == source.digest:
-            kept.append(source)
+            kept.append(source if source.front == front else replace(source, front=front))
         elif source.digest in (places := places or {digest: at for at, digest in enumerate(history.digests)}):
             kept.append(replace(source, at=places[source.digest], front=front))
         else:
-            (excused if _saves_space(source, history, match) else lost).update(source.words.split())
+            (excused if _saves_space(source, history, shift) else lost).update(source.words.split())
     again = find_sources(history, system, lost | excused)
     gone = lost.difference(*(source.words.split() for source in again))
     return tuple(sorted((*kept, *again), key=lambda source: source.at)), gone
@@ -141,17 +143,18 @@ def without(text: str, gone: Set[str]) -> str:
     return "".join(kept).strip()
 
 
-def _saves_space(source: Source, history: History, match: Match) -> bool:
-    """Dropping the oldest messages, compacting them, or blanking a result takes nothing back."""
-    shift = match.echo.start - match.step.lineage.at
-    moved_on = source.front != _front(history) if source.front else first_digest(history) != match.step.lineage.first
-    if shift < 0 and moved_on and source.at < history.roles.find(Role.ASSISTANT) - shift + _SUMMARY_MESSAGES:
+def _saves_space(source: Source, history: History, shift: int) -> bool:
+    """Dropping the oldest messages, compacting them, or blanking or truncating a result takes nothing back."""
+    dropped = history.roles.find(Role.ASSISTANT) - shift + _SUMMARY_MESSAGES
+    if shift < 0 and source.front != _front(history) and source.at < dropped:
         return True
+    places = range(max(0, source.at + min(0, shift)), min(len(history), source.at + max(0, shift) + 1))
     return any(
-        len(result.text) <= _LONGEST_PLACEHOLDER and _PLACEHOLDER.search(result.text)
-        for at in {source.at, source.at + shift}
-        if source.call_id and 0 <= at < len(history) and _call_id(history, at) == source.call_id
+        (len(result.text) <= _LONGEST_PLACEHOLDER and _BLANK.search(result.text))
+        or (source.length > max(_LONGEST_PLACEHOLDER, len(result.text) * 3 // 2) and _SHORTENED.search(result.text))
+        for at in (places if source.call_id else ())
         for result in history[at].results
+        if result.call_id == source.call_id
     )
 
 
@@ -178,5 +181,16 @@ def _front(history: History) -> int:
     return history.digests[first_reply] if first_reply >= 0 else 0
 
 
-def _call_id(history: History, index: int) -> str:
-    return next((result.call_id for result in history[index].results), "")
+def _sources(history: History, index: int, words: list[str]) -> Iterator[Source]:
+    """One for each result of the message, since a client may blank one and edit another, and one for the rest."""
+    if index == _SYSTEM:
+        yield Source(" ".join(words), index)
+        return
+    source = Source("", index, history.digests[index], _front(history))
+    for result in history[index].results:
+        text = result.text.lower()
+        if held := {word for word in words if _place(text, word) >= 0}:
+            yield replace(source, words=" ".join(sorted(held)), call_id=result.call_id, length=len(result.text))
+            words = [word for word in words if word not in held]
+    if words:
+        yield replace(source, words=" ".join(words))

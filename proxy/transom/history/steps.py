@@ -101,6 +101,9 @@ class Source(Record, frozen=True):
     front: int = 0
     """The digest of the history's first reply, which goes when the client drops its oldest messages."""
     call_id: str = ""
+    """Set if the words are in the result of this call."""
+    length: int = 0
+    """The characters of that result."""
 
 
 class Recalled(Record, frozen=True, array_like=True):

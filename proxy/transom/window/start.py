@@ -84,7 +84,8 @@ def inherited_window(inputs: Inputs, match: Match, stored: Window) -> Start:
         sources = find_sources(history, system, words_of(*hidden_texts(window)))
         window = replace(window, sources=sources, traced=True)
     elif window.sources and (inputs.system_changed or not match.exact):
-        sources, gone = follow_sources(window.sources, history, system, match, inputs.system_changed)
+        shift = match.echo.start - match.step.lineage.at
+        sources, gone = follow_sources(window.sources, history, system, shift, inputs.system_changed)
         window = replace(taken_back(window, gone, len(history)) if gone else window, sources=sources)
     # Hidden rounds are stored as their own API's JSON.
     other_api = bool(window.turns) and (match.step.api or _api_of(window)) not in ("", inputs.api)
