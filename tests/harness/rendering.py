@@ -174,7 +174,9 @@ def _messages(request, reply, serial):
         "role": "assistant",
         "model": request.body["model"],
         "content": content,
-        "stop_reason": {"stop": "end_turn", "calls": "tool_use", "length": "max_tokens"}[reply.finish],
+        "stop_reason": {"stop": "end_turn", "calls": "tool_use", "length": "max_tokens"}.get(
+            reply.finish, reply.finish
+        ),
         "stop_sequence": None,
         "usage": {
             "input_tokens": prompt - reply.cached - written,
