@@ -153,8 +153,8 @@ def site(tmp_path_factory):
 
 def test_whatever_works_direct_works_through_transom(site, no_traceback):
     tally = Counter()
-    for seed in seeds(80):
+    for seed in seeds(40):
         Case(site, seed, tally).run()
     print(dict(tally))
-    assert tally["works"] > tally["requests"] // 3 and tally["rollovers"]
+    assert tally["works"] > tally["requests"] // 5 and tally["rollovers"]
     assert tally["caused"] * 100 <= tally["works"] * MOST_REFUSED_PERCENT

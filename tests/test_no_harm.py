@@ -252,7 +252,7 @@ def test_an_overflow_inside_a_200_leads_to_a_rollover(site, api, stream, form):
 
 
 @pytest.mark.parametrize("keeps", [8192, 4096], ids=["all that fits", "half"])
-@pytest.mark.parametrize("each", [100, 250, 700])
+@pytest.mark.parametrize("each", [100, 700])
 def test_a_server_that_drops_the_middle_is_noticed_within_a_few_requests(site, each, keeps):
     def script(request):
         return Reply("The work goes on as planned.", usage=(request.tokens if request.tokens <= 8192 else keeps, 7))

@@ -72,7 +72,7 @@ class Run:
         repaired = not line.appended_only and turn.requests[0].refused == "reasoning_items"
         # A history that may just fit is tried as the client sent it, before any of it is cut.
         first = turn.requests[0]
-        tried = first.items == turn.sent.items and first.tools == turn.sent.tools
+        tried = first.tools == turn.sent.tools and first.window is None
         tried = tried and first.refused == "overflow" and first.tokens < talk.model.window * 5 // 4
         check_fits(turn.requests[repaired or tried :])
         check_invisible(turn)

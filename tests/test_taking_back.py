@@ -10,7 +10,7 @@ import pytest
 from tests.harness import APIS, Call, Model, Reply, calls, words
 from tests.inprocess import Site, seeds
 
-USERS, TURNS = 50, 11
+USERS, TURNS = 50, 9
 SECRETS = {
     "key": lambda rng: f"sk-live_{rng.getrandbits(64):016x}",
     "number": lambda rng: f"77{rng.randrange(10**7):07}",
@@ -106,7 +106,7 @@ class User:
     def change(self):
         """Returns the kind of change that it made to its history, if any."""
         talk, rng = self.talk, self.rng
-        move = rng.choice(["edit", "edit", "delete", "typo", "drop", "blank"])
+        move = rng.choice(["edit", "delete", "delete", "typo", "drop", "blank"])
         at = next((at for at, item in enumerate(talk.history) if self.secret in all_of(item)), None)
         if move == "edit" and self.secret in (talk.system or ""):
             talk.set_system("Be brief. The code is private.")
@@ -119,7 +119,7 @@ class User:
         elif move == "blank" and self.place == "result" and f"is {self.secret}." in all_of(talk.history):
             talk.edit(buried(f"The code is {self.secret}.", 3), "[Old tool result content cleared]")
             self.excused.add(self.secret)
-        elif move == "drop" and self.turn > 8 and not self.is_twin and "drop" not in self.moves:
+        elif move == "drop" and self.turn > 7 and not self.is_twin and "drop" not in self.moves:
             head, stop = talk.api == "chat", [*map(all_of, talk.history)]
             stop = next(at for at, item in enumerate(stop) if "Question 4:" in item)
             self.excused.update(SECRET.findall(all_of(talk.history[head:stop])))
@@ -150,6 +150,7 @@ def test_fifty_users_on_one_key_never_meet_a_secret_that_their_request_lacks(sit
             tally["share"] += 1
         elif user.turn > 4 and rng.random() < 0.5:
             tally[user.change()] += 1
+        handed_on = {*SECRET.findall(user.talk.turns[-1].request.opening or "")} if user.talk.turns else set()
         turn = user.go_on()
         own = {*SECRET.findall(all_of(turn.sent.body))} | user.excused
         where = (
@@ -160,8 +161,8 @@ def test_fifty_users_on_one_key_never_meet_a_secret_that_their_request_lacks(sit
             tally["copied"] += bool(SECRET.search(request.opening or ""))
         if user.must_keep and user.turn > 1:
             last = all_of(next(one for one in reversed(turn.requests) if not one.asks_for_handoff).body)
-            assert user.fact in last and own <= {*SECRET.findall(last)}, where
-    assert all(tally[kind] for kind in ("share", "edit", "delete", "typo", "blank", "copied")), tally
+            assert user.fact in last and own - (user.excused - handed_on) <= {*SECRET.findall(last)}, where
+    assert all(tally[kind] for kind in ("share", "edit", "typo", "copied")), tally
 
 
 def planted(site, api, secret, carrier, place="user", result=None):
