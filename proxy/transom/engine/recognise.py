@@ -10,7 +10,7 @@ from transom.engine.caller import Caller
 from transom.history.canonical import digest
 from transom.history.history import History
 from transom.history.items import Item, Role
-from transom.history.lineage import Lineage
+from transom.history.lineage import TELLING_LENGTH, Lineage
 from transom.history.proofs import MAX_REPLIES_SEARCHED, Keys, Match, Proof, Sender, choose, keys_at, trace
 from transom.history.steps import Step, Window
 from transom.store.store import Store
@@ -109,6 +109,8 @@ class _Search:
             self.blind |= bool(store.failure)
             for index, keys in batch.items() if found else ():
                 for line in await self._lines_at(index, keys, found):
+                    if self._has_later_rival(line.match):
+                        continue
                     best = line if best is None or _outranks(line.match, best.match) else best
                     if self._is_final(line.match):
                         return best
@@ -140,6 +142,13 @@ class _Search:
                 lines.append(_Line(match, window))
             self.blind |= bool(self._store.failure)
         return lines
+
+    def _has_later_rival(self, match: Match) -> bool:
+        """Another conversation gave a later reply of this history, so an earlier likeness to this one is chance."""
+        twin = self.twin
+        if twin is None or match.proof not in (Proof.HISTORY, Proof.REPLIES) or twin.length < TELLING_LENGTH:
+            return False
+        return twin.echo.start > match.echo.start and twin.step.conversation != match.step.conversation
 
     def _is_provisional(self, step: Step) -> bool:
         return step.lineage.provisional is not None and not self.blind
