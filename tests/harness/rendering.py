@@ -167,7 +167,7 @@ def _messages(request, reply, serial):
         arguments = {} if reply.finish == "length" else json.loads(call.json)
         content.append({"type": "tool_use", "id": call.id, "name": call.name, "input": arguments})
     prompt, completion = reply.usage
-    written = reply.cached and (prompt - reply.cached) // 2
+    written = reply.cached and (prompt - reply.cached) // 2 if reply.written is None else reply.written
     return {
         "id": f"msg_{serial}",
         "type": "message",

@@ -28,6 +28,7 @@ class Reply:
     reasoning: str | None = None
     usage: tuple[int, int] | None = None  # (prompt, completion), in place of the true counts
     cached: int = 0  # the part of the prompt reported as read from the cache
+    written: int | None = None  # the part reported as written to it, on Messages; default: half of the rest
     reasoning_tokens: int = 0  # the part of the completion reported as reasoning
     finish: str | None = None  # "length"; default: "calls" or "stop"
     extra: dict = field(default_factory=dict)  # further top-level fields of the response

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from aiohttp import web
 
+from .cache import PromptCache
 from .reading import APIS, Message, read
 from .rendering import EVENTS, WHOLE, error_body, sse
 from .rules import ALWAYS, RULES, digest, overflow, sign_thinking
@@ -21,10 +22,12 @@ class Model:
     """Answers from `queue()`, then from `script`; an ask for a handoff is answered from `handoff` alone.
 
     An answer is a Reply, Error or Raw, a string, or a function from the Request to one of those.
-    `rules` names entries of rules.RULES. `scale` multiplies its token counts.
+    `rules` names entries of rules.RULES. `scale` multiplies its token counts. With `caches`, its usage on Messages
+    follows Anthropic's prompt cache.
     """
 
-    def __init__(self, window=None, rules=(), script=None, scale=1, key=None):
+    def __init__(self, window=None, rules=(), script=None, scale=1, key=None, caches=False):
+        self.cache = PromptCache() if caches else None
         self.key = key or f"sk-test-{uuid.uuid4().hex}"
         self.window, self.rules, self.scale = window, list(rules), scale
         self.script = script or (lambda request: f"Answer {self._number(request)}.")
@@ -61,6 +64,9 @@ class Model:
         ]
         if made and "gemini" in self.rules:
             made[0] = replace(made[0], signature=digest(made[0].id))
+        if self.cache and request.api == "messages":
+            read, written = self.cache.use(request.body)
+            reply = replace(reply, cached=read, written=written)
         reasoning = reply.reasoning
         if reasoning is None and {"claude", "deepseek"} & {*self.rules}:
             reasoning = f"Thought {self._number(request)}."

@@ -362,7 +362,8 @@ class WindowState:
     def view(self, layout: Layout, max_tokens: int | None) -> View:
         preamble = self.window.preamble if self.tools else ""
         forbid = self.is_last_round and bool(self.tools) and Quirk.NO_TOOL_CHOICE not in self.quirks
-        return View(layout.parts, preamble, self.developer, self.tools, max_tokens, forbid, None, self.quirks)
+        quirks, has_rounds = self.quirks, bool(self.window.tools and self.turn.rounds)
+        return View(layout.parts, preamble, self.developer, self.tools, max_tokens, forbid, None, quirks, has_rounds)
 
     def step(self, step_id: int, conversation: str, lineage: Lineage, reading: Reading) -> tuple[Step, Window]:
         """The step that records this state, and the window after it."""

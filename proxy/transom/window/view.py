@@ -25,6 +25,8 @@ class Edit(Struct, frozen=True):
     suffix: str = ""
     marker: int | None = None
     recalled: tuple[Recalled, ...] = ()
+    unmarked: bool = False
+    """It gives up its own cache marker."""
 
 
 class Say(Struct, frozen=True):
@@ -91,6 +93,8 @@ class View(Struct, frozen=True):
     handoff: Attempt | None = None
     """Set in an ask for a handoff."""
     quirks: tuple[Quirk, ...] = ()
+    has_rounds: bool = False
+    """Hidden rounds follow the client's newest message."""
 
 
 class Layout:

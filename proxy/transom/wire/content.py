@@ -116,6 +116,12 @@ def marked(content: Any, marker: Any) -> Any:
     return [*parts[:-1], {**parts[-1], "cache_control": marker}]
 
 
+def unmark(holder: Json) -> None:
+    holder.pop("cache_control", None)
+    for part in objects(holder.get("content")):
+        unmark(part)
+
+
 def _unmarked(part: Json) -> Json:
     return {key: value for key, value in part.items() if key != "cache_control"}
 

@@ -13,6 +13,7 @@ from transom.window.view import Answer, Edit, Keep, Part, Replay, Say, View
 from transom.wire import content
 from transom.wire.api import DROP, Api
 from transom.wire.codec import Json, decode, encode
+from transom.wire.markers import marked_at_end
 from transom.wire.request import Request
 
 Piece = bytes | memoryview
@@ -41,7 +42,8 @@ def render(request: Request, view: View, model: str) -> list[Piece]:
         fields[name] = request.remembered(key, lambda: _extended_field(request, name, view.preamble))
     elif view.preamble:
         head = _extended_head(request, view.preamble)
-    messages = [*head, *(piece for part in view.parts for piece in _pieces(request, part, view) if len(piece) > 2)]
+    parts = marked_at_end(request, view.parts) if view.has_rounds else view.parts
+    messages = [*head, *(piece for part in parts for piece in _pieces(request, part, view) if len(piece) > 2)]
 
     pieces: list[Piece] = []
     for name, raw in fields.items():
@@ -118,6 +120,8 @@ def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
 
 def _edited(request: Request, edit: Edit, fill: tuple[Quirk, ...]) -> list[Json]:
     api, message = request.api, request.message(edit.index)
+    if edit.unmarked:
+        content.unmark(message)
     if edit.cut:
         item = request.history[edit.index]
         api.rewrite(message, item, cut_item(item, edit.cut))
