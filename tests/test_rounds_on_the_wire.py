@@ -37,6 +37,38 @@ def test_what_groq_writes_and_refuses_is_not_sent_back(start):
     assert turn.request.items[-2]["reasoning"] == "Let me check."
 
 
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "'messages.2' : for 'role:assistant' the following must be satisfied"
+        "[('messages.2' : property 'mood' is unsupported)]",
+        {
+            "detail": [
+                {
+                    "type": "extra_forbidden",
+                    "loc": ["body", "messages", 2, "mood"],
+                    "msg": "Extra inputs are not permitted",
+                }
+            ]
+        },
+    ],
+)
+def test_any_other_field_that_is_written_and_refused_is_left_out_from_then_on(start, refusal):
+    def strict(request):
+        if any("mood" in message for message in request.items):
+            return Error(400, refusal)
+        if request.results:
+            return "Fine."
+        events = talk.model.events(request, Reply(calls=LOOKING.calls))
+        events[0]["choices"][0]["delta"]["mood"] = "curious"
+        return Raw(list(map(sse, events)))
+
+    talk = start(MODEL, "chat", True)
+    talk.model.script = strict
+    turns = talk.say("Hi"), talk.say("Again"), start(MODEL, "chat", True, model=talk.model).say("Another")
+    assert [(turn.text, len(turn.requests)) for turn in turns] == [("Fine.", 3), ("Fine.", 2), ("Fine.", 2)]
+
+
 @pytest.mark.parametrize("whole", [(False, True), (True, False), (True, True)])
 def test_a_round_that_comes_in_one_piece_joins_the_stream(start, api, whole):
     talk = start(MODEL, api, True, tools=["read"])

@@ -74,7 +74,8 @@ def _budget(report: Report, route: Route) -> Finding:
     if report.untouched_because:
         fix = "Load the model with a larger window, or lower output_reserve."
         return Finding("warn", "budget", f"Requests go untouched, with no reminder: {report.untouched_because}.", fix)
-    limits = limits_for(route.settings, report.context_window, report.base, None)
+    tier = report.found.price_tier if report.found else None
+    limits = limits_for(route.settings, report.context_window, report.base, None, tier)
     if limits is None:
         text = "Tokens left are unknown: no reminder comes, and no rollover until the upstream reports an overflow."
         return Finding("warn", "budget", text)

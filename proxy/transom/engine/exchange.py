@@ -63,7 +63,7 @@ class Exchange:
             history, params, route.settings, meter, route.model, found.tokens if found else None,
             partial(own_tools, request.api), request.api.name, recognised.sender.session, caller.agent,
             window_is_guessed=found is None or found.guessed, output_shares=bounds_output_too(found, route.model),
-            rollover_wanted=caller.command == "rollover",
+            price_tier=found.price_tier if found else None, rollover_wanted=caller.command == "rollover",
             system_changed=match is not None and match.step.lineage.system != recognised.sender.system,
             follows_unknown=reply is not None and history.chain[reply.start] in known.unknown,
             seed_scale=known.scale, seed_window=known.named, accepted=known.accepted,

@@ -31,6 +31,8 @@ class Quirk(StrEnum):
     NO_TOOLS_TO_FORBID_CALLS = "no-tools-to-forbid-calls"
     FILL_REASONING = "fill-reasoning"
     FILL_SIGNATURE = "fill-signature"
+    PLAIN_REPLIES = "plain-replies"
+    """What the upstream said in a round goes back with only the fields that are known to be taken."""
     QUOTE_EXCHANGE = "quote-exchange"
     OUTPUT_SHARES = "output-shares"
     """The prompt and max tokens together must fit the window."""

@@ -26,6 +26,8 @@ class Found(Struct, frozen=True):
     """The server cuts an overflow silently."""
     guessed: bool = False
     """It is the largest figure that any host gives the model's name."""
+    price_tier: int | None = None
+    """A prompt size above which every token costs more."""
 
 
 # Where an entry of the model list holds the window. Of several, the least counts.
@@ -37,7 +39,10 @@ _LISTED_FIELDS = (
     "context_window",  # Groq
     "max_context_length",  # Mistral
     "max_input_tokens",  # Anthropic, LiteLLM
+    "capabilities.limits.max_prompt_tokens",  # GitHub Copilot
 )
+LEAST_PRICE_TIER = 128_000
+"""Keeping under a lower one would cost more in rollovers than it saves."""
 _ROUTING_SUFFIX = re.compile(r":(?:nitro|floor|online|exacto)$")  # OpenRouter's, which its list leaves out
 
 # Ollama and LM Studio load a model with at least this much unless they are told otherwise.
@@ -99,7 +104,9 @@ def _entry(entries: list[_Row], model: str) -> _Row:
 
 def _listed(entry: Any) -> Found | None:
     sizes = [(tokens, field) for field in _LISTED_FIELDS if (tokens := _tokens(entry, field))]
-    return Found(min(sizes)[0], f"{min(sizes)[1]} in the upstream's /models") if sizes else None
+    tiers = (_tokens(row, "min_prompt_tokens") or 0 for row in _rows(entry, "pricing", "overrides"))  # OpenRouter
+    tier = min((tier for tier in tiers if tier >= LEAST_PRICE_TIER), default=None)
+    return Found(min(sizes)[0], f"{min(sizes)[1]} in the upstream's /models", price_tier=tier) if sizes else None
 
 
 async def _llama_cpp(probe: _Probe) -> Found | None:

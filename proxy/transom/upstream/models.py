@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
 from transom.errors import Problem
 from transom.history.steps import Quirk
 from transom.lru import Lru, Memo
 from transom.upstream.backend import JSON, KEY_HEADERS, Headers, Target, fetch_json
-from transom.upstream.discovery import Found, discover
-from transom.upstream.table import PROVIDERS, TABLE, listed_window
+from transom.upstream.discovery import LEAST_PRICE_TIER, Found, discover
+from transom.upstream.table import PROVIDERS, TABLE, listed_price_tier, listed_window, under_input_cap
 from transom.wire.request import Request
 
 LESSON_SECONDS = 3600
@@ -19,6 +21,7 @@ _FOUND_SECONDS = 300
 _NOT_FOUND_SECONDS = 30
 # Fields beside which a server may refuse tools, as OpenAI's chat completions do beside reasoning from GPT-5.4 on.
 _BEAR_ON_TOOLS = ("reasoning_effort", "reasoning", "thinking", "logprobs", "web_search_options")
+_GENERAL_QUIRKS = (Quirk.INLINE, Quirk.NO_STREAM_USAGE, Quirk.NO_INCLUDE, Quirk.PLAIN_REPLIES)
 _TIMEOUTS = {"GET": 5, "POST": 300}
 
 
@@ -28,6 +31,8 @@ class ModelFacts:
 
     found: Found | None = None
     found_until: float = 0
+    price_tier: int | None = None
+    """By LiteLLM's table. It is 0 if the table has none."""
     named: int | None = None
     """A limit that an overflow error named."""
     named_until: float = 0
@@ -71,14 +76,18 @@ class Models:
                         await self._ask(known, target, headers)
                 known.asking.clear()
             found = known.found
-        return found
+        if found is None or found.price_tier or found.tokens <= LEAST_PRICE_TIER:
+            return found
+        if known.price_tier is None:
+            known.price_tier = await asyncio.to_thread(listed_price_tier, _listed_name(target), _provider(target)) or 0
+        return replace(found, price_tier=known.price_tier) if known.price_tier else found
 
     def learn_limit(self, known: ModelFacts, limit: int) -> None:
         known.named, known.named_until, known.found_until = limit, self._clock() + LESSON_SECONDS, 0
 
     def learn_quirks(self, known: ModelFacts, quirks: tuple[Quirk, ...]) -> None:
         """Only those that do not depend on the request."""
-        general = tuple(quirk for quirk in quirks if quirk in (Quirk.INLINE, Quirk.NO_STREAM_USAGE, Quirk.NO_INCLUDE))
+        general = tuple(quirk for quirk in quirks if quirk in _GENERAL_QUIRKS)
         known.quirks, known.quirks_until = general, self._clock() + LESSON_SECONDS
 
     def learn_no_tools(self, known: ModelFacts, request: Request) -> None:
@@ -104,19 +113,24 @@ class Models:
                 return None
 
         found = await discover(fetch, server.base_url, route.model) if server else None
+        found = found and under_input_cap(found, route.model)
         lasts = _NOT_FOUND_SECONDS if found is None else 0 if found.provisional else _FOUND_SECONDS
         # A server that fails to answer once has not changed its window.
         if found is None and known.found and known.found.source != TABLE:
             found = known.found
         if found is None:
-            name = route.settings.litellm if isinstance(route.settings.litellm, str) else route.model
-            found = await asyncio.to_thread(listed_window, name, _provider(target))
+            found = await asyncio.to_thread(listed_window, _listed_name(target), _provider(target))
         known.found, known.found_until = found, self._clock() + lasts
 
 
 def _form(request: Request) -> Hashable:
     params, fields = request.params, (request.fields.get(name, b"")[:100] for name in _BEAR_ON_TOOLS)
     return request.api.name, params.stream, params.structured, bool(params.tool_names), *fields
+
+
+def _listed_name(target: Target) -> str:
+    litellm = target.route.settings.litellm
+    return litellm if isinstance(litellm, str) else target.route.model
 
 
 def _provider(target: Target) -> str | None:

@@ -43,6 +43,7 @@ _REASONING = (
     r"reasoning[_ ](?:content|details|text)|thought.?signature|thinking`? (?:block|content)|thinking.signature"
     r"|`(?:redacted_)?thinking` or|content\[\]\.thinking"
 )
+_UNKNOWN_FIELD = r"property \S+ is unsupported|extra_forbidden|extra inputs are not|unknown (?:field|parameter|name)"
 _ROLE = r"\broles?\b(?!:(?:user|assistant|tool))|`developer`|\bdeveloper is|角色"
 _SYSTEM = r"\b(?:system|developer)`? (?:role|message|prompt|instruction)|role:? `?(?:system|developer)"
 
@@ -78,6 +79,7 @@ _RULES: tuple[tuple[Cause, *tuple[str, ...]], ...] = (
     (Cause.TOOL_CHOICE, r"tool[_ ]?choice|forc\w+ (?:tool|function)", _INVALID),
     (Cause.TOOLS, r"too many (?:tools|functions)|\d (?:tools|functions|function decl)|number of (?:tools|functions)"),
     (Cause.TOOLS, r"(?m)`tools`|^tools\b", r"array too long|is too long|maximum number of items|at most \d+ items"),
+    (Cause.MESSAGE_FIELD, r"\bmessages\b", _UNKNOWN_FIELD),
     # Limits on one field, on bytes or on the output.
     (Cause.OTHER, r"(?:string|array)(?: too long|_above_max)|\d ?(?:bytes|[kmg]i?b)\b|less than the `context_window`"),
     (Cause.OTHER, r"(?:max\w*|allowed|most|of) (?:\d+ )?(?:output|completion) (?:tokens|limit)", _PROMPT_UNNAMED),

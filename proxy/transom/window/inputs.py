@@ -10,6 +10,7 @@ from transom.history.history import History
 from transom.history.items import Call, Item
 from transom.history.steps import Quirk, Usage
 from transom.window.counting import Meter
+from transom.window.limits import Limits, limits_for
 from transom.window.settings import Budget
 
 _MIN_MAX_TOKENS = 16
@@ -64,6 +65,8 @@ class Inputs(Struct, frozen=True):
     """Neither the settings, nor the server, nor its own provider's table named the context window."""
     output_shares: bool = True
     """The context window is known to bound the prompt and max tokens together."""
+    price_tier: int | None = None
+    """A prompt size above which every token costs more."""
     rollover_wanted: bool = False
     system_changed: bool = False
     follows_unknown: bool = False
@@ -74,6 +77,9 @@ class Inputs(Struct, frozen=True):
     seed_window: int | None = None
     accepted: int = 0
     known_quirks: tuple[Quirk, ...] = ()
+
+    def limits(self, context_window: int | None, base: int) -> Limits | None:
+        return limits_for(self.budget, context_window, base, self.params.max_tokens, self.price_tier)
 
     def client_base(self) -> int:
         head = sum(self.meter.message(self.history, index) for index in range(self.history.head))
@@ -121,6 +127,8 @@ class Cause(StrEnum):
     STREAM_OPTIONS = auto()
     INCLUDE = auto()
     """The Responses API's `include: reasoning.encrypted_content` is refused."""
+    MESSAGE_FIELD = auto()
+    """A message has a field that the server does not take, though it may have written it."""
     OTHER = auto()
 
 

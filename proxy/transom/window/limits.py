@@ -25,9 +25,13 @@ class Limits(Struct, frozen=True):
         return used >= self.limit + (self.buffer if buffered else 0) or (self.cap is not None and used >= self.cap)
 
 
-def limits_for(budget: Budget, window: int | None, base: int, max_tokens: int | None) -> Limits | None:
+def limits_for(
+    budget: Budget, window: int | None, base: int, max_tokens: int | None, price_tier: int | None = None
+) -> Limits | None:
     """None when nothing bounds the conversation. The room may come out under `MIN_ROOM`."""
     bounds = [budget.auto_compact_limit] if budget.auto_compact_limit else []
+    if price_tier and not (budget.auto_compact_limit or budget.work_budget):
+        bounds.append(price_tier * 90 // 100)
     cap = None
     if window is not None:
         usable = window - _reserve(budget, window, max_tokens)

@@ -106,5 +106,9 @@ _RULES: dict[Cause, tuple[Rule, ...]] = {
     Cause.REASONING_MISSING: (_quote_exchange, _fill_reasoning, _without_tools),
     Cause.REASONING_INVALID: (_drop_reasoning, _without_tools),
     Cause.STREAM_OPTIONS: (_quirk(Quirk.NO_STREAM_USAGE, lambda state: state.params.stream),),
+    Cause.MESSAGE_FIELD: (
+        _quirk(Quirk.PLAIN_REPLIES, lambda state: any(turn.rounds or turn.reply for turn in state.window.turns)),
+        _inline,
+    ),
     Cause.INCLUDE: (_quirk(Quirk.NO_INCLUDE, lambda state: state.tools),),
 }

@@ -13,7 +13,6 @@ from transom.history.steps import Opening, Quirk, Window
 from transom.window import fragments
 from transom.window.cutter import Cutter
 from transom.window.inputs import Inputs
-from transom.window.limits import limits_for
 from transom.window.recall import relocated
 from transom.window.rollover.kept import Kept
 from transom.window.rollover.opening import Shape, Writer
@@ -49,7 +48,7 @@ def empty_window(inputs: Inputs, size: int | None, thread: str, number: int, eng
     if not engaged:
         return window
     tools = tool_names(budget.history_notes, inputs.params.tool_names)
-    limits = limits_for(budget, size, inputs.client_base(), inputs.params.max_tokens)
+    limits = inputs.limits(size, inputs.client_base())
     preamble = fragments.preamble(budget, tools, limits.room if limits else None, thread, number, inputs.agent)
     return replace(window, preamble=preamble, guidance=budget.guidance_message, tools=tools)
 

@@ -39,7 +39,7 @@ from transom.window import fragments
 from transom.window.counting import Meter
 from transom.window.cutter import Cutter
 from transom.window.inputs import Inputs, Refusal, Reply
-from transom.window.limits import MIN_ROOM, Limits, limits_for, reply_space, short_reply, stretched
+from transom.window.limits import MIN_ROOM, Limits, reply_space, short_reply, stretched
 from transom.window.recall import Question, recall_text
 from transom.window.start import ends_in_prefill, first_window, inherited_window, wants_developer
 from transom.window.tools import Tool, ToolResults, remaining_text
@@ -332,7 +332,7 @@ class WindowState:
             if tools:
                 base += meter.constant(window.preamble) + meter.constant(self.inputs.tools_json(tools))
             for scale in (window.scale, 1.0):
-                limits = limits_for(self.budget, context_window, int(base * scale), self.params.max_tokens)
+                limits = self.inputs.limits(context_window, int(base * scale))
                 if limits is None or limits.room >= MIN_ROOM:
                     if limits and window.held:
                         limits = stretched(

@@ -73,6 +73,10 @@ class Api(ABC):
     def fill_reasoning(self, message: Json, signature: bool) -> None:  # noqa: B027
         """Gives an assistant message the reasoning text, or the signature, that some servers demand."""
 
+    def plain(self, message: Json) -> Json:
+        """A reply without the fields that only some servers write."""
+        return message
+
     def is_self_managed(self, request: "Request") -> bool:
         """Whether the provider has been asked to manage the history."""
         return bool(request.value("context_management", Any))

@@ -86,6 +86,7 @@ def _extended_head(request: Request, preamble: str) -> list[Piece]:
 def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
     api, history = request.api, request.history
     fill = tuple(quirk for quirk in view.quirks if quirk in (Quirk.FILL_REASONING, Quirk.FILL_SIGNATURE))
+    plain = Quirk.PLAIN_REPLIES in view.quirks
     match part:
         case Keep(start, stop) if fill:
             for index in range(start, stop):
@@ -105,11 +106,12 @@ def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
             if not developer and 1 in history.outline.marked:
                 message["content"] = content.parts_of(message["content"], api.text_type)
             yield encode(_marked(request, message, marker))
-        case Replay(messages, False, None) if not fill:
+        case Replay(messages, False, None) if not (fill or plain):
             yield from messages
         case Replay(messages, unsigned, marker):
             for raw in messages:
-                yield encode(_marked(request, _with_reasoning(api, decode(raw), unsigned, fill), marker))
+                message = api.plain(decode(raw)) if plain else decode(raw)
+                yield encode(_marked(request, _with_reasoning(api, message, unsigned, fill), marker))
         case Answer(calls, results, theirs, suffix, marker):
             answers = api.results(calls, results, [one for edit in theirs for one in _edited(request, edit, ())])
             if suffix and (follower := api.append(answers[-1], suffix)):

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from transom.history.history import History
 from transom.history.sources import find_sources, hidden_texts, round_texts, words_of
 from transom.history.steps import Handoff, Round, Source, Window
-from transom.window.limits import limits_for
 from transom.window.prompts import escape, prompts, tagged
 from transom.window.rollover.kept import Kept
 from transom.window.rollover.opening import Shape, Writer
@@ -112,7 +111,7 @@ class _Rollover:
         if self.least.is_cut or self.least.start == len(history):
             return None
         # The scale moves with every report, so the room is taken without it.
-        limits = limits_for(state.budget, state.context_window, self.fit.base, state.params.max_tokens)
+        limits = state.inputs.limits(state.context_window, self.fit.base)
         room = limits.room if limits else self.room
         for start in _grid(history, self.least.start, room):
             tail = range(start, len(history))

@@ -45,6 +45,7 @@ _SHAPES_THE_ANSWER = (
 )
 _REASONING = ("reasoning_content", "reasoning")
 _ANY_REASONING = frozenset({*_REASONING, "thinking_blocks", "reasoning_details", "provider_specific_fields"})
+_PLAIN = {"role", "content", "tool_calls", "function_call", "audio", *_ANY_REASONING} - {"provider_specific_fields"}
 # Gemini's documented stand-in, for calls whose signature is lost.
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
@@ -168,6 +169,9 @@ class Chat(Api):
         for name in ("thinking_blocks", "reasoning_details", *(_REASONING if _is_signed(message) else ())):
             message.pop(name, None)
             as_object(message.get("provider_specific_fields")).pop(name, None)
+
+    def plain(self, message: Json) -> Json:
+        return {name: value for name, value in message.items() if name in _PLAIN}
 
     def fill_reasoning(self, message: Json, signature: bool) -> None:
         calls = objects(message.get("tool_calls"))
