@@ -117,6 +117,14 @@ async def test_azures_client_is_routed_by_its_deployment(before, upstream, base,
     assert [request.body["model"] for request in upstream.default.requests] == ["real"] * 2
 
 
+async def test_the_window_is_asked_for_with_an_azure_clients_key(before, upstream):
+    upstream.listed["prod"] = 5000
+    async with before("/v1", {"budget": {}}) as client:
+        reply = await azure(client).chat.completions.with_raw_response.create(**asking("chat", "prod"))
+    assert int(reply.headers["x-transom-tokens-left"]) < 5000
+    assert [headers.get("authorization") for _, _, headers, _ in upstream.other_requests] == ["Bearer azure-key"]
+
+
 async def test_a_deployment_needs_no_model_in_the_body(before, upstream):
     async with before("/v1") as client:
         for headers in ({}, {"x-transom": "off"}):

@@ -44,7 +44,8 @@ class Pool:
             return known
         target = self._resolve(model, provider)
         if prefix and isinstance(target.backend, Http):
-            target = target._replace(backend=target.backend.under(prefix, target.route.model))
+            server = target.backend.under(prefix, target.route.model)
+            target = target._replace(backend=server, server=server)
         return self._targets.keep(key, target._replace(resolve=partial(self.target, provider=provider, prefix=prefix)))
 
     async def close(self) -> None:
