@@ -12,9 +12,6 @@ import pytest
 
 from tests.cli import TRANSOM, environment, is_up, transom
 from tests.harness import Reply, words
-from transom.cli.child import client_variables
-from transom.config.schema import Config
-from transom.errors import SetupError
 
 CHAT = """
 import json, os, sys, urllib.error, urllib.request
@@ -67,7 +64,8 @@ sys.exit(7)
     assert "TIKTOKEN_CACHE_DIR" not in seen
     assert not is_up(seen["ANTHROPIC_BASE_URL"])
 
-    own, *summary = done.stderr.splitlines()
+    first, own, *summary = done.stderr.splitlines()
+    assert first.startswith(f"transom: The command reaches openai at {server.url.split('/')[2]}")
     assert own == "its own stderr"
     assert all(line.startswith("transom: ") for line in summary)
     windows = len({request.window for request in model.requests})
@@ -127,12 +125,3 @@ def test_a_terminals_ctrl_c_reaches_the_command_once(run):
     os.close(keyboard)
     os.close(terminal)
     assert (first, second, rest, it.returncode) == ("SIGINT\n", "SIGUSR1\n", "SIGTERM\n", 9)
-
-
-def test_no_other_providers_key_is_steered_to_a_default_upstream():
-    address = "http://127.0.0.1:1"
-    assert client_variables(Config(), {}, address)["ANTHROPIC_BASE_URL"] == address
-    own = {"ANTHROPIC_BASE_URL": "https://example.test"}
-    assert own.items() <= client_variables(Config(), own, address).items()
-    with pytest.raises(SetupError, match=r'--upstream "\$OPENAI_BASE_URL"'):
-        client_variables(Config(), {"OPENAI_BASE_URL": "https://example.test/v1"}, address)

@@ -8,13 +8,16 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import redirect_stderr
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from typer import Exit
 
+from transom.cli.launch import Launch
+from transom.cli.switch import switch
 from transom.cli.terminal import plain
-from transom.config.schema import Config
 from transom.config.sources import Settings
 from transom.errors import SetupError
 from transom.server.observer import set_up_logging
@@ -22,7 +25,6 @@ from transom.server.process import address_of, listen, open_server, tune_process
 
 _PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
-_OPENAI_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
 
 
 def open_log(path: Path | None) -> IO[str]:
@@ -39,7 +41,7 @@ def run_beside_proxy(settings: Settings, command: list[str], environment: Mappin
 
     async def main() -> int:
         loop = asyncio.get_running_loop()
-        async with open_server(settings) as server:
+        async with open_server(settings, partial(switch, settings, launch.ways)) as server:
 
             def pass_on(number: int) -> None:
                 if child.poll() is None and not _reached_the_command(number):
@@ -49,9 +51,10 @@ def run_beside_proxy(settings: Settings, command: list[str], environment: Mappin
                 # Under nohup, the command must go on ignoring a hang-up.
                 if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, lambda number, _: loop.call_soon_threadsafe(pass_on, number))
+            print(f"transom: {plain(launch.line)}", file=terminal, flush=True)
             try:
                 # Descriptors that the user's shell opened are the command's. Python's own are not inherited.
-                child = subprocess.Popen(command, env=variables, close_fds=False)
+                child = subprocess.Popen(launch.command, env=_unproxied(launch.variables), close_fds=False)
             except OSError as error:
                 print(f"transom: cannot run {plain(command[0])}: {error.strerror}.", file=terminal)
                 raise Exit(127 if isinstance(error, FileNotFoundError) else 126) from None
@@ -64,22 +67,19 @@ def run_beside_proxy(settings: Settings, command: list[str], environment: Mappin
                 signal.signal(number, signal.SIG_DFL)
         return status if status >= 0 else 128 - status
 
-    with listen(settings.config.server.host, 0) as listener, redirect_stderr(log):
-        variables = client_variables(settings.config, environment, address_of(listener))
+    with (
+        listen(settings.config.server.host, 0) as listener,
+        tempfile.TemporaryDirectory(prefix="transom-") as folder,
+        redirect_stderr(log),
+    ):
+        launch = Launch(command, environment, settings.config, address_of(listener), Path(folder))
+        settings = replace(settings, config=launch.config)
         set_up_logging(settings.config.server.log_level)
         return asyncio.run(main())
 
 
-def client_variables(config: Config, environment: Mapping[str, str], address: str) -> dict[str, str]:
-    variables = {**environment, **dict.fromkeys(_OPENAI_VARIABLES, f"{address}/v1")}
-    # One that is set names the user's own provider, whose key must not go to Anthropic.
-    if not (config.names_no_upstream and environment.get("ANTHROPIC_BASE_URL")):
-        variables["ANTHROPIC_BASE_URL"] = address
-    if config.names_no_upstream and (name := next(filter(environment.get, _OPENAI_VARIABLES), None)):
-        raise SetupError(
-            f"{name} is set, but Transom would forward the command and its key to OpenAI. "
-            f'Name the model server: --upstream "${name}".'
-        )
+def _unproxied(environment: Mapping[str, str]) -> dict[str, str]:
+    variables = dict(environment)
     if any(value and name.lower() in ("http_proxy", "all_proxy", "https_proxy") for name, value in environment.items()):
         for name in ("no_proxy", "NO_PROXY"):
             exempt = environment.get(name) or environment.get(name.swapcase())

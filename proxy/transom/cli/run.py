@@ -23,8 +23,9 @@ def run(
 ) -> None:
     """Run a command with a proxy of its own.
 
-    The proxy takes a free port on loopback, and the command finds it in `OPENAI_BASE_URL`, `OPENAI_API_BASE` and
-    `ANTHROPIC_BASE_URL`. With no upstream named, an `ANTHROPIC_BASE_URL` that is already set is left as it is.
+    The proxy takes a free port on loopback, before the providers that the command would have used. A coding agent
+    that Transom knows is pointed at it, with its own compaction off, for this run only. Any other command finds it in
+    `OPENAI_BASE_URL`, `OPENAI_API_BASE` and `ANTHROPIC_BASE_URL`. `--upstream` stands in for OpenAI and Anthropic.
     All the command's requests are one rollout. Signals are passed on, and its exit status is Transom's (128 + N after
     signal N). A summary follows on stderr.
     """

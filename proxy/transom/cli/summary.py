@@ -14,10 +14,12 @@ _MOST_LISTED = 3
 def summarise(log: Iterable[str], store_flags: list[str]) -> Iterator[str]:
     # Libraries may write to the log too.
     records: list[dict[str, Any]] = [json.loads(line) for line in log if line.startswith('{"time":')]
+    # Codex tries a WebSocket first and then uses HTTP, so nothing has failed.
+    records = [record for record in records if record.get("error") != "websocket_not_supported"]
     requests = [record for record in records if record["message"] == "request"]
     answered = [record for record in requests if record.get("calls")]
     if not requests:
-        yield "No request came. The command may take its base URL from a config file of its own."
+        yield "No request came. The command may use a provider that is not among those named at the start."
         return
     windows: dict[str, set[int]] = {}
     for record in answered:

@@ -3,6 +3,7 @@
 import tomllib
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
 import msgspec
 
@@ -19,11 +20,15 @@ class KnownClient(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     keep_tools: tuple[str, ...] = ()
 
 
+def client_rows() -> dict[str, dict[str, Any]]:
+    return tomllib.loads((files("transom") / "data/clients.toml").read_text("utf-8"))
+
+
 @cache
 def all_clients() -> KnownClient:
     """The rows as one. Their marks are distinct enough that no request has to say which client it is from."""
-    rows = tomllib.loads((files("transom") / "data/clients.toml").read_text("utf-8")).values()
-    names = {name for row in rows for name in row}
+    rows = client_rows().values()
+    names = {name for row in rows for name in row} - {"run"}
     return msgspec.convert(
         {name: [entry for row in rows for entry in row.get(name, ())] for name in names}, KnownClient
     )

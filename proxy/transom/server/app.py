@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from copy import copy
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -30,7 +31,7 @@ class App:
     """Every request passes the browser guards here. Only Transom's own pages go through Starlette's router."""
 
     def __init__(self, settings: Settings, environment: Mapping[str, str]) -> None:
-        self.guards = Guards(settings.config, environment)
+        self.guards, self._environment = Guards(settings.config, environment), environment
         self._pool, self._observer = Pool(settings, environment), Observer()
         self.transom = Transom(settings, on_report=self._observer.request)
         self.transom.on_store_failure = self._observer.store_failures.inc
@@ -53,6 +54,17 @@ class App:
                 yield
             finally:
                 await self._pool.close()
+
+    @asynccontextmanager
+    async def before(self, settings: Settings) -> AsyncIterator["App"]:
+        """The same engine and guards, before the upstreams of other settings."""
+        other = copy(self)
+        other._pool = Pool(settings, self._environment)
+        other._gateway = Gateway(self.transom, self.guards, other._pool, self._observer)
+        try:
+            yield other
+        finally:
+            await other._pool.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

@@ -12,11 +12,12 @@ import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
 import uvicorn
+from starlette.types import ASGIApp
 from uvicorn.supervisors import Multiprocess
 
 from transom.config import schema
@@ -68,7 +69,7 @@ class Server(uvicorn.Server):
         yield
 
 
-def _uvicorn_config(make_app: Callable[[], App], settings: schema.Server) -> uvicorn.Config:
+def _uvicorn_config(make_app: Callable[[], ASGIApp], settings: schema.Server) -> uvicorn.Config:
     return uvicorn.Config(
         make_app,
         factory=True,
@@ -90,10 +91,12 @@ def _uvicorn_config(make_app: Callable[[], App], settings: schema.Server) -> uvi
 
 
 @asynccontextmanager
-async def open_server(settings: Settings) -> AsyncIterator[Server]:
+async def open_server(
+    settings: Settings, front: Callable[[App], AbstractAsyncContextManager[ASGIApp]] = nullcontext
+) -> AsyncIterator[Server]:
     app = App(settings, os.environ)
-    async with app.opened():
-        yield Server(_uvicorn_config(lambda: app, settings.config.server), app.transom)
+    async with app.opened(), front(app) as outermost:
+        yield Server(_uvicorn_config(lambda: outermost, settings.config.server), app.transom)
 
 
 def serve(settings: Settings) -> None:

@@ -1,0 +1,209 @@
+"""Where `transom run` sends each client's providers. Only scripted upstreams get a request."""
+
+import asyncio
+import json
+import os
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import httpx2
+import pytest
+
+from tests.harness import Server
+from transom.cli.launch import Launch
+from transom.cli.switch import Way, switch
+from transom.config.schema import Config
+from transom.config.sources import Settings
+from transom.errors import SetupError
+from transom.server.app import App
+
+HERE, OWN, OTHER = "http://127.0.0.1:1", "https://own.test/v1", "https://other.test/v1"
+NAMED = Config(upstream={"url": "https://named.test/v1"})
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch):
+    (tmp_path / "project/.git").mkdir(parents=True)
+    (tmp_path / "project/inner").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+
+    def launch(command, files=(), env=(), config=None):
+        for name, content in dict(files).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+        environment = {"HOME": str(tmp_path), "PATH": "", **dict(env)}
+        return Launch(command.split(), environment, config or Config(), HERE, tmp_path)
+
+    return launch
+
+
+def leads_to(launched, url):
+    """None for Transom's own upstream."""
+    assert url.startswith(HERE)
+    return launched.ways.get(url.removeprefix(HERE), Way(None)).url
+
+
+def after(launched, start):
+    (found,) = [argument.removeprefix(start) for argument in launched.command if argument.startswith(start)]
+    return found
+
+
+def variable(name):
+    return lambda launched: launched.variables[name]
+
+
+def claude(launched):
+    return json.loads(Path(launched.command[launched.command.index("--settings") + 1]).read_text())["env"]
+
+
+def opencode(launched):
+    providers = json.loads(launched.variables["OPENCODE_CONFIG_CONTENT"])["provider"]
+    return {name: leads_to(launched, provider["options"]["baseURL"]) for name, provider in providers.items()}
+
+
+def base(url):
+    return {"options": {"baseURL": url}}
+
+
+OPENAI, ANTHROPIC = variable("OPENAI_BASE_URL"), variable("ANTHROPIC_BASE_URL")
+CODEX = lambda launched: after(launched, "openai_base_url=")  # noqa: E731
+PLACES = [
+    ("agent", {}, {"OPENAI_API_BASE": OWN}, OPENAI),
+    ("agent", {}, {"ANTHROPIC_BASE_URL": OWN}, ANTHROPIC),
+    ("claude", {}, {"ANTHROPIC_BASE_URL": OWN}, ANTHROPIC),
+    (
+        "claude",
+        {".claude/settings.json": {"env": {"ANTHROPIC_BASE_URL": OWN}}},
+        {"ANTHROPIC_BASE_URL": OTHER},
+        ANTHROPIC,
+    ),
+    ("claude", {"c/settings.json": {"env": {"ANTHROPIC_BASE_URL": OWN}}}, {"CLAUDE_CONFIG_DIR": "../c"}, ANTHROPIC),
+    (f'claude --settings={{"env":{{"ANTHROPIC_BASE_URL":"{OWN}"}}}}', {}, {}, ANTHROPIC),
+    ("codex", {".codex/config.toml": f'openai_base_url = "{OWN}"'}, {}, CODEX),
+    ("codex -p work", {".codex/work.config.toml": f'openai_base_url = "{OWN}"'}, {}, CODEX),
+    (f"codex exec --config openai_base_url={OWN}", {".codex/config.toml": f'openai_base_url = "{OTHER}"'}, {}, CODEX),
+    ("qwen", {"project/.qwen/.env": f"OPENAI_BASE_URL={OWN}", ".env": f"OPENAI_BASE_URL={OTHER}"}, {}, OPENAI),
+    ("qwen", {".qwen/settings.json": {"security": {"auth": {"baseUrl": "${URL}"}}}}, {"URL": OWN}, OPENAI),
+    (f"qwen --openai-base-url {OWN}", {}, {}, lambda launched: after(launched, HERE) and launched.command[-1]),
+    ("aider", {"project/.env": f'export OPENAI_API_BASE="{OWN}" # ours'}, {"OPENAI_API_BASE": OTHER}, OPENAI),
+    ("aider", {".aider.conf.yml": f"#openai-api-base: {OTHER}\nopenai-api-base: {OWN}\n"}, {}, OPENAI),
+    ("aider", {".aider.conf.yml": f"set-env:\n  - OPENAI_API_BASE={OWN}\n"}, {}, OPENAI),
+    ("aider --env-file keys", {"project/keys": f"OPENAI_API_BASE={OWN}"}, {}, OPENAI),
+    (f"aider --openai-api-base={OWN}", {}, {}, OPENAI),
+    (f"aider --set-env GROQ_API_BASE={OWN}", {}, {}, lambda launched: after(launched, "GROQ_API_BASE=")),
+    ("mini", {".config/mini-swe-agent/.env": f"ANTHROPIC_BASE_URL='{OWN}'"}, {}, variable("ANTHROPIC_API_BASE")),
+    (
+        "mini -c my.yaml",
+        {"project/my.yaml": f"model:\n  model_kwargs:\n    api_base: {OWN}\n"},
+        {},
+        lambda launched: launched.command[-1].removeprefix("model.model_kwargs.api_base="),
+    ),
+]
+
+
+@pytest.mark.parametrize(("command", "files", "env", "url_of"), PLACES)
+def test_a_provider_stays_where_the_user_put_it(launch, command, files, env, url_of):
+    launched = launch(command, files, env)
+    assert leads_to(launched, url_of(launched)) == OWN
+    assert "at own.test" in launched.line and "\n" not in launched.line
+
+
+def test_a_named_upstream_stands_in_for_openai_and_anthropic_alone(launch):
+    files = {".config/opencode/opencode.json": {"provider": {"openai": base(OTHER), "llama.cpp": base(OWN)}}}
+    launched = launch("opencode", files, {"OPENROUTER_API_KEY": "key"}, NAMED)
+    assert opencode(launched) == {"openai": None, "openrouter": "https://openrouter.ai/api/v1", "llama.cpp": OWN}
+
+
+def test_opencode_is_read_as_it_reads_itself_and_keeps_its_inline_config(launch):
+    os.chdir("inner")
+    files = {
+        "project/opencode.jsonc": '{ // ours\n "provider": {"a": {"options": {"baseURL": "{env:URL}",}}}}',
+        "opencode.json": {"provider": {"outside": base(OTHER)}},
+        ".config/opencode/opencode.json": {"provider": {"a": base(OTHER), "openai": base("{file:url}")}},
+    }
+    launched = launch("opencode", files, {"URL": OWN, "OPENCODE_CONFIG_CONTENT": '{"model": "a/b"}'})
+    assert opencode(launched) == {"a": OWN}
+    assert json.loads(launched.variables["OPENCODE_CONFIG_CONTENT"])["model"] == "a/b"
+
+
+def test_claude_code_keeps_the_users_settings_and_its_tool_search(launch):
+    launched = launch("claude --settings my.json -p hi", {"project/my.json": {"env": {"MINE": "1"}}})
+    assert claude(launched) == {"MINE": "1", "ANTHROPIC_BASE_URL": HERE, "DISABLE_AUTO_COMPACT": "1"}
+    assert launched.command.count("--settings") == 1 and launched.command[-2:] == ["-p", "hi"]
+    assert launched.variables["ENABLE_TOOL_SEARCH"] == "true"
+    assert "ENABLE_TOOL_SEARCH" not in launch("claude", config=NAMED).variables
+
+
+def test_codex_has_a_way_for_a_chatgpt_login_and_a_work_budget_unless_the_user_chose(launch):
+    launched = launch("codex")
+    assert [*launched.ways.values()] == [Way(None, (("chatgpt-account-id", "https://chatgpt.com/backend-api/codex"),))]
+    assert launched.config.budget.work_budget == 200_000
+    chosen = launch("codex", config=Config(upstream=NAMED.upstream, budget={"work_budget": 50_000}))
+    assert (chosen.ways, chosen.config.budget.work_budget) == ({}, 50_000)
+
+
+def test_aider_keeps_a_configured_list_of_variables(launch):
+    assert "--set-env" in launch("aider").command
+    assert "--set-env" not in launch("aider", {".aider.conf.yml": "set-env:\n  - A=b\n"}).command
+
+
+@pytest.mark.parametrize(
+    ("command", "files", "env", "reason"),
+    [
+        ("claude", {"project/.claude/settings.json": {"env": {"ANTHROPIC_BASE_URL": OTHER}}}, {}, "--upstream"),
+        ("claude", {}, {"CLAUDE_CODE_USE_BEDROCK": "1"}, "Bedrock"),
+        ("claude", {".claude/settings.json": '{"env": '}, {}, "settings.json may name the provider"),
+        ("qwen", {}, {"OPENAI_API_KEY": "key"}, "Cannot tell"),
+        (
+            "qwen",
+            {
+                ".qwen/settings.json": {"security": {"folderTrust": {"enabled": True}}},
+                "project/.env": f"OPENAI_BASE_URL={OTHER}",
+            },
+            {},
+            "trust",
+        ),
+        (
+            "opencode",
+            {".local/share/opencode/auth.json": {"https://firm.test": {"type": "wellknown", "token": "t"}}},
+            {"ANTHROPIC_API_KEY": "key"},
+            "Cannot tell",
+        ),
+    ],
+)
+def test_it_refuses_to_guess(launch, command, files, env, reason):
+    with pytest.raises(SetupError, match=reason):
+        launch(command, files, env)
+
+
+def test_each_way_gets_its_own_requests_and_never_the_key_that_transom_holds(server, tmp_path):
+    @asynccontextmanager
+    async def client(ways):
+        config = Config(upstream={"url": server.url, "api_key_env": "HELD"}, store={"url": str(tmp_path / "db")})
+        app = App(settings := Settings(config, None, {}), {"HELD": held.key})
+        async with app.opened(), switch(settings, ways, app) as front:
+            yield httpx2.AsyncClient(transport=httpx2.ASGITransport(front), base_url=HERE)
+
+    async def main():
+        ways = {
+            "/via/0/a/v1": Way(other.url),
+            "/via/1/a": Way(other.url.removesuffix("/v1")),
+            "/via/2/b/v1": Way(None, (("x-login", other.url),)),
+        }
+        async with client(ways) as http:
+            for path, headers in [
+                ("/via/0/a/v1/chat/completions", {}),
+                ("/via/1/a/v1/messages", {}),
+                ("/via/2/b/v1/chat/completions", {"x-login": "1"}),
+                ("/via/2/b/v1/chat/completions", {}),
+            ]:
+                body = {"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]}
+                answer = await http.post(path, json=body, headers={"authorization": f"Bearer {own.key}", **headers})
+                assert answer.headers["x-transom-window"] == "1"
+
+    with Server() as other:
+        held, own = server.model(), other.model()
+        asyncio.run(main())
+    assert [request.api for request in own.requests] == ["chat", "messages", "chat"]
+    assert len(held.requests) == 1
+    assert held.key not in str([request.headers for request in own.requests] + other.other_requests)
