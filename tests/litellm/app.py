@@ -18,4 +18,5 @@ class Meter(CustomLogger):
 
 
 litellm.callbacks.append(Meter())
-app.add_middleware(transom.TransomMiddleware, context_window=int(os.environ["CONTEXT_WINDOW"]), store="transom.db")
+if window := os.environ.get("CONTEXT_WINDOW"):
+    app.add_middleware(transom.TransomMiddleware, context_window=int(window), store="transom.db")
