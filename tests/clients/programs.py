@@ -1,9 +1,8 @@
-"""How each client is started. The coding agents' config files are the ones printed in docs/clients.md."""
+"""How each client is started. `home/` has the config files that point the coding agents at `transom serve`."""
 
 import json
 import os
 import platform
-import re
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ MACHINE = {"x86_64": "x64", "aarch64": "arm64"}[platform.machine()]
 CLAUDE = NPM / f"@anthropic-ai/claude-code-linux-{MACHINE}/claude"
 OPENCODE = NPM / f"opencode-linux-{MACHINE}/bin/opencode"
 AIDER = INSTALLED / "aider/bin/aider"
-RECIPE_FILE = re.compile(r"^`~/(\S+)`:\n\n```\w+\n(.*?)^```", re.M | re.S)
+CONFIGS = Path(__file__).with_name("home")
 RECIPE_URL = "http://127.0.0.1:8787"
 
 OPENCODE_OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "CLAUDE_CODE", "EXTERNAL_SKILLS")
@@ -32,6 +31,8 @@ OFFLINE = {
     "PI_SKIP_VERSION_CHECK": "1",
     "OPENCODE_PURE": "1",
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    "QWEN_USAGE_STATISTICS_ENABLED": "false",
+    "QWEN_TELEMETRY_ENABLED": "false",
     "AIDER_ANALYTICS": "false",
     "AIDER_CHECK_UPDATE": "false",
     "AIDER_SHOW_RELEASE_NOTES": "false",
@@ -143,7 +144,7 @@ class Scratch:
 
     def run(self, command, typed=""):
         done = subprocess.run(
-            command, cwd=self.project, env=self.env, input=typed, capture_output=True, text=True, timeout=180
+            command, cwd=self.project, env=self.env, input=typed, capture_output=True, text=True, timeout=300
         )
         assert done.returncode == 0, f"{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
         self.stderr = done.stderr
@@ -151,13 +152,13 @@ class Scratch:
 
 
 class Home(Scratch):
-    """Set up by the recipes, so that its clients talk to `url`."""
+    """A home whose clients talk to `url`."""
 
     def __init__(self, folder, url, model, key):
         super().__init__(folder)
         self.url, self.model = url, model
-        for name, text in RECIPE_FILE.findall((ROOT / "docs/clients.md").read_text()):
-            self.write(name, text.replace(RECIPE_URL, url).replace("MODEL", model))
+        for path in filter(Path.is_file, CONFIGS.rglob("*")):
+            self.write(path.relative_to(CONFIGS), path.read_text().replace(RECIPE_URL, url).replace("MODEL", model))
         self.env |= {
             "OPENAI_BASE_URL": f"{url}/v1",
             "OPENAI_API_KEY": key,

@@ -4,12 +4,17 @@ CLIENTS_NODE = $(or $(NODE),$(CLIENTS)/node/bin/node)
 CLIENTS_PATH = PATH="$(dir $(CLIENTS_NODE)):$$PATH"
 NPM_FLAGS := --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error
 
-.PHONY: test-clients lock-clients clients-node
+.PHONY: test-clients test-open-webui lock-clients clients-node
 
 # Several clients call their makers' hosts, so all of it runs in a network namespace that has only loopback.
-test-clients: $(READY) $(CLIENTS)/python/.ready $(CLIENTS)/npm/.ready $(CLIENTS)/aider/.ready
-	$(CLIENTS_PATH) unshare $(if $(filter 0,$(shell id -u)),-n,-rn) \
-		sh -c 'PATH="$$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$$@"' - $(BIN)/pytest -q tests/clients $(ARGS)
+CLIENTS_PYTEST = unshare $(if $(filter 0,$(shell id -u)),-n,-rn) \
+	sh -c 'PATH="$$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$$@"' - $(BIN)/pytest -q
+
+test-clients: $(READY) $(foreach name,python npm aider mini-swe-agent,$(CLIENTS)/$(name)/.ready)
+	$(CLIENTS_PATH) $(CLIENTS_PYTEST) tests/clients --ignore tests/clients/test_open_webui.py $(ARGS)
+
+test-open-webui: $(READY) $(CLIENTS)/open-webui/.ready
+	$(CLIENTS_PYTEST) tests/clients/test_open_webui.py $(ARGS)
 
 clients-node:
 	@$(if $(NODE),:,test -x $(CLIENTS_NODE) || micromamba create -qy -p $(CLIENTS)/node -c conda-forge nodejs=22)
@@ -34,7 +39,7 @@ $(CLIENTS)/npm/.ready: tests/clients/package.json tests/clients/package-lock.jso
 lock-clients: $(READY) clients-node
 	for name in $(basename $(wildcard tests/clients/*.in)); do \
 		$(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
-			$$name.in -o $$name.lock || exit; \
+			--excludes tests/clients/excluded.txt $$name.in -o $$name.lock || exit; \
 	done
 	cd tests/clients && export $(CLIENTS_PATH) && \
 		npm install $(NPM_FLAGS) --package-lock-only --omit-lockfile-registry-resolved && \
