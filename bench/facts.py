@@ -16,6 +16,7 @@ import os
 import re
 from contextlib import ExitStack
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -117,8 +118,12 @@ def converse(proxy_url, upstream, facts, random):
     for number, fact in enumerate(facts, 1):
         history += plant(fact, number)
     planted, window, left = len(history), 1, 0
+    # The short messages take the place that a new window would otherwise give to the facts.
+    lengths = cycle([8, 1, 0])
     while window < 3 or left < SPACE_TO_ASK or window_start(upstream, history) < planted:
-        history.append({"role": "user", "content": f"{prose(random, 8)} Was that a good day?"})
+        history.append(
+            {"role": "user", "content": f"{prose(random, next(lengths))} Was day {len(history)} good?".strip()}
+        )
         text, headers = reply_to(proxy_url, history, REPLY_TOKENS)
         history.append({"role": "assistant", "content": text})
         window, left = int(headers["x-transom-window"]), int(headers["x-transom-tokens-left"])

@@ -1,4 +1,4 @@
-.PHONY: bench bench-peers bench-profiler bench-rollovers
+.PHONY: bench bench-peers bench-profiler bench-rollovers bench-recall
 
 # `make bench ARGS="requests --sizes 1k --api chat --no-peers"` runs a part; `ARGS=--help` lists them.
 bench: $(READY)
@@ -16,3 +16,7 @@ bench-profiler: $(READY)
 
 bench-rollovers: $(READY)
 	@$(BIN)/python -m bench.rollovers $(ARGS)
+
+# `make bench-recall ARGS="--locomo locomo10.zip --beam BEAM/chats/100K"`. Without them it reads only the conversations.
+bench-recall: $(READY)
+	@$(BIN)/python -m bench.evidence $(ARGS)

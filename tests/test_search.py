@@ -207,6 +207,10 @@ def found(indexes, texts, query, tenant=1):
     return [hit.id for hit in indexes.search(tenant, history_of(texts), len(texts) + 1, query)]
 
 
+def test_a_string_as_written_is_found_behind_many_in_another_case():
+    assert ids(["on the agentsession", *["class AgentSession"] * 300], "entsess")[0] == 0
+
+
 def test_a_fork_forgets_its_other_branch():
     indexes = Indexes(10**7)
     assert found(indexes, [*FILLER, "took the leftBranch"], "Branch") == [41]

@@ -11,7 +11,8 @@ from transom.search.index import Hit, Index
 from transom.search.ranking import Ranking
 from transom.search.words import fold
 
-_MAX_HOLDERS = 100
+_MAX_HOLDERS = 1000
+"""How many messages that hold a string in another case are read in search of one that holds it as written."""
 _PROBE = 64
 """A backward scan is slow for a long string that repeats itself, so it looks for this many bytes of it."""
 _QUOTES = "\"'`“”‘’「」"
