@@ -24,7 +24,7 @@ class Watch:
         self._door = door if hasattr(door, "reports") else None
         self._mark, self._process = self._door and door.mark(), getattr(door, "process", None)
 
-    def settle(self, headers, wait=True):
+    def settle(self, headers, wait=True, seconds=30):
         """Returns whether a handoff is prepared after the reply that has these headers."""
         door, mark, conversation = self._door, self._mark, headers.get("x-transom-conversation")
 
@@ -35,7 +35,7 @@ class Watch:
             return False
         until(lambda: reported() or self._killed(), "the request's report")
         if (prepares := any(reported())) and wait:
-            until(lambda: door.has_prepared(mark, conversation) or self._killed(), "the prepared handoff")
+            until(lambda: door.has_prepared(mark, conversation) or self._killed(), "the prepared handoff", seconds)
         return prepares
 
     def _killed(self):

@@ -24,7 +24,7 @@ class OpeningTexts(Struct, frozen=True):
     current_above: str
     current_below: str
     after_all: str
-    before_newest: str
+    among_tail: str
     before_tail: str
     gap_after: str
     older_handoff: str

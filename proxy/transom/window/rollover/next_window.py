@@ -240,7 +240,7 @@ class _Rollover:
             return texts.before_tail
         if handoff.through >= len(history):
             return texts.after_all
-        return texts.before_newest.format(n=len(history) - handoff.through)
+        return texts.among_tail
 
 
 def _grid(history: History, last: int, room: int) -> Iterator[int]:
