@@ -58,7 +58,7 @@ class Observer:
         def counter(name: str, description: str, *labels: str) -> Counter:
             return Counter(f"transom_{name}", description, labels, registry=self._registry)
 
-        self._requests = counter("requests", "Requests under /v1.", "api", "status")
+        self._requests = counter("requests", "Requests, but for Transom's own pages.", "api", "status")
         self._requests_of = cache(self._requests.labels)
         self._received = counter("tokens_received", "Estimated tokens of the histories that clients sent.")
         self._forwarded = counter("tokens_forwarded", "Prompt tokens of all upstream calls.")
