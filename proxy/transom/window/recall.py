@@ -36,7 +36,9 @@ def question(history: History, window: Window, new_from: int, most_tokens: int) 
     typed = [(at, text) for at in sorted(new) for kind, text in blocks(history[at]) if kind is Kind.TYPED]
     if not (typed and window.opening):
         return None
-    in_view = *window.opening.whole, *window.opening.before, *window.opening.after
+    # A system message is either still shown, or was replaced by a newer one of its kind.
+    system = history.backwards(Role.SYSTEM, window.start, history.head)
+    in_view = *window.opening.whole, *window.opening.before, *window.opening.after, *system
     shown = tuple(one for turn in window.turns if turn.recall for one in turn.recall.passages)
     return Question(typed[0][0], own_words([text for _, text in typed]), most_tokens, in_view, shown)
 
