@@ -193,6 +193,19 @@ def test_a_rollover_that_is_asked_for_does_not_cost_a_request_its_input(site, ap
     assert output in shown(talk.give(output)).text
 
 
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Multiple tools are supported only when they are all search tools.",
+        "You can only either use guided decoding or tools, not both.",
+        "Schema is too complex for compilation.",
+    ],
+)
+def test_a_feature_that_cannot_stand_beside_transoms_tools_still_works(site, api, message):
+    talk = site.talk(refusing(lambda request: "context_notes" in request.tools, Error(400, message)), "small", api)
+    assert talk.say("Hello").text.startswith("Answer")
+
+
 def picture(api, size):
     data = "A" * size
     if api == "messages":
@@ -209,12 +222,20 @@ TOO_MUCH = {
         lambda request: sum(message.images for message in request.messages) > 10,
         Error(400, "too much media: 0 document pages + 11 images > 10"),
     ),
+    "large images": (
+        lambda request: sum(message.images for message in request.messages) > 10,
+        Error(400, "At least one of the image dimensions exceed max allowed size for many-image requests: 2000 pixels"),
+    ),
+    "messages": (
+        lambda request: len(request.messages) > 24,
+        Error(400, "Invalid 'messages': array too long. Expected an array with maximum length 24, but got 25 instead."),
+    ),
 }
 
 
 @pytest.mark.parametrize("limit", TOO_MUCH)
 @pytest.mark.parametrize("name", ["large", "unknown"])
-def test_a_limit_on_bytes_or_images_leads_to_a_rollover(site, api, limit, name):
+def test_a_limit_on_bytes_images_or_messages_leads_to_a_rollover(site, api, limit, name):
     talk, kind = site.talk(refusing(*TOO_MUCH[limit]), name, api), "input_text" if api == "responses" else "text"
     for n in range(30):
         turn = talk.say([{"type": kind, "text": f"Screenshot {n}."}, picture(api, 20_000)])

@@ -47,16 +47,19 @@ _UNKNOWN_FIELD = r"property \S+ is unsupported|extra_forbidden|extra inputs are 
 _ROLE = r"\broles?\b(?!:(?:user|assistant|tool))|`developer`|\bdeveloper is|角色"
 _SYSTEM = r"\b(?:system|developer)`? (?:role|message|prompt|instruction)|role:? `?(?:system|developer)"
 
-# Only a smaller request cures these: one above the account's tokens a minute, too many bytes, too many images.
+# Only a smaller request cures these: one above the account's tokens a minute, too many bytes, images or messages.
 _ABOVE_THE_RATE = r"request (?:is )?too large[^\n]*(?:tokens per min|\btpm\b)"
 _TOO_MANY_MEDIA = (
     r"too (?:much|many) (?:total )?(?:media|images|documents)|(?:at most|maximum of|more than) \d+ (?:image|pdf pages)"
     r"|(?:max\w*|total) (?:number of )?(?:images|image size)[^\n]{0,60}exceed"
-    r"|exceed\w* (?:the )?max\w* (?:number of )?images"
+    r"|exceed\w* (?:the )?max\w* (?:number of )?images|many-image request|more than \d+ documents"
+)
+_TOO_MANY_MESSAGES = (
+    r"too many messages|(?:`(?:messages|input)`|\bmessages): (?:array too long|list should have at most)"
 )
 _TOO_MANY_BYTES = (
     r"request_too_large|(?:entity|payload|request|body|content) (?:is )?too large"
-    r"|(?:request|body|payload)(?: \w+)? exceeds"
+    r"|(?:request|body|payload)(?: \w+)? exceeds|total message size \d+ exceeds"
 )
 
 _RULES: tuple[tuple[Cause, *tuple[str, ...]], ...] = (
@@ -98,7 +101,8 @@ _RULES: tuple[tuple[Cause, *tuple[str, ...]], ...] = (
     (Cause.ROLE_ORDER, r"after role|message_order|(?:first|last|final) (?:\S+ )?(?:message|turn) (?:must|should)"),
     (Cause.ROLE_ORDER, r"must (?:start|begin|end) with an? `?user|(?:message|turn) (?:\w+ ){1,2}follow"),
     (Cause.ROLE, _ROLE, _INVALID + r"|param error|expected tags"),
-    (Cause.TOOLS, _TOOLS, _REFUSED),
+    (Cause.TOOLS, _TOOLS, _REFUSED + r"|not both|mutually exclusive|only (?:when|if|with)|(?:not|n't) work"),
+    (Cause.TOOLS, r"schema is too complex|compiled grammar is too large"),
 )  # fmt: skip
 
 _NUMBER = r"(?<![\d.])(?<!\d,)(\d{1,3}(?:,\d{3}){1,2}|[1-9]\d{2,8})(?!\d|k\b| char)"
@@ -141,7 +145,7 @@ def read_refusal(status: int, body: bytes) -> Refusal:
     if cause is Cause.OVERFLOW:
         return _overflow(words)
     is_other = cause is Cause.OTHER and not re.search(_ACCOUNT, words)
-    if is_other and (status == 413 or re.search(f"{_TOO_MANY_MEDIA}|{_TOO_MANY_BYTES}", words)):
+    if is_other and (status == 413 or re.search(f"{_TOO_MANY_MEDIA}|{_TOO_MANY_MESSAGES}|{_TOO_MANY_BYTES}", words)):
         return Refusal(Cause.OVERFLOW)
     return Refusal(cause, wants_signature=cause is Cause.REASONING_MISSING and "signature" in words)
 
