@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from tests.harness import APIS, Call, Model, Reply, calls, words
+from tests.harness.moves import roll
 from tests.inprocess import Site, seeds
 
 USERS, TURNS = 50, 9
@@ -218,6 +219,33 @@ def test_a_secret_that_is_edited_out_of_a_short_result_is_gone(site, api, edited
     talk = planted(site, api, "", "handoff", "result", OUTPUT)
     talk.edit(OUTPUT, edited)
     assert not any(SECRET.search(text) for text in through_two_rollovers(talk))
+
+
+@pytest.mark.parametrize("edited", ["***", "[output removed: it held a secret]", "[sensitive content omitted]"])
+def test_a_long_result_that_is_withheld_is_gone(site, edited):
+    talk = planted(site, "chat", "", "handoff", "result", buried(OUTPUT, 4))
+    talk.edit(buried(OUTPUT, 4), edited)
+    assert not SECRET.search(all_of(talk.say("Go on.").request.body))
+
+
+@pytest.mark.parametrize(
+    ("typed", "written"),
+    [
+        ("06 12 34 56 78", "06 12 34 56 78"),
+        ("4111 1234 5678 9012", "4111123456789012"),
+        ("4111123456789012", "4111-1234-5678-9012"),
+        ("गुप्तकुंजी", "गुप्तकुंजी"),
+    ],
+)
+def test_a_secret_is_gone_however_it_is_spelt(site, typed, written):
+    talk = site.talk(Model(4000, script=lambda request: words(60, len(request.raw))), "small")
+    talk.say("Hello, what is the code?")
+    talk.say(buried(f"The code is {typed} now.", 0))
+    talk.say("Thanks.")
+    assert written in roll(talk, f"The ship lies at harbour7. The code is {written}.").request.opening
+    talk.edit(typed, "private")
+    opening = talk.say("Go on.").request.opening
+    assert written not in opening and "harbour7" in opening
 
 
 def blank(talk):

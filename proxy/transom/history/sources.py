@@ -22,10 +22,13 @@ _LONGEST_PLACEHOLDER = 200
 # A client that compacts puts this many messages, at most, in place of those that it drops.
 _SUMMARY_MESSAGES = 2
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_RUN = re.compile(rf"[^\W_{_UNSPACED}]+")
-_JOINED = re.compile(rf"(?<![^\W_{_UNSPACED}])(?=({_RUN.pattern}[-_./:@]{_RUN.pattern}))")
+# Accents, and the vowel signs of Hebrew, Arabic and the Indian scripts, are not `\w`.
+_LETTER = rf"(?:[^\W_{_UNSPACED}]|[\u0300-\u036f\u05b0-\u05bd\u064b-\u065f\u0900-\u0963\u0966-\u0dff])"
+_RUN = re.compile(f"{_LETTER}++")
+_GROUPED_DIGITS = re.compile(r"[0-9](?<![0-9]{2})[0-9]*+(?:[ -][0-9]++)++")
+_JOINED = re.compile(rf"(?<!{_LETTER})(?=({_RUN.pattern}[-_./:@]{_RUN.pattern}))")
 _PAIR = re.compile(f"(?=([{_UNSPACED}]{{2}}))")
-_SENTENCE = re.compile(r"(?:[^.!?;\n。！？；]|[.!?;](?=\S))*[.!?;。！？；]* *\n?")
+_SENTENCE = re.compile(r"(?:[^.!?;\n。！？；।]|[.!?;](?=\S))*[.!?;。！？；।]* *\n?")
 _ESCAPE = re.compile(r"\\+(?:u([\da-fA-F]{4})|[nrt])")
 _SAVED = "cleared|omitted|pruned|compacted|truncated|elided|trimmed"
 # People also write "removed" and "masked" in place of a secret, so those count only if said of the whole result.
@@ -34,6 +37,7 @@ _BLANK = re.compile(
     re.I,
 )
 _SHORTENED = re.compile(rf"\A\W*\Z|{_SAVED}", re.I)
+_WITHHELD = re.compile(r"\*{3}|█|secre|sensitiv|redact|secur|priva|confiden|credential|password|\b(?:key|pii)\b", re.I)
 _COMMON = """
     about after again all also and any are back been before being both but can could did does doing done each every
     few first for from get got had has have her here him his how into its just last let like made make many may more
@@ -46,7 +50,7 @@ _COMMON = """
 
 def words_of(*texts: str) -> set[str]:
     """Words, pairs of them that punctuation joins, as in a key or an address, and pairs of unspaced characters."""
-    text = "\n".join(texts).lower()
+    text = _searchable("\n".join(texts))
     words = {word for word in (*_RUN.findall(text), *_JOINED.findall(text)) if len(word) > 2}
     return {word[:_LONGEST_WORD] for word in words.difference(_COMMON.split())}.union(_PAIR.findall(text))
 
@@ -73,7 +77,7 @@ def find_sources(history: History, system: str, words: Set[str], start: int = 0)
     for batch in (range(_SYSTEM, 0), *batches):
         if not left:
             break
-        texts = [_text(history, system, index).lower() for index in batch]
+        texts = [_searchable(_text(history, system, index)) for index in batch]
         ends, joined = list(accumulate(len(text) + 1 for text in texts)), "\n".join(texts)
         for word in sorted(left):
             if (place := _place(joined, word)) >= 0:
@@ -150,12 +154,27 @@ def _saves_space(source: Source, history: History, shift: int) -> bool:
         return True
     places = range(max(0, source.at + min(0, shift)), min(len(history), source.at + max(0, shift) + 1))
     return any(
-        (len(result.text) <= _LONGEST_PLACEHOLDER and _BLANK.search(result.text))
-        or (source.length > max(_LONGEST_PLACEHOLDER, len(result.text) * 3 // 2) and _SHORTENED.search(result.text))
+        _is_abridged(result.text, source.length)
         for at in (places if source.call_id else ())
         for result in history[at].results
         if result.call_id == source.call_id
     )
+
+
+def _is_abridged(result: str, length: int) -> bool:
+    """Whether a result that had `length` characters was blanked or truncated, and not for the sake of secrecy."""
+    if len(result) <= _LONGEST_PLACEHOLDER:
+        if _WITHHELD.search(result):
+            return False
+        if _BLANK.search(result):
+            return True
+    return length > max(_LONGEST_PLACEHOLDER, len(result) * 3 // 2) and bool(_SHORTENED.search(result))
+
+
+def _searchable(text: str) -> str:
+    """A card or telephone number is also added in one piece, since a model may group its digits in another way."""
+    numbers = (number.replace(" ", "").replace("-", "") for number in _GROUPED_DIGITS.findall(text))
+    return "\n".join([text.lower(), *numbers])
 
 
 def _place(text: str, word: str) -> int:
@@ -188,7 +207,7 @@ def _sources(history: History, index: int, words: list[str]) -> Iterator[Source]
         return
     source = Source("", index, history.digests[index], _front(history))
     for result in history[index].results:
-        text = result.text.lower()
+        text = _searchable(result.text)
         if held := {word for word in words if _place(text, word) >= 0}:
             yield replace(source, words=" ".join(sorted(held)), call_id=result.call_id, length=len(result.text))
             words = [word for word in words if word not in held]
