@@ -248,6 +248,31 @@ def test_a_secret_is_gone_however_it_is_spelt(site, typed, written):
     assert written not in opening and "harbour7" in opening
 
 
+@pytest.mark.parametrize("move", ["edit", "delete"])
+def test_a_secret_is_taken_back_by_a_client_that_also_drops_its_oldest_exchange(site, api, move):
+    talk = site.talk(Model(4000, script=lambda request: words(60, len(request.raw))), "small", api)
+    talk.model.handoff = copies
+    for n, line in enumerate(["We sail from harbour7.", "Look.", OUTPUT, *["Carry on."] * 7]):
+        talk.say(buried(line, 2 * n))
+    assert SECRET.search(talk.turns[-1].request.opening)
+    talk.history[4:6] = [] if move == "delete" else [{"role": "user", "content": "Never mind."}, talk.history[5]]
+    del talk.history[:2]
+    text = all_of(talk.say("Go on.").request.body)
+    assert not SECRET.search(text) and "The ship lies at harbour7" in text
+
+
+def test_the_end_of_a_chat_that_is_shared_with_another_session_brings_none_of_its_start(site, api):
+    talk = site.talk(Model(4000), "small", api, tools=["read"], headers={"x-session-id": "ada"})
+    talk.say(OUTPUT)
+    roll(talk, OUTPUT)
+    start = len(talk.history)
+    talk.model.queue(calls("read", path="a"))
+    talk.say("Read it.")
+    del talk.history[:start]
+    talk.headers = {"x-session-id": "bo"}
+    assert not SECRET.search(all_of(talk.give("Done.").request.body))
+
+
 def blank(talk):
     talk.edit(buried(OUTPUT, 4), "[Old tool result content cleared]")
 

@@ -220,8 +220,8 @@ def _plain_proof(sender: Sender, history: History, index: int, step: Step, issue
     same_history, same_system = history.chain[index + 1] == old.history, old.system == sender.system
     if same_history and step.id == sender.step:
         return Proof.RESPONSE_ID
-    # A chat that has been shared with somebody else still has its call ids.
-    if issued and (same_system or not _has_other_session(sender, old)):
+    # A chat that has been shared with somebody else still has its call ids, and so has the end of one.
+    if issued and (not _has_other_session(sender, old) or (same_system and _has_same_start(history, old))):
         return Proof.CALL_ID
     if same_history and same_system:
         return Proof.SESSION if _has_same_session(sender, old) else Proof.HISTORY
@@ -271,8 +271,7 @@ def _by_replies(sender: Sender, history: History, index: int, step: Step, comple
         telling = echoes.length >= TELLING_LENGTH and ((from_the_first and (complete or same_setting)) or without_front)
     if fits and telling:
         return match._replace(proof=Proof.REPLIES)
-    same_start = old.first_user == _first_user(history) if old.tenant else old.first == first_digest(history)
-    if same_session and same_start and not _has_other_key(sender, old):
+    if same_session and _has_same_start(history, old) and not _has_other_key(sender, old):
         return match._replace(proof=Proof.SESSION)
     return match if fits else None
 
@@ -312,6 +311,10 @@ def _likeness(match: Match) -> tuple[int, ...]:
 def _first_user(history: History) -> int:
     index = history.roles.find(Role.USER)
     return history.digests[index] if index >= 0 else 0
+
+
+def _has_same_start(history: History, lineage: Lineage) -> bool:
+    return lineage.first_user == _first_user(history) if lineage.tenant else lineage.first == first_digest(history)
 
 
 def _has_other_key(sender: Sender, lineage: Lineage) -> bool:

@@ -150,7 +150,8 @@ def without(text: str, gone: Set[str]) -> str:
 def _saves_space(source: Source, history: History, shift: int) -> bool:
     """Dropping the oldest messages, compacting them, or blanking or truncating a result takes nothing back."""
     dropped = history.roles.find(Role.ASSISTANT) - shift + _SUMMARY_MESSAGES
-    if shift < 0 and source.front != _front(history) and source.at < dropped:
+    is_in_the_middle = source.follows and source.follows in history.digests[: source.at]
+    if shift < 0 and source.front != _front(history) and source.at < dropped and not is_in_the_middle:
         return True
     places = range(max(0, source.at + min(0, shift)), min(len(history), source.at + max(0, shift) + 1))
     return any(
@@ -200,12 +201,17 @@ def _front(history: History) -> int:
     return history.digests[first_reply] if first_reply >= 0 else 0
 
 
+def _reply_before(history: History, index: int) -> int:
+    at = history.roles.rfind(Role.ASSISTANT, 0, index)
+    return history.digests[at] if at >= 0 and history.digests.count(history.digests[at]) == 1 else 0
+
+
 def _sources(history: History, index: int, words: list[str]) -> Iterator[Source]:
     """One for each result of the message, since a client may blank one and edit another, and one for the rest."""
     if index == _SYSTEM:
         yield Source(" ".join(words), index)
         return
-    source = Source("", index, history.digests[index], _front(history))
+    source = Source("", index, history.digests[index], _front(history), follows=_reply_before(history, index))
     for result in history[index].results:
         text = _searchable(result.text)
         if held := {word for word in words if _place(text, word) >= 0}:

@@ -106,6 +106,8 @@ class Source(Record, frozen=True):
     """Set if the words are in the result of this call."""
     length: int = 0
     """The characters of that result."""
+    follows: int = 0
+    """The digest of the last reply before it, unless another message is the same as that."""
 
 
 class Recalled(Record, frozen=True, array_like=True):
