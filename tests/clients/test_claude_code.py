@@ -25,7 +25,8 @@ def test_what_each_new_window_holds(server, tap, tmp_path):
     model = server.model(rules=["claude-adaptive"])
     home = Home(tmp_path, tap.url, MODEL.name, model.key)
     home.env |= {"ENABLE_TOOL_SEARCH": "true", "CLAUDE_CODE_ENABLE_TODO_TOOLS": "1"}
-    write_files(home.project, 24_000)
+    # So many small files are read that the ledger has no space for all of them.
+    write_files(home.project, 12_000)
     home.write("project/CLAUDE.md", CONVENTIONS)
     home.write("project/.claude/skills/survey/SKILL.md", f"---\ndescription: How to survey.\n---\n{SKILL}")
     home.write("project/app.py", "gadget = 1\n")
@@ -53,7 +54,7 @@ def test_what_each_new_window_holds(server, tap, tmp_path):
 
     def prompts():
         yield from (TASK, RULE, "Carry out the plan.")
-        while rollovers(model) < 3 and len(model.requests) < 150:
+        while rollovers(model) < 3 and len(model.requests) < 250:
             yield "Next file."
 
     converse(home, prompts())
@@ -77,6 +78,7 @@ def test_what_each_new_window_holds(server, tap, tmp_path):
         typed = "\n".join(request.fragments("user_message"))
         assert RULE in typed
         assert not [mark for mark in ("system-reminder", "Tool loaded", "Base directory") if mark in typed]
+    assert "older lines" in later[-1].opening
     check_prefix(later)
     assert len({visit.headers["x-claude-code-session-id"] for visit in tap.visits if visit.api}) == 1
 

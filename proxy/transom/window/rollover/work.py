@@ -1,6 +1,7 @@
 """What an opening says of the work so far: the working state, the notes and the ledger."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -18,6 +19,7 @@ _MOST_CALLS_READ = 2000
 _MOST_STATES = 40
 _TARGET_CHARACTERS = 200
 _IDS_IN_A_LINE = 2
+_CHANGES = re.compile("edit|write|patch|replace", re.IGNORECASE)
 # The arguments that say what a call touched, best first.
 _TARGETS = ("file_path", "filePath", "absolute_path", "path", "filename", "file", "url", "command", "cmd")
 
@@ -101,16 +103,19 @@ class Ledger:
         self._meter, touched = cutter.meter, dict[str, list[CallAndResult]]()
         for one in islice(exchanges(cutter.history, traits, stop), _MOST_CALLS_READ):
             touched.setdefault(_target(one.call), []).append(one)
-        self._lines = [_ledger_line(target, calls) for target, calls in touched.items()]
-        self._newest = [calls[0].called_at for calls in touched.values()]
+        lines = [(calls[0].called_at, _ledger_line(target, calls)) for target, calls in touched.items()]
+        changed = [any(_CHANGES.search(one.call.name) for one in calls) for calls in touched.values()]
+        # A file that was changed outlasts those that were only read.
+        self._order = sorted(range(len(lines)), key=lambda at: not changed[at])
+        self._newest, self._lines = [lines[at][0] for at in self._order], [lines[at][1] for at in self._order]
 
     def text(self, allowance: int) -> str:
         left, shown = allowance - 3 * FENCE_OVERHEAD, 0
         while shown < len(self._lines) and (left := left - self._meter.constant(self._lines[shown]) - 1) >= 0:
             shown += 1
-        lines = self._lines[:shown][::-1]
+        lines = [self._lines[n] for n in sorted(range(shown), key=self._order.__getitem__, reverse=True)]
         if shown < len(self._lines) and allowance >= 3 * FENCE_OVERHEAD:
-            lines.insert(0, prompts().ledger_gap.format(n=len(self._lines) - shown, last=self._newest[shown]))
+            lines.insert(0, prompts().ledger_gap.format(n=len(self._lines) - shown, last=max(self._newest[shown:])))
         return tagged("ledger", escape("\n".join(lines))) if lines else ""
 
 
