@@ -21,7 +21,7 @@ from transom.search.recall import InView, recall
 T = TypeVar("T")
 
 _HITS = 5
-_KEY_MESSAGES = 4
+_KEY_MESSAGES = _FEW_MESSAGES = 4
 _QUICK_TOKENS, _BYTES_PER_TOKEN = 4000, 4
 
 
@@ -126,7 +126,8 @@ class Indexes:
             index.truncate(same)
             for at in range(same, len(history)):
                 index.add(history.load(at).transcript() if at >= history.head else "", Role(history.roles[at]))
-                time.sleep(0)  # This hands the interpreter to the event loop, if it is waiting.
+                if len(history) - at > _FEW_MESSAGES:
+                    time.sleep(0)  # This hands the interpreter to the event loop, if it is waiting.
             indexed.fingerprints = history.outline.fingerprints
             self._oversized.put(key, indexed) if index.size > self._cache_bytes else self._oversized.pop(key)
             self._cache.put(key, indexed, index.size)

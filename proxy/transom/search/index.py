@@ -99,6 +99,12 @@ class Index:
     def passages(self, message: int) -> range:
         return range(self.firsts[message], self.firsts[message + 1]) if message < len(self) else range(0)
 
+    def overlapping(self, passage: Passage) -> range:
+        """The passages that share text with a piece of a message."""
+        numbers = self.passages(passage.index)
+        first = bisect_right(self._stops, passage.start, numbers.start, numbers.stop)
+        return range(first, min(numbers.stop, bisect_left(self._stops, passage.stop, first, numbers.stop) + 1))
+
     def span(self, message: int) -> range:
         """Where a message stands in `text`."""
         return range(self.offsets[self.firsts[message]], self.offsets[self.firsts[message + 1]])

@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Set
 from itertools import chain
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ _WORDY, _SPREAD, _SPREAD_FLOOR = 4, 12, 0.2
 
 class Term(NamedTuple):
     forms: list[str]
-    passages: set[int]
+    passages: Set[int]
     messages: list[int]
     """The message of each of those passages, in order."""
     rarity: float
@@ -72,6 +72,10 @@ class Ranking:
         """The most of the query, by rarity, that one of these passages holds."""
         held = (sum(term.rarity for term in self.terms if number in term.passages) for number in numbers)
         return max(held, default=0) / self.asked
+
+    def holds_all_of(self, number: int, other: int) -> bool:
+        """Whether a passage holds every term that another does."""
+        return all(number in term.passages for term in self.terms if other in term.passages)
 
     def contenders(self, numbers: Iterable[int]) -> list[int]:
         """Those of the matching passages that are worth scoring. Here and below, the newer wins a tie."""
@@ -113,7 +117,8 @@ class Ranking:
         return total
 
     def _add_term(self, forms: list[str], is_code: bool) -> None:
-        passages = set(chain.from_iterable(self._index.holding(form, self.end) for form in forms))
+        # In this order they are a few sorted runs, which are quick to sort.
+        passages = dict.fromkeys(chain.from_iterable(self._index.holding(form, self.end) for form in forms)).keys()
         messages = sorted(map(self._index.messages.__getitem__, passages))
         rarity = self.rarity(len(passages))
         # A message repeats the words of its topic, and not its pleasantries. That holds in any language.

@@ -5,7 +5,6 @@ and gets a share of a usual exchange. That keeps its cost in proportion to the c
 """
 
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
@@ -56,8 +55,8 @@ def recall(
     if not (subjects and ranking.own) or (not asking and len(subjects) == 1 and not any(map(str.isdigit, subjects[0]))):
         return ()
     edge, seen = index.firsts[min(view.start, question)], _seen(index, view)
-    matches = ranking.contenders(number for number in ranking.own if number < edge and number not in seen)
-    visible = ranking.contenders(number for number in ranking.own if number >= edge or number in seen)[:_STRONGEST]
+    in_view = {number for number in ranking.own if number >= edge} | (ranking.own.keys() & seen)
+    matches, visible = ranking.contenders(ranking.own.keys() - in_view), ranking.contenders(in_view)[:_STRONGEST]
 
     # An answer need not repeat the words of the passage beside it, and a question in view is no answer.
     beside = {*matches, *(number + step for number in matches[:_STRONGEST] for step in (-1, 1))}
@@ -103,23 +102,21 @@ def own_words(blocks: list[str]) -> str:
 def _asking_share(text: str) -> float:
     """How much of a text is questions. Of a long text, the end is judged."""
     sentences = _SENTENCE.findall(text.strip()[-_JUDGED_END:])
-    questions = (
-        each for each in sentences if each.rstrip().endswith(("?", "？", "؟")) or lists().asking.search(fold(each))
-    )
-    return sum(map(len, questions)) / max(1, sum(map(len, sentences)))
+    return sum(map(len, filter(_asks, sentences))) / max(1, sum(map(len, sentences)))
+
+
+def _asks(sentence: str) -> bool:
+    return sentence.rstrip().endswith(("?", "？", "؟")) or bool(lists().asking.search(fold(sentence)))
 
 
 def _is_question(index: Index, number: int) -> bool:
-    return index.roles[index.messages[number]] == Role.USER and _asking_share(index.folded(number)) == 1
+    if index.roles[index.messages[number]] != Role.USER:
+        return False
+    return all(_asks(sentence[0]) for sentence in _SENTENCE.finditer(index.folded(number).strip()))
 
 
 def _seen(index: Index, view: InView) -> set[int]:
-    seen = {number for message in view.quoted for number in index.passages(message)}
-    for shown in view.shown:
-        numbers = index.passages(shown.index)
-        first = bisect_right(numbers, shown.start, key=lambda number: index.passage(number).stop)
-        seen.update(numbers[first : bisect_left(numbers, shown.stop, key=lambda number: index.passage(number).start)])
-    return seen
+    return set().union(*map(index.passages, view.quoted), *map(index.overlapping, view.shown))
 
 
 def _beats(ranking: Ranking, scores: dict[int, float], rivals: dict[int, float]) -> bool:
@@ -129,9 +126,7 @@ def _beats(ranking: Ranking, scores: dict[int, float], rivals: dict[int, float])
         return False
     leaders = sorted(filter(ranking.own.__contains__, scores), key=scores.__getitem__, reverse=True)[:_LEADERS]
     return any(
-        not {rival for rival in rivals if rival > number}.intersection(
-            *(term.passages for term in ranking.terms if number in term.passages)
-        )
+        not any(rival > number and ranking.holds_all_of(rival, number) for rival in rivals)
         for number in leaders
         if scores[number] >= _LEADING * scores[leaders[0]]
     )
