@@ -23,16 +23,15 @@ ASK_GATE, ASK_FERRY = "What is the code of the gate?", "What is the name of the 
 FILE = "\n".join(f"def handler_{n}(request): return render(request, 'page_{n}.html')" for n in range(30))
 
 
-def tell(talk, *facts, filler=1500, turns=4):
+def tell(talk, *facts, filler=3000):
     """States each fact in an exchange of its own, and goes on until they have all left the window."""
     talk.model.handoff = ""
     talk.say("Help me to plan the festival.")
     for fact in facts:
         talk.say(fact)
+    talk.model.queue(words(filler, seed=1), words(filler, seed=2))
     talk.say("Now write me a long poem about foxes, ships and rain, in many parts.")
-    for n in range(turns):
-        talk.model.queue(words(filler, seed=n))
-        turn = talk.say("Go on.")
+    talk.say("Go on.")
     turn = talk.say("Go on.")
     assert turn.window > 1 and not any(fact in turn.request.text for fact in facts)
     return talk
@@ -114,7 +113,7 @@ def test_it_can_be_turned_off(start):
     assert "4821" not in turn.request.text and "recall" not in turn.events
 
 
-@pytest.mark.parametrize(("settings", "filler", "most"), [(BUDGETED, 1500, 4000 // 8), (LARGE, 15_000, 3000)])
+@pytest.mark.parametrize(("settings", "filler", "most"), [(BUDGETED, 3000, 4000 // 8), (LARGE, 30_000, 3000)])
 def test_it_is_bounded(start, settings, filler, most):
     stalls = (f"Stall {n} of the market sells lanterns {'a b c ' * 50}" for n in range(30))
     talk = start(settings)

@@ -68,7 +68,7 @@ def recall(
     share = ranking.share(matches[:_STRONGEST])
     # The answer that is in view may have been corrected by something that is not.
     order: Iterable[int] = islice(ranking.best(rivals), int(force * ranking.share(rivals) >= _ASKED))
-    if _beats(ranking, scores, rivals):
+    if _beats(index, ranking, scores, rivals):
         floor = _FLOOR * max(scores.values())
         best = ranking.best({number: score for number, score in scores.items() if score >= floor})
         if force * share >= _ASKED:
@@ -119,14 +119,21 @@ def _seen(index: Index, view: InView) -> set[int]:
     return set().union(*map(index.passages, view.quoted), *map(index.overlapping, view.shown))
 
 
-def _beats(ranking: Ranking, scores: dict[int, float], rivals: dict[int, float]) -> bool:
-    """Whether a leading passage holds a set of the message's words that no later passage in view holds."""
+def _beats(index: Index, ranking: Ranking, scores: dict[int, float], rivals: dict[int, float]) -> bool:
+    """Whether a leading passage is one that no passage in view stands in for."""
+
+    def stands_in(rival: int, number: int) -> bool:
+        # A later passage on the same subject may have changed the answer, unless it has nothing new.
+        return ranking.holds_all_of(rival, number) and (
+            rival > number or ranking.plain.union(words(index.folded(rival))).issuperset(words(index.folded(number)))
+        )
+
     best = max(scores.values(), default=0)
     if best <= _VIEW_MARGIN * max(rivals.values(), default=0):
         return False
     leaders = sorted(filter(ranking.own.__contains__, scores), key=scores.__getitem__, reverse=True)[:_LEADERS]
     return any(
-        not any(rival > number and ranking.holds_all_of(rival, number) for rival in rivals)
+        not any(stands_in(rival, number) for rival in rivals)
         for number in leaders
         if scores[number] >= _LEADING * scores[leaders[0]]
     )
