@@ -214,6 +214,26 @@ async def test_the_key_goes_in_the_header_that_the_upstream_needs(before, upstre
     assert {name: value for name, value in upstream.seen[0][1].items() if "key" in name or "auth" in name} == expected
 
 
+async def test_a_clients_own_key_in_that_header_is_a_key_like_any_other(before, upstream):
+    with Server() as other:
+        config = {"budget": {}, "upstreams": {"other": {"url": other.url}}}
+        async with before("/v1", config, api_key_header="x-gateway-key") as client:
+            for key in ("one", "two"):
+                client.headers.update({"authorization": "Bearer unused", "x-gateway-key": key})
+                await client.post(APIS["chat"], json=asking("chat"))
+            await client.get("/v1/models")
+    # The window is asked for once for each tenant, with its key.
+    assert {headers["x-gateway-key"] for _, _, headers, _ in upstream.other_requests} == {"one", "two"}
+    assert [headers.get("x-gateway-key") for _, _, headers, _ in other.other_requests] == [None]
+
+
+async def test_a_servers_own_route_keeps_its_escapes(before, upstream):
+    path = "/bedrock/model/arn%3Aaws%3Abedrock%3Aprofile%2Fone/converse"
+    async with before("/v1") as client:
+        await client.post(path, json={})
+    assert upstream.paths == [path]
+
+
 @pytest.mark.parametrize("path", ["", "/openai", "/openai/v1"])
 def test_azures_host_has_its_api_under_openai(path):
     assert Upstream(url=f"https://a.openai.azure.com{path}").base_url == "https://a.openai.azure.com/openai/v1"

@@ -25,7 +25,7 @@ from transom.engine.services import Services
 from transom.errors import HostError, Problem, SetupError, invalid
 from transom.store.tables import open_tables
 from transom.tokens import load_tokenizer
-from transom.upstream.backend import Target, offered_keys
+from transom.upstream.backend import Target, key_headers, offered_keys
 from transom.window.counting import Meter
 from transom.wire.api import Api
 from transom.wire.apis import RESPONSES
@@ -103,7 +103,7 @@ class Transom:
         """A digest of the request's keys, or else of its cookies."""
         if self.config.server.single_tenant:
             return "default"
-        secrets = "\n".join(sorted(set(offered_keys(headers)))) or headers.get("cookie", "")
+        secrets = "\n".join(sorted(set(offered_keys(headers, key_headers(self.config))))) or headers.get("cookie", "")
         return hashlib.blake2b(
             secrets.encode(), key=self.services.store.tables.salt.encode(), digest_size=12
         ).hexdigest()

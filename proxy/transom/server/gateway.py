@@ -17,7 +17,7 @@ from transom.server.guards import Client, Guards
 from transom.server.observer import Observer
 from transom.server.passthrough import pass_other_route
 from transom.server.paths import ModelCall, address_of, model_call_at
-from transom.upstream.backend import FRAMING, KEY_HEADERS
+from transom.upstream.backend import FRAMING, KEY_HEADERS, key_headers
 from transom.upstream.defaults import provider_for
 from transom.upstream.pool import Pool
 from transom.wire.api import Api
@@ -32,6 +32,7 @@ _NOT_FORWARDED = FRAMING | {"host", "cookie", "origin", "http2-settings"}
 class Gateway:
     def __init__(self, transom: Transom, guards: Guards, pool: Pool, observer: Observer) -> None:
         self._transom, self._guards, self._pool, self._observer = transom, guards, pool, observer
+        self._key_headers = frozenset(key_headers(pool.config))
         # With `[keys]` the client's key is Transom's own, and no upstream may see it.
         self._withheld = _NOT_FORWARDED.union(KEY_HEADERS if guards.has_keys else ())
 
@@ -49,7 +50,7 @@ class Gateway:
             client.check_query(scope["query_string"].decode("latin-1"))
             body = await read_body(receive, headers, transom.config.server)
             tenant = client.tenant or transom.tenant_of(
-                {name: headers[name] for name in KEY_HEADERS if name in headers}
+                {name: headers[name] for name in self._key_headers & headers.keys()}
             )
             caller = make_caller(tenant, headers, scope["query_string"], self._withheld)
             began, caller.checked_model = caller.began, client.key.models is not None
@@ -65,7 +66,7 @@ class Gateway:
                     await transom.handle(request, target, caller, downstream, address.path == COUNT_TOKENS)
                 else:
                     guards.check_route(method, address := address_of(scope["path"]))
-                    address = address._replace(prefix=guards.allowed_prefix(address))
+                    address = address._replace(prefix=guards.allowed_prefix(address), raw=scope.get("raw_path", b""))
                     await pass_other_route(self._pool, client, caller, method, address, body, downstream)
         except ClientDisconnect:
             pass

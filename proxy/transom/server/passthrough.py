@@ -12,7 +12,7 @@ from transom.engine.passthrough import with_model
 from transom.errors import Problem
 from transom.server.guards import Client
 from transom.server.paths import Address
-from transom.upstream.backend import KEY_HEADERS, Target, fetch_json
+from transom.upstream.backend import Target, fetch_json, key_headers
 from transom.upstream.defaults import Provider, provider_for
 from transom.upstream.pool import Pool
 from transom.wire.codec import Json, as_object, as_text, objects
@@ -42,6 +42,7 @@ async def pass_other_route(
     if not target.server:
         response = await target.backend.send(method, path, caller.headers, [body])
     elif address.is_native:
+        path = quote(address.raw, safe="/:@%") + caller.query if address.raw else path
         response = await server.call(method, server.native_url(path), caller.headers, [body])
     else:
         server = server.under(address.prefix, target.route.model) if address.prefix else server
@@ -72,7 +73,8 @@ async def _merged_models(pool: Pool, client: Client, caller: Caller, provider: P
 
     async def listed(name: str) -> list[Json] | Problem:
         # Only a request for one of its models may take the client's key to another upstream.
-        headers = [header for header in caller.headers if name == DEFAULT_UPSTREAM or header[0] not in KEY_HEADERS]
+        withheld = () if name == DEFAULT_UPSTREAM else key_headers(pool.config)
+        headers = [header for header in caller.headers if header[0] not in withheld]
         try:
             asking = pool.server(name, provider).send("GET", "/models", headers, [])
             status, listing = await fetch_json(asking, _LIST_SECONDS)

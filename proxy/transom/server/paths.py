@@ -26,6 +26,8 @@ class Address(NamedTuple):
     """The deployment that the path names."""
     is_native: bool = False
     """It is a server's own route, such as Ollama's `/api/tags`, and `path` follows the server's root."""
+    raw: bytes = b""
+    """The whole path as the client escaped it. A server's own route may have `%2F` inside a segment."""
 
 
 class ModelCall(NamedTuple):

@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import Any, NamedTuple, Protocol
 
 from transom.config.routes import Route
+from transom.config.schema import Config
 from transom.errors import Problem
 from transom.wire.codec import decode
 
@@ -63,10 +64,18 @@ class Target(NamedTuple):
     """Finds another model's target. Without it, every model has this back end."""
     detached: Backend | None = None
     """Takes the calls that may outlive their request, if `backend` cannot."""
+    key_header: str | None = None
+    """The upstream's `api_key_header`, in which a client may send its own key."""
 
 
-def offered_keys(headers: Mapping[str, str]) -> list[str]:
-    given = [(name, headers[name].strip()) for name in KEY_HEADERS if name in headers]
+def key_headers(config: Config) -> tuple[str, ...]:
+    """The headers that may hold a client's key: the usual ones, and those that an upstream is set to need."""
+    named = (upstream.api_key_header for upstream in (config.upstream, *config.upstreams.values()))
+    return (*KEY_HEADERS, *filter(None, named))
+
+
+def offered_keys(headers: Mapping[str, str], names: Sequence[str] = KEY_HEADERS) -> list[str]:
+    given = [(name, headers[name].strip()) for name in names if name in headers]
     return [value.split(" ", 1)[-1].strip() if name == "authorization" else value for name, value in given]
 
 

@@ -100,7 +100,8 @@ class Models:
 
     async def _ask(self, known: ModelFacts, target: Target, headers: Headers) -> None:
         route, server = target.route, target.server
-        own = [header for header in headers if header[0] in (*KEY_HEADERS, "anthropic-version", "user-agent")]
+        needed = (*KEY_HEADERS, target.key_header, "anthropic-version", "user-agent")
+        own = [header for header in headers if header[0] in needed]
 
         async def fetch(method: str, url: str, body: bytes | None) -> Any:
             assert server

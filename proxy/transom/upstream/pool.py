@@ -65,7 +65,7 @@ class Pool:
         # Every API becomes chat completions, which is OpenAI's.
         server = self.server(route.upstream, OPENAI if settings.litellm else provider)
         if not settings.litellm or (settings.litellm is True and isinstance(server, Nowhere)):
-            return Target(route, server, server)
+            return Target(route, server, server, key_header=upstream.api_key_header)
         options, timeout = settings.litellm_options, upstream.idle_timeout
         if settings.litellm is True:
             backend: Backend = Translated(route.model, server.base_url, server.key, options, timeout, True)
