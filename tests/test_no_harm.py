@@ -199,6 +199,7 @@ def test_a_rollover_that_is_asked_for_does_not_cost_a_request_its_input(site, ap
         "Multiple tools are supported only when they are all search tools.",
         "You can only either use guided decoding or tools, not both.",
         "Schema is too complex for compilation.",
+        "Request contains an invalid argument.",
     ],
 )
 def test_a_feature_that_cannot_stand_beside_transoms_tools_still_works(site, api, message):

@@ -46,6 +46,7 @@ _REASONING = (
 _UNKNOWN_FIELD = r"property \S+ is unsupported|extra_forbidden|extra inputs are not|unknown (?:field|parameter|name)"
 _ROLE = r"\broles?\b(?!:(?:user|assistant|tool))|`developer`|\bdeveloper is|角色"
 _SYSTEM = r"\b(?:system|developer)`? (?:role|message|prompt|instruction)|role:? `?(?:system|developer)"
+_UNEXPLAINED = r"(?m)^(?:request contains an invalid argument|input validation error)\.?$"
 
 # Only a smaller request cures these: one above the account's tokens a minute, too many bytes, images or messages.
 _ABOVE_THE_RATE = r"request (?:is )?too large[^\n]*(?:tokens per min|\btpm\b)"
@@ -103,6 +104,8 @@ _RULES: tuple[tuple[Cause, *tuple[str, ...]], ...] = (
     (Cause.ROLE, _ROLE, _INVALID + r"|param error|expected tags"),
     (Cause.TOOLS, _TOOLS, _REFUSED + r"|not both|mutually exclusive|only (?:when|if|with)|(?:not|n't) work"),
     (Cause.TOOLS, r"schema is too complex|compiled grammar is too large"),
+    # These say nothing of the cause, and tools are the likeliest one that Transom can remove.
+    (Cause.TOOLS, _UNEXPLAINED),
 )  # fmt: skip
 
 _NUMBER = r"(?<![\d.])(?<!\d,)(\d{1,3}(?:,\d{3}){1,2}|[1-9]\d{2,8})(?!\d|k\b| char)"
@@ -152,7 +155,8 @@ def read_refusal(status: int, body: bytes) -> Refusal:
 
 def refuses_any_tool(status: int, body: bytes) -> bool:
     """Whether tools as such are refused, and not one call that the model made."""
-    return read_refusal(status, body).cause is Cause.TOOLS and not re.search(_OF_ONE_CALL, own_words(body))
+    in_doubt = re.search(_OF_ONE_CALL, words := own_words(body)) or re.search(_UNEXPLAINED, words)
+    return read_refusal(status, body).cause is Cause.TOOLS and not in_doubt
 
 
 def _overflow(words: str) -> Refusal:
