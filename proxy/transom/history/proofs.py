@@ -9,8 +9,7 @@ from typing import NamedTuple
 from transom.history.canonical import digest, extend, measure
 from transom.history.history import History
 from transom.history.items import Item, Role
-from transom.history.lineage import TELLING_LENGTH, Echoes, Lineage, find_echoes, length_of, listing, pack
-from transom.history.lineage import first_digest as first_digest
+from transom.history.lineage import TELLING_LENGTH, Echoes, Lineage, find_echoes, first_digest, length_of, listing, pack
 from transom.history.steps import Step
 
 MAX_REPLIES_SEARCHED = 256

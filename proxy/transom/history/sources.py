@@ -96,14 +96,18 @@ def follow_sources(
     kept, lost, excused, front = list[Source](), set[str](), set[str](), _front(history)
     places: dict[int, int] = {}
     for source in sources:
-        if source.at == _SYSTEM:
-            lost.update(source.words.split()) if system_changed else kept.append(source)
+        if source.at == _SYSTEM and system_changed:
+            lost.update(source.words.split())
+        elif source.at == _SYSTEM:
+            kept.append(source)
         elif source.at < len(history) and history.digests[source.at] == source.digest:
             kept.append(source if source.front == front else replace(source, front=front))
         elif source.digest in (places := places or {digest: at for at, digest in enumerate(history.digests)}):
             kept.append(replace(source, at=places[source.digest], front=front))
+        elif _saves_space(source, history, shift):
+            excused.update(source.words.split())
         else:
-            (excused if _saves_space(source, history, shift) else lost).update(source.words.split())
+            lost.update(source.words.split())
     again = find_sources(history, system, lost | excused)
     gone = lost.difference(*(source.words.split() for source in again))
     return tuple(sorted((*kept, *again), key=lambda source: source.at)), gone

@@ -31,7 +31,7 @@ def _overflow(state: WindowState, refusal: Refusal) -> Remedy | None:
     is_last_chance = is_first or state.just_opened
     if state.has_additions and state.may_work_direct and may_be_smaller and (is_last_chance or is_put_off(state)):
         return without_additions(state)
-    if refusal.limit and not state.max_tokens_bound and not (state.may_work_direct and not is_first):
+    if refusal.limit and not state.max_tokens_bound and (is_first or not state.may_work_direct):
         space = state.reply_space(refusal.limit)
         if state.params.may_lower_to(space) and not rollover_due(state):
             return Remedy(max_tokens=space)
@@ -39,6 +39,11 @@ def _overflow(state: WindowState, refusal: Refusal) -> Remedy | None:
         return _disengage(state, TOO_LARGE_WITH_ADDITIONS)
     if refusal.limit and not state.just_opened:
         return Remedy(rollover=RolloverCause.OVERFLOW) if state.limits else None
+    return _guess_smaller(state, refusal)
+
+
+def _guess_smaller(state: WindowState, refusal: Refusal) -> Remedy | None:
+    """The error names no limit, or a fresh window within that limit was refused too."""
     # An error that names no limit does not say whether the prompt or the max tokens were too large.
     wanted, space = state.sent_max_tokens, state.sent_max_tokens // 4
     may_be_the_reply = not refusal.limit and wanted > 2 * short_reply(state.sent, wanted, 0)
@@ -52,9 +57,9 @@ def _overflow(state: WindowState, refusal: Refusal) -> Remedy | None:
         return Remedy(ceiling=ceiling, bound=bound, rollover=RolloverCause.OVERFLOW)
     if state.just_opened and (remedy := _disengage(state, "the window has no room for Transom's tools")):
         return remedy
-    return (
-        None if state.limits is None and state.context_window else Remedy(bound=bound, rollover=RolloverCause.OVERFLOW)
-    )
+    if state.limits is None and state.context_window:
+        return None
+    return Remedy(bound=bound, rollover=RolloverCause.OVERFLOW)
 
 
 def _disengage(state: WindowState, because: str) -> Remedy | None:
