@@ -88,6 +88,28 @@ def test_a_huge_or_odd_history(capped, name):
         check_bounded(capped, api, head.encode() + history + b"}")
 
 
+@pytest.mark.parametrize("api", ["chat", "responses"])
+@pytest.mark.parametrize(
+    ("piece", "times", "end"), [("{},", 7 * 10**6, "0]}"), ('{"a":', 10**6, "")], ids=["7 million values", "deep"]
+)
+def test_huge_or_deep_arguments_of_a_call(capped, api, piece, times, end):
+    """They are a string in the body, so its bounds on values and nesting do not see them."""
+    function = {"name": "read", "arguments": '{"path":[' + piece * times + end}
+    made = {
+        "chat": [
+            {"role": "assistant", "tool_calls": [{"id": "a", "type": "function", "function": function}]},
+            {"role": "tool", "tool_call_id": "a", "content": "Fine."},
+        ],
+        "responses": [
+            {"type": "function_call", "call_id": "a", **function},
+            {"type": "function_call_output", "call_id": "a", "output": "Fine."},
+        ],
+    }[api]
+    for later in ([], [{"role": "assistant", "content": "Done."}, {"role": "user", "content": "Go on."}]):
+        body = {"model": MODEL, history_field(api): [{"role": "user", "content": "Hi"}, *made, *later]}
+        assert check_bounded(capped, api, json.dumps(body).encode()).status == 200
+
+
 def test_a_compressed_body_that_expands_to_a_gigabyte(capped, tmp_path):
     with gzip.open(tmp_path / "body", "wb", compresslevel=1) as file:
         for _ in range(1024):

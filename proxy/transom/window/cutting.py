@@ -1,6 +1,7 @@
 """Taking the middle out of what is too long."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,6 +12,19 @@ from transom.window.prompts import prompts
 
 # About the length of a marker: a smaller cut would save nothing.
 _WORTH_CUTTING = 100
+# More than a model writes in one reply. Each value would become an object many times its size.
+_MOST_VALUES = 200_000
+
+
+def parse_arguments(arguments: str) -> dict[str, Any] | None:
+    """None if they are no JSON object, or one too deep or with too many values to parse."""
+    if len(arguments) > _MOST_VALUES and sum(map(arguments.count, ",[{")) > _MOST_VALUES:
+        return None
+    try:
+        parsed = json.loads(arguments)
+    except (ValueError, RecursionError):
+        return None
+    return parsed if isinstance(parsed, dict) else None
 
 
 def shorten(text: str, keep: int | None, index: int, reader: str, offset: int = 0) -> str:
@@ -59,12 +73,9 @@ def _shorten_arguments(arguments: str, cut: Cut) -> str:
             return [walk(inner) for inner in value]
         return shorten(value, keep, cut.index, "") if isinstance(value, str) else value
 
-    try:
-        parsed = json.loads(arguments)
-        if isinstance(parsed, dict):
-            shorter = json.dumps(walk(parsed), ensure_ascii=False).encode(errors="replace").decode()
+    if parsed := parse_arguments(arguments):
+        with suppress(ValueError, RecursionError):
+            shorter = json.dumps(walk(parsed), ensure_ascii=False, allow_nan=False).encode(errors="replace").decode()
             if len(shorter) <= 3 * keep + 4 * _WORTH_CUTTING:
                 return shorter
-    except (ValueError, RecursionError):
-        pass
     return json.dumps({"cut": shorten(arguments, keep, cut.index, "")}, ensure_ascii=False)

@@ -1,6 +1,5 @@
 """Asking for a handoff, and checking the answer. The ask extends a request that the provider still has cached."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from transom.history.items import Call, Role, open_calls
 from transom.history.steps import Opening, Quirk, Window
 from transom.window import fragments
 from transom.window.counting import CALL_OVERHEAD
+from transom.window.cutting import parse_arguments
 from transom.window.inputs import Reply
 from transom.window.prompts import escape, prompts, tagged
 from transom.window.rollover.sections import Section, most_for
@@ -237,9 +237,5 @@ def after_refusal(attempt: Attempt, words: str, overflow: bool) -> Attempt:
 
 
 def _handoff_argument(arguments: str) -> str:
-    try:
-        given = json.loads(arguments)
-    except (ValueError, RecursionError):
-        return ""
-    text = given.get("handoff") if isinstance(given, dict) else None
+    text = (parse_arguments(arguments) or {}).get("handoff")
     return text.encode(errors="replace").decode().strip() if isinstance(text, str) else ""

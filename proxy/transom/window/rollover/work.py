@@ -1,6 +1,5 @@
 """What an opening says of the work so far: the working state, the notes and the ledger."""
 
-import json
 import re
 from collections.abc import Collection, Iterator
 from itertools import islice
@@ -12,6 +11,7 @@ from transom.history.items import Call, unescaped
 from transom.history.kinds import Kind, Traits, text_of
 from transom.window.counting import Meter
 from transom.window.cutter import Cutter
+from transom.window.cutting import parse_arguments
 from transom.window.prompts import escape, prompts, tagged
 
 FENCE_OVERHEAD = 12
@@ -131,12 +131,9 @@ def _ledger_line(target: str, calls: list[CallAndResult]) -> str:
 
 
 def _target(call: Call) -> str:
-    try:
-        given = json.loads(call.arguments)
-    except (ValueError, RecursionError):
-        given = None
-    named = next((given[name] for name in _TARGETS if given.get(name)), None) if isinstance(given, dict) else None
-    if isinstance(given, dict) and named and isinstance(pattern := given.get("pattern") or given.get("query"), str):
+    given = parse_arguments(call.arguments) or {}
+    named = next((given[name] for name in _TARGETS if given.get(name)), None)
+    if named and isinstance(pattern := given.get("pattern") or given.get("query"), str):
         named = f"{pattern} in {named}"
     text = " ".join(map(str, named)) if isinstance(named, list) else named if isinstance(named, str) else call.arguments
     return _shortened(text.encode(errors="replace").decode())
