@@ -73,6 +73,10 @@ def kept_texts(text: str) -> list[str]:
     return [found[0] for found in _KEEP.finditer(text)]
 
 
+def without_kept(text: str) -> str:
+    return _KEEP.sub("\n", text)
+
+
 def _traits(item: Item) -> Traits:
     parts = blocks(item) if item.role == Role.USER else []
     typed = "\n".join(text for kind, text in parts if kind is Kind.TYPED)

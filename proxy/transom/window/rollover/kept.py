@@ -44,6 +44,8 @@ class Kept:
         self.current = next(reversed(sure or self.typed), None)
 
         self.quotes: dict[int, list[Quote]] = {}
+        self.pinned: set[int] = set()
+        """The user's messages of which only the text in `<keep>` tags is quoted. The trail may have the rest."""
         self.before: list[int] = []
         """The messages that stand as they are, before the opening."""
         self.after: list[int] = []
@@ -101,7 +103,10 @@ class Kept:
                 self.quotes[at] = [Quote(at, self.tag_of(at), text_of(history[at], Kind.TYPED))]
             # What may be a program's output must not pin itself.
             elif traits[at].keeps and at not in self.guessed:
-                self.quotes[at] = [Quote(at, "user_message", "\n".join(kept_texts(text_of(history[at], Kind.TYPED))))]
+                typed = text_of(history[at], Kind.TYPED)
+                self.quotes[at] = [Quote(at, "user_message", pins := "\n".join(kept_texts(typed)))]
+                if pins != typed.strip():
+                    self.pinned.add(at)
 
     def tag_of(self, index: int) -> str:
         return "unverified_message" if index in self.guessed and index != self.current else "user_message"

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from transom.history.history import History
 from transom.history.items import Role
+from transom.history.kinds import kept_texts
 from transom.history.steps import Cut, Handoff, Opening, Window
 from transom.window import fragments
 from transom.window.cutter import Cutter
@@ -38,18 +39,18 @@ class Writer:
     def __init__(self, cutter: Cutter, budget: Budget, window: Window, kept: Kept, room: int) -> None:
         self._cutter, self._budget, self._window, self._kept, self._room = cutter, budget, window, kept, room
         self._trail, self._ledger = Trail(cutter, kept), work.Ledger(cutter, kept.traits, kept.start)
+        setting = budget.user_trail_max_tokens
+        self._for_all = min(most_for(Section.TRAIL, room), MOST_TRAIL_TOKENS) if setting is None else setting
+        self._for_rules = most_for(Section.RULES, room) if setting is None else setting
 
     def wanted(self) -> dict[Section, int]:
         """What each section would take if it had its largest share."""
-        meter, room, setting = self._cutter.meter, self._room, self._budget.user_trail_max_tokens
-        for_all = min(most_for(Section.TRAIL, room), MOST_TRAIL_TOKENS) if setting is None else setting
-        for_rules = most_for(Section.RULES, room) if setting is None else setting
-        rules, trail = (self._size(self._trail.quotes(for_rules, most)) for most in (0, for_all))
+        meter, room = self._cutter.meter, self._room
+        rules, trail = (self._size(self._trail.quotes(self._for_rules, most)) for most in (0, self._for_all))
         texts = self._texts({section: most_for(section, room) for section in Section})
         # A section that is written again within its own size must come out the same.
         sizes = {section: meter.count(text) + 4 * FENCE_OVERHEAD for section, text in texts.items() if text}
         sizes[Section.NOTES] = sizes.get(Section.NOTES, 0) + meter.count(", ".join(self._window.notes))
-        self._most = for_rules, for_all
         return {Section.RULES: rules, Section.TRAIL: trail - rules, **sizes}
 
     def write(self, shape: Shape, timing: str, extra: Iterable[str] = ()) -> tuple[Opening, tuple[Cut, ...]]:
@@ -59,8 +60,8 @@ class Writer:
         sections, start = self._texts(given), kept.start + shape.exchange
         for_trail = given[Section.RULES] + given[Section.TRAIL]
         has_all = for_trail == wanted[Section.RULES] + wanted[Section.TRAIL]
-        trail = self._trail.quotes(*self._most) if has_all else self._trail.quotes(for_trail, for_trail)
-        quotes = [*trail, *self._clipped((one for many in kept.quotes.values() for one in many), shape.kept_level)]
+        trail = self._trail.quotes(*((self._for_rules, self._for_all) if has_all else (for_trail, for_trail)))
+        quotes = [*trail, *self._clipped(self._required_beside(trail), shape.kept_level)]
         sizes = {at: sum(tokens for _, tokens in history[at].media) for at in kept.media}
         media = tuple(at for at, size in sizes.items() if not shape.kept_level or size <= shape.kept_level)
         entries = list(self._entries(quotes, media))
@@ -98,6 +99,13 @@ class Writer:
             tuple(sorted({one.at for one in quotes if len(one.text) >= len(history[one.at].text.strip()) > 0})),
         )
         return opening, cutter.cuts((*kept.before, *kept.after), shape.kept_level) if shape.kept_level else ()
+
+    def _required_beside(self, trail: list[Quote]) -> Iterator[Quote]:
+        """Pinned text is not quoted a second time where the trail has it."""
+        in_trail = {one.at: one.text for one in trail if one.at in self._kept.pinned}
+        for at, quotes in self._kept.quotes.items():
+            if at not in in_trail or kept_texts(in_trail[at]) != kept_texts(quotes[0].text):
+                yield from quotes
 
     def _texts(self, given: dict[Section, int]) -> dict[Section, str]:
         cutter, kept, window = self._cutter, self._kept, self._window

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from transom.history.clients import all_clients
 from transom.history.items import Role
-from transom.history.kinds import Kind, kept_texts, text_of
+from transom.history.kinds import Kind, kept_texts, text_of, without_kept
 from transom.history.wording import Force, sentences
 from transom.window.cutter import Cutter
 from transom.window.rollover.kept import QUOTE_OVERHEAD, Kept, Quote
@@ -72,7 +72,7 @@ class Trail:
     def __init__(self, cutter: Cutter, kept: Kept) -> None:
         self._cutter, self._kept = cutter, kept
         self._excerpts: dict[int, str] = {}
-        held = {*kept.quotes, *kept.before, *kept.after}
+        held = {*kept.quotes.keys() - kept.pinned, *kept.before, *kept.after}
         candidates = [*self._typed(), *self._answers()]
         candidates += (_Candidate(_Rank.HINT, _Length.SHORT, -at, at) for at in kept.demoted)
         self._candidates = sorted(one for one in candidates if one.at < kept.start and one.at not in held)
@@ -151,8 +151,8 @@ class Trail:
         return None
 
     def _excerpt(self, index: int, text: str) -> str:
-        """Only the sentences that read like rules."""
+        """Only the text in `<keep>` tags, and the sentences that read like rules."""
         if index not in self._excerpts:
-            rules = kept_texts(text) or [one.text for one in sentences(text) if one.force >= Force.LIKELY]
+            rules = kept_texts(text) + [one.text for one in sentences(without_kept(text)) if one.force >= Force.LIKELY]
             self._excerpts[index] = f" {_OMISSION} ".join(["", *rules, ""]).strip() if rules else ""
         return self._excerpts[index]

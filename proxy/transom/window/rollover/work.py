@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from transom.history.clients import all_clients
@@ -16,7 +16,7 @@ from transom.window.prompts import escape, prompts, tagged
 
 FENCE_OVERHEAD = 12
 _MOST_CALLS_READ = 2000
-_MOST_STATES = 40
+_MOST_STATES_OF_A_TOOL = 40
 _TARGET_CHARACTERS = 200
 _IDS_IN_A_LINE = 2
 _CHANGES = re.compile("edit|write|patch|replace", re.IGNORECASE)
@@ -29,6 +29,15 @@ class CallAndResult(NamedTuple):
     called_at: int
     result: str
     answered_at: int | None
+
+
+class _State(NamedTuple):
+    """One part of the working state. A skill that came in a user message has no tool."""
+
+    at: int
+    title: str
+    whole: str
+    tool: str = ""
 
 
 def exchanges(
@@ -56,29 +65,38 @@ def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: l
     """Each part whole while there is space, smallest first, and else as one line with its id."""
     history, meter, known = cutter.history, cutter.meter, all_clients()
     names = (*known.state_tools, *known.keep_tools) if keep_tools is None else keep_tools
-    parts: dict[object, tuple[int, str, str]] = {}
+    parts: dict[object, _State] = {}
     for call, at, result, answered_at in islice(exchanges(history, traits, len(traits), names), _MOST_CALLS_READ):
         title = f"#{at} {_one_line(call)}" + ("" if answered_at is None else f" → #{answered_at}")
         whole = f"#{at} {call.name}({unescaped(call.arguments)})\n→ #{answered_at}: {result}"
-        parts.setdefault(
-            call.name if call.name in known.state_tools else (call.name, call.arguments), (at, title, whole)
-        )
+        key = call.name if call.name in known.state_tools else (call.name, call.arguments)
+        parts.setdefault(key, _State(at, title, whole, call.name))
     for at in reversed([at for at, one in enumerate(traits) if Kind.SKILL in one.kinds]):
         skill = text_of(history[at], Kind.SKILL)
         title = " ".join(skill[:_TARGET_CHARACTERS].split("\n\n")[0].split())
-        parts.setdefault(title, (at, f"#{at} {title}", f"#{at} {skill}"))
-    lines, left = dict[tuple[int, str, str], str](), allowance - FENCE_OVERHEAD
-    for part in sorted((part for part in parts.values() if part[0] < stop), reverse=True)[:_MOST_STATES]:
-        line = prompts().not_shown.format(what=part[1])
+        parts.setdefault(title, _State(at, f"#{at} {title}", f"#{at} {skill}"))
+    lines, left = dict[_State, str](), allowance - FENCE_OVERHEAD
+    for part in _in_turns([part for part in parts.values() if part.at < stop]):
+        line = prompts().not_shown.format(what=part.title)
+        # A short part takes hardly more space than the line that would stand for it.
+        line = part.whole if len(part.whole) <= len(line) * 3 // 2 else line
         if (size := meter.count(line) + 1) <= left:
             lines[part], left = line, left - size
-    for part in sorted(lines, key=lambda part: len(part[2])):
+    for part in sorted(lines, key=lambda part: len(part.whole)):
         if (
-            len(part[2]) <= (left + allowance) * 8
-            and (more := meter.constant(part[2]) - meter.count(lines[part])) <= left
+            len(part.whole) <= (left + allowance) * 8
+            and (more := meter.constant(part.whole) - meter.count(lines[part])) <= left
         ):
-            lines[part], left = part[2], left - more
+            lines[part], left = part.whole, left - more
     return tagged("working_state", escape("\n".join(lines[part] for part in sorted(lines)))) if lines else ""
+
+
+def _in_turns(parts: list[_State]) -> list[_State]:
+    """The newest of each tool, then the next of each, so that many updates of a list cannot crowd out the plan."""
+    by_tool: dict[str, list[_State]] = {}
+    for part in sorted(parts, reverse=True):
+        by_tool.setdefault(part.tool, []).append(part)
+    return [part for turn in islice(zip_longest(*by_tool.values()), _MOST_STATES_OF_A_TOOL) for part in turn if part]
 
 
 def notes(meter: Meter, written: dict[str, str], allowance: int) -> str:
