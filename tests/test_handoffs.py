@@ -23,6 +23,7 @@ MEDIUM = profile(context_window=16_384)
 OWN_ASK = profile(context_window=4000, handoff_prompt="List the open tickets in {n_words} words.")
 WRITER = profile("handoff-writer", context_window=8000)
 DELEGATES = profile(context_window=4000, handoff_model=WRITER.name)
+DELEGATES_DOWN = profile(context_window=60_000, handoff_model=WRITER.name)
 GOOD = "The parser is renamed, and two imports are still to be fixed."
 EARLIER = "We chose quicksort, as its memory is small."
 AT_ONCE = {"retry-after": "0"}
@@ -80,16 +81,20 @@ FAILURES = {
     "cut off": Reply(words(40), finish="length"),
     "only reasoning": Reply("", reasoning=words(40), finish="length"),
 }
+BAD_ANSWERS = FAILURES | {
+    "call as JSON": '{"name": "read", "parameters": {"path": "src/main.py", "why": "to see the rest of the imports"}}',
+    "refusal": "I'm sorry, but I can't help with that request.",
+}
 
 
 # Checks and remedies.
 
 
-@pytest.mark.parametrize("failure", FAILURES)
+@pytest.mark.parametrize("failure", BAD_ANSWERS)
 def test_a_bad_answer_gets_another_try(start, failure):
     talk = start(SMALL, tools=["read"])
     begin_work(talk)
-    answering(talk.model, FAILURES[failure])
+    answering(talk.model, BAD_ANSWERS[failure])
     turn = reopen(talk)
     assert handoff_of(turn.request) == GOOD and len(asks_in(turn)) == 2 and "handoff-failed" not in turn.events
 
@@ -114,6 +119,15 @@ def test_a_good_answer_in_another_form(start, answer):
     answering(talk.model, answer)
     turn = reopen(talk)
     assert handoff_of(turn.request) == GOOD and len(asks_in(turn)) == 1
+
+
+@pytest.mark.parametrize("thinking", ["", "<think>Hm.</think>", "Hm.\n</think>\n\n"])
+@pytest.mark.parametrize("mention", ["</think>", "`<think>x</think>`"])
+def test_a_handoff_may_speak_of_thinking_tags(start, thinking, mention):
+    talk, handoff = start(SMALL), f"{GOOD} The cleaner now strips {mention} from every reply that it gets."
+    talk.say("Hello")
+    answering(talk.model, thinking + handoff)
+    assert handoff_of(reopen(talk).request) == handoff
 
 
 def test_bad_answers_leave_the_earlier_handoff_and_the_last_try_forbids_calls(start, api):
@@ -346,6 +360,17 @@ def test_handoff_model_writes_it(start, door, api):
     [ask] = talk.asks
     assert ask.body["model"] == WRITER.name and "Rename the parser" in ask.text and "Output" in ask.text
     assert handoff_of(turn.request) == GOOD and turn.request.body["model"] == DELEGATES.name
+
+
+def test_a_handoff_model_with_a_smaller_window_sees_the_current_request_and_the_newest_work(start):
+    talk = start(DELEGATES_DOWN, tools=["read"])
+    talk.say("Hello")
+    begin_work(talk)
+    for n in range(4):
+        talk.model.queue(calls("read", path=f"{n}.py"))
+        talk.give(f"Output {n}: {words(7000, seed=n)}")
+    [ask] = asks_in(reopen(talk))
+    assert "Rename the parser" in ask.text and "Output 3" in ask.text and ask.tokens + ask.max_tokens <= 8000
 
 
 # Prepared ahead.

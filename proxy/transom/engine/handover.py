@@ -56,13 +56,13 @@ class Handover:
         handoff = None if job else await self._handoffs.stored(key) or await self._prepared(heavy)
         if handoff is None:
             # Another request may have begun to ask while this one looked.
-            job = self._handoffs.live_job(key) or self._start(key, Asker(state, cut=cut or self._writers_cut()))
+            job = self._handoffs.live_job(key) or self._start(key, cut=cut)
             handoff = await self._wait(job)
         self.keys = [key] if handoff else []
         return handoff and replace(handoff, window=state.window.number)
 
     def prepare(self, prepared: Prepared, delivered: Reply, conversation: str) -> None:
-        job = self._start(prepared.key, Asker(self._state, delivered, self._writers_cut()))
+        job = self._start(prepared.key, delivered)
         job.outcome.add_done_callback(
             lambda done: log.info("%s handoff was prepared for %s.", "A" if done.result() else "No", conversation)
         )
@@ -88,11 +88,13 @@ class Handover:
             return None
         return state.last_reply.start if state.last_reply and not state.prepared_now else len(state.history)
 
-    def _start(self, key: int, asker: Asker) -> Job:
+    def _start(self, key: int, delivered: Reply | None = None, cut: int | None = None) -> Job:
         state, writer, number = self._state, self._writer, self._state.window.number
         is_ahead = state.prepared_now
         calls = self._calls.beside(f"{key:x}", writer)
-        window = (writer and writer.route.settings.context_window) or state.context_window
+        writers_window = writer.route.settings.context_window if writer else None
+        asker = Asker(state, delivered, cut or self._writers_cut(), writers_window)
+        window = writers_window or state.context_window
 
         async def work(job: Job) -> Handoff | None:
             handoff = await self._handoffs.ask(job, asker, calls, window, number)

@@ -26,8 +26,10 @@ _FEW_WORDS = 4
 # The model's own handoff may be terse. Below this many characters it is only an assent.
 _SHORTEST_HANDOFF = 12
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+")
-_ASSENT = re.compile(
-    r"(?:ok(?:ay)?|sure|understood|got it|will do|alright|noted|i['’]ll|i will|let me)\b|好的|明白|收到", re.I
+_ASSENT_OR_REFUSAL = re.compile(
+    r"(?:ok(?:ay)?|sure|understood|got it|will do|alright|noted|i['’]ll|i will|let me)\b|好的|明白|收到"
+    r"|(?:(?:i['’]m |i am )?sorry|i can['’]t|i cannot)\b|抱歉|对不起",
+    re.I,
 )
 
 Search = Callable[[str], list[Hit]]
@@ -78,7 +80,7 @@ def tool_names(history_notes: bool, taken: Set[str]) -> tuple[str, ...]:
 def says_nothing(text: str, earlier: Handoff | None) -> bool:
     """A few words must not replace a handoff."""
     words = len(_WORD.findall(text))
-    meagre = _ASSENT.match(text) or (earlier and len(text) * 10 < len(earlier.text))
+    meagre = _ASSENT_OR_REFUSAL.match(text) or (earlier and len(text) * 10 < len(earlier.text))
     return words < _FEW_WORDS or bool(meagre and words < 3 * _FEW_WORDS)
 
 
@@ -137,7 +139,9 @@ class Toolbox:
         if self.rollover_refusal:
             return self.rollover_refusal
         text = handoff.strip() if isinstance(handoff, str) else json.dumps(handoff, ensure_ascii=False)
-        is_one = len(text) >= _SHORTEST_HANDOFF or (text and not (self.window.handoff or _ASSENT.match(text)))
+        is_one = len(text) >= _SHORTEST_HANDOFF or (
+            text and not (self.window.handoff or _ASSENT_OR_REFUSAL.match(text))
+        )
         self.handoff = Handoff(text, self.window.number, len(self.history)) if is_one else None
         self.rollover_asked = True
         return prompts().results.rolled

@@ -8,12 +8,14 @@ import msgspec
 from msgspec.structs import replace
 
 from transom.history.items import Call, Role, open_calls
+from transom.history.kinds import Kind, text_of
 from transom.history.steps import Opening, Quirk, Window
 from transom.window import fragments
 from transom.window.counting import CALL_OVERHEAD
 from transom.window.cutting import parse_arguments
 from transom.window.inputs import Reply
 from transom.window.prompts import escape, prompts, tagged
+from transom.window.rollover.kept import Kept
 from transom.window.rollover.sections import Section, most_for
 from transom.window.state import WindowState
 from transom.window.tools import Tool, says_nothing
@@ -29,8 +31,18 @@ _STEPS_BACK = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _THINKING = r"think|thinking|reasoning|thought"
 _THINKING_BEGINS = re.compile(rf"\s*[<\[](?:{_THINKING})[>\]]", re.IGNORECASE)
 _THINKING_ENDS = re.compile(rf"[<\[]/(?:{_THINKING})[>\]]", re.IGNORECASE)
+# A template may open the thinking in the prompt. A closing tag after a space or a quote is only spoken of.
+_THINKING_DONE = re.compile(
+    rf"(?:{_THINKING_BEGINS.pattern}.*?{_THINKING_ENDS.pattern})+"
+    rf"|(?:(?![<\[](?:{_THINKING})[>\]]).)*?(?<![ `'\"]){_THINKING_ENDS.pattern}",
+    re.IGNORECASE | re.DOTALL,
+)
 # A server that is told to allow no calls passes on, as text, one that the model makes even so.
-_CALL_IN_TEXT = re.compile(r"^\s*(?:<tool_call>|<function[=_]|\[TOOL_CALLS\]|<[|｜][\w▁]*tool)", re.MULTILINE)
+_CALL_IN_TEXT = re.compile(
+    r"^\s*(?:<tool_call>|<function[=_]|\[TOOL_CALLS\]|<[|｜][\w▁]*tool)"
+    r'|\A\{\s*"name":\s*"[\w.-]+",\s*"(?:arguments|parameters)":',
+    re.MULTILINE,
+)
 # The percentage of the window that a handoff may reach, since the upstream has counted nearly all of its request.
 _FULLEST = 98
 _MAX_TOKENS_NAMED = re.compile(r"max_?(?:completion_?|output_?)?tokens")
@@ -54,10 +66,17 @@ class _Place(NamedTuple):
 class Asker:
     """Works out the asks of one rollover."""
 
-    def __init__(self, state: WindowState, delivered: Reply | None = None, cut: int | None = None) -> None:
-        """`delivered` is a reply that the history does not have yet. A `cut` is the end of what the model is shown."""
+    def __init__(
+        self, state: WindowState, delivered: Reply | None = None, cut: int | None = None, window: int | None = None
+    ) -> None:
+        """`delivered` is a reply that the history does not have yet. A `cut` is the end of what the model is shown.
+
+        `window` is that of `handoff_model`, which may be the smaller one.
+        """
         self._state, self._delivered, self._cut = state, delivered, cut
         self._room = state.limits.room if state.limits else state.room
+        if window:
+            self._room = min(self._room, max(0, window - state.gauge.read(state.base)))
         self._asked = min(self._room // 8, _MOST_TOKENS_ASKED)
 
     def first_attempt(self, length: LengthField) -> Attempt:
@@ -89,7 +108,8 @@ class Asker:
         """The handoff in a reply. It is empty if the reply is no good answer."""
         state = self._state
         ours = [call for call in reply.calls if call.name == Tool.NEW_WINDOW.name_in(state.tools)]
-        text = _THINKING_ENDS.split(reply.text)[-1].strip()
+        thinking = _THINKING_DONE.match(reply.text)
+        text = reply.text[thinking.end() if thinking else 0 :].strip()
         unfinished = reply.dropped or reply.cut_off or _THINKING_BEGINS.match(text)
         if unfinished or len(ours) < len(reply.calls) or _CALL_IN_TEXT.search(text):
             text = ""
@@ -198,10 +218,12 @@ class Asker:
         first, old = history.roles.find(Role.USER, 0, stop), state.window.handoff
         if first < 0:
             return None
-        lines = [
-            prompts().opening.trimmed,
-            tagged("user_message", escape(meter.clip(history[first].text, room // 8, first, ""))),
-        ]
+        current = Kept(cutter, stop, stop, state.window.seeded_replies, room).current
+        requests = {first: history[first].text}
+        if current is not None:
+            requests.setdefault(current, text_of(history[current], Kind.TYPED))
+        lines = [prompts().opening.trimmed]
+        lines += (tagged("user_message", escape(meter.clip(text, room // 8, at, ""))) for at, text in requests.items())
         lines += [tagged("handoff", escape(meter.abridged(old.text, most_for(Section.HANDOFF, room))))] if old else []
         opening = Opening(tagged("context_opening", "\n".join(lines)), 0, stop, ())
         size, start, cuts = meter.opening(history, opening), stop, tuple(cutter.cuts((), 0))
