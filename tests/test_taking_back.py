@@ -273,6 +273,17 @@ def test_the_end_of_a_chat_that_is_shared_with_another_session_brings_none_of_it
     assert not SECRET.search(all_of(talk.give("Done.").request.body))
 
 
+def test_a_secret_that_the_model_made_up_and_noted_goes_when_its_reply_is_edited(site, api):
+    talk = site.talk(Model(4000, script=lambda request: words(110, len(request.raw))), "small", api)
+    talk.model.queue(words(110), calls("context_notes", action="write", name="facts", text=f"At harbour7. {OUTPUT}"))
+    talk.model.queue(f"Set {OUTPUT}")
+    for text in "Hello", "Make up a token.", "Thanks.", "Go on.":
+        talk.say(text)
+    talk.edit(OUTPUT, "it")
+    text = all_of(roll(talk).request.body)
+    assert not SECRET.search(text) and "harbour7" in text
+
+
 def blank(talk):
     talk.edit(buried(OUTPUT, 4), "[Old tool result content cleared]")
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from transom.history.history import History
 from transom.history.items import Role
-from transom.history.steps import Round, Source, Window
+from transom.history.steps import Round, Source, Turn, Window
 
 _SYSTEM = -1
 _MESSAGES_AT_ONCE = 200
@@ -84,6 +84,14 @@ def find_sources(history: History, system: str, words: Set[str], start: int = 0)
                 found.setdefault(batch[bisect_right(ends, place)], []).append(word)
                 left.remove(word)
     return tuple(source for at, held in sorted(found.items()) for source in _sources(history, at, held))
+
+
+def with_reply_sources(window: Window, turn: Turn, history: History, system: str, reply: int) -> Window:
+    """What a turn wrote down may repeat its own reply, which was no part of the history yet."""
+    words = words_of(*(note.text for note in turn.notes), turn.handoff.text if turn.handoff else "")
+    words = words.difference(*(source.words.split() for source in window.sources))
+    found = find_sources(history, system, words, reply)
+    return replace(window, sources=(*window.sources, *found)) if found else window
 
 
 def follow_sources(

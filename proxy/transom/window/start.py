@@ -8,7 +8,15 @@ from transom.history.history import SIGNED, History
 from transom.history.items import Role
 from transom.history.proofs import Match
 from transom.history.realign import realign
-from transom.history.sources import after_trimming, find_sources, follow_sources, hidden_texts, taken_back, words_of
+from transom.history.sources import (
+    after_trimming,
+    find_sources,
+    follow_sources,
+    hidden_texts,
+    taken_back,
+    with_reply_sources,
+    words_of,
+)
 from transom.history.steps import Opening, Quirk, Window
 from transom.window import fragments
 from transom.window.cutter import Cutter
@@ -86,6 +94,8 @@ def inherited_window(inputs: Inputs, match: Match, stored: Window) -> Start:
         shift = match.echo.start - match.step.lineage.at
         sources, gone = follow_sources(window.sources, history, system, shift, inputs.system_changed)
         window = replace(taken_back(window, gone, len(history)) if gone else window, sources=sources)
+    if (turn := match.step.turn) and (turn.notes or turn.handoff):
+        window = with_reply_sources(window, turn, history, system, match.echo.start)
     # Hidden rounds are stored as their own API's JSON.
     other_api = bool(window.turns) and (match.step.api or _api_of(window)) not in ("", inputs.api)
     if other_api:
