@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import tomllib
+import tracemalloc
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -30,7 +32,7 @@ def launch(tmp_path, monkeypatch):
     def launch(command, files=(), env=(), config=None):
         for name, content in dict(files).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+            (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
         environment = {"HOME": str(tmp_path), "PATH": "", **dict(env)}
         return Launch(command.split(), environment, config or Config(), HERE, tmp_path)
 
@@ -81,6 +83,9 @@ PLACES = [
     (f'claude --settings={{"env":{{"ANTHROPIC_BASE_URL":"{OWN}"}}}}', {}, {}, ANTHROPIC),
     ("codex", {".codex/config.toml": f'openai_base_url = "{OWN}"'}, {}, CODEX),
     ("codex -p work", {".codex/work.config.toml": f'openai_base_url = "{OWN}"'}, {}, CODEX),
+    ("codex -pwork", {".codex/work.config.toml": f'openai_base_url = "{OWN}"'}, {}, CODEX),
+    ("codex", {".codex/config.toml": f'\ufeff# ours\r\nopenai_base_url = "{OWN}"\r\n'}, {}, CODEX),
+    ('claude --settings={"env":[]}', {}, {"ANTHROPIC_BASE_URL": OWN}, ANTHROPIC),
     (f"codex exec --config openai_base_url={OWN}", {".codex/config.toml": f'openai_base_url = "{OTHER}"'}, {}, CODEX),
     ("qwen", {"project/.qwen/.env": f"OPENAI_BASE_URL={OWN}", ".env": f"OPENAI_BASE_URL={OTHER}"}, {}, OPENAI),
     ("qwen", {".qwen/settings.json": {"security": {"auth": {"baseUrl": "${URL}"}}}}, {"URL": OWN}, OPENAI),
@@ -142,6 +147,27 @@ def test_codex_has_a_way_for_a_chatgpt_login_and_a_work_budget_unless_the_user_c
     assert (chosen.ways, chosen.config.budget.work_budget) == ({}, 50_000)
 
 
+def test_codex_gets_providers_with_a_dot_in_their_names_as_a_table(launch):
+    urls = {"plain": OWN, "llama.cpp": OWN, "z.ai": OTHER}
+    config = "".join(f'[model_providers."{name}"]\nbase_url = "{url}"\n' for name, url in urls.items())
+    launched = launch("codex", {".codex/config.toml": config})
+    table, plain = (tomllib.loads(one) if "{" in one else one for one in launched.command if "model_providers" in one)
+    assert {name: leads_to(launched, one["base_url"]) for name, one in table["model_providers"].items()} == {
+        "llama.cpp": OWN,
+        "z.ai": OTHER,
+    }
+    assert plain.startswith("model_providers.plain.base_url=")
+
+
+def test_a_pasted_image_in_claude_codes_file_takes_little_memory(launch):
+    tracemalloc.start()
+    try:
+        launch("claude", {".claude.json": {"pasted": "A" * 1_000_000}})
+        assert tracemalloc.get_traced_memory()[1] < 20_000_000
+    finally:
+        tracemalloc.stop()
+
+
 def test_aider_keeps_a_configured_list_of_variables(launch):
     assert "--set-env" in launch("aider").command
     assert "--set-env" not in launch("aider", {".aider.conf.yml": "set-env:\n  - A=b\n"}).command
@@ -153,6 +179,8 @@ def test_aider_keeps_a_configured_list_of_variables(launch):
         ("claude", {"project/.claude/settings.json": {"env": {"ANTHROPIC_BASE_URL": OTHER}}}, {}, "--upstream"),
         ("claude", {}, {"CLAUDE_CODE_USE_BEDROCK": "1"}, "Bedrock"),
         ("claude", {".claude/settings.json": '{"env": '}, {}, "settings.json may name the provider"),
+        ("claude --settings typo.json", {}, {}, "--settings: typo.json is not a file"),
+        ("claude --setting-sources=", {".claude/settings.json": {"env": {"ANTHROPIC_BASE_URL": OWN}}}, {}, "leave"),
         ("qwen", {}, {"OPENAI_API_KEY": "key"}, "Cannot tell"),
         (
             "qwen",
@@ -174,6 +202,11 @@ def test_aider_keeps_a_configured_list_of_variables(launch):
 def test_it_refuses_to_guess(launch, command, files, env, reason):
     with pytest.raises(SetupError, match=reason):
         launch(command, files, env)
+
+
+def test_it_does_not_ask_for_an_upstream_that_was_named(launch):
+    with pytest.raises(SetupError, match="a key or a base URL"):
+        launch("opencode", config=NAMED)
 
 
 def test_each_way_gets_its_own_requests_and_never_the_key_that_transom_holds(server, tmp_path):

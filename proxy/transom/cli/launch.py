@@ -88,6 +88,8 @@ class Launch:
         self._setup.facts["upstream"] = self._is_named
         self._overlay = deepcopy(self._setup.group(recipe.overlay)) if recipe.overlay else {}
         self._done: set[tuple[str, Keys]] = set()
+        self._tables: dict[tuple[str, str], dict[str, Any]] = {}
+        """By flag and first key, the values whose keys cannot be joined with dots, as one has a dot in it."""
         self._reached: list[str] = []
         self._said = [recipe.says] if recipe.says else []
 
@@ -96,7 +98,9 @@ class Launch:
             for bound in self._setup.each(step.each) if step.each else known or [()]:
                 self._take(step, bound)
         if not self._reached:
-            raise SetupError(f"Cannot tell which provider {self._client} would use. Name it with --upstream.")
+            fix = "Give it a key or a base URL in its own config" if self._is_named else "Name it with --upstream"
+            raise SetupError(f"Cannot tell which provider {self._client} would use. {fix}.")
+        self._pass_tables()
         self._pass_overlay(recipe, folder)
         if recipe.work_budget and "work_budget" not in config.budget.model_fields_set:
             budget = config.budget.model_copy(update={"work_budget": recipe.work_budget})
@@ -162,6 +166,8 @@ class Launch:
             put(self._overlay, keys, value)
         elif where.startswith("$"):
             self.variables[where[1:]] = str(value)
+        elif any("." in str(key) for key in keys):
+            put(self._tables.setdefault((where, str(keys[0])), {}), keys[1:], value)
         else:
             self._set_flag(where, f"{'.'.join(map(str, keys))}=" if path else "", str(value), bool(keyed and not path))
         return f"{keys[-1] if path else where.lstrip('$')}={value}"
@@ -175,6 +181,13 @@ class Launch:
             if not adds and given.startswith(key):
                 del self.command[span]
 
+    def _pass_tables(self) -> None:
+        """A table replaces what earlier flags have set in it, so it goes before those."""
+        for (spellings, name), table in self._tables.items():
+            uses = flag_values(self.command, spellings)
+            at = next((span.start for span, given in uses if given.startswith(name)), uses[-1][0].stop if uses else 1)
+            self.command[at:at] = [spellings.split()[0], f"{name}={_inline(table)}"]
+
     def _pass_overlay(self, recipe: Recipe, folder: Path) -> None:
         text, overlay, script = json.dumps(self._overlay, default=str), folder / "settings.json", folder / "transom.js"
         overlay.write_text(text, "utf-8")
@@ -182,6 +195,13 @@ class Launch:
         self._setup.facts |= {"json": text, "overlay": overlay, "script": script}
         for target, template in recipe.passed.items():
             self._set(target, template, ())
+
+
+def _inline(value: Any) -> str:
+    """As TOML writes it on one line."""
+    if not isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
+    return "{" + ",".join(f"{_inline(key)}={_inline(inner)}" for key, inner in value.items()) + "}"
 
 
 def _is_url(address: str) -> bool:

@@ -11,6 +11,7 @@ A lookup is one or more of these, with `|` between them. The first that has a va
 A group lists its sources, the strongest first:
 
     path         with {lookups} in it. `/.../` is every folder up to the repository's root. JSON stands for itself
+    !path        the same, for a file that must be there if it is named
     -c --config  the values of that flag, each `key=value` or a path
     @group       another group, which `unless LOOKUP` may follow
 """
@@ -22,6 +23,7 @@ import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +33,7 @@ Keys = tuple[str | int, ...]
 
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _VARIABLE = re.compile(r"\{env:(\w+)\}|\$\{(\w+)\}|\$(\w+)")
-_STRING = r'("(?:\\.|[^"\\])*")'
+_STRING = r'("(?:[^"\\]++|\\.)*+")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])")
 _LINE_COMMENT = re.compile(r"(?:^|\s)#.*", re.MULTILINE)
@@ -97,7 +99,8 @@ class Setup:
             case "=":
                 return lookup[1:]
             case "-":
-                return next((value for _, value in reversed(flag_values(self._command, lookup))), None)
+                # A flag with an empty value has been given all the same.
+                return next((value or " " for _, value in reversed(flag_values(self._command, lookup))), None)
             case "@" if lookup[1:] in self._groups:
                 return next((one for one in self._sources(lookup[1:]) if isinstance(one, Path)), None)
             case "@":
@@ -113,8 +116,12 @@ class Setup:
             elif entry.startswith("-"):
                 for _, given in reversed(flag_values(self._command, entry)):
                     yield from [_assigned(given)] if "=" in given else self._paths(given)
-            elif text := str(self.fill(entry) or "").strip():
-                yield from [_parse(text, ".json", entry.strip("{}"))] if text.startswith("{") else self._paths(text)
+            elif (text := str(self.fill(entry.removeprefix("!")) or "").strip()).startswith("{"):
+                yield _parse(text, ".json", entry.strip("!{}"))
+            elif text:
+                if not (paths := self._paths(text)) and entry.startswith("!"):
+                    raise SetupError(f"{entry.strip('!{}')}: {text} is not a file. Correct its path.")
+                yield from paths
 
     def _paths(self, text: str) -> list[Path]:
         start, upward, name = text.partition("/.../")
@@ -140,12 +147,14 @@ def flag_values(command: Sequence[str], spellings: str) -> list[tuple[slice, str
         flag, joined, value = argument.partition("=")
         if flag in spellings.split() and (joined or at + 1 < len(command)):
             found.append((slice(at, at + 1), value) if joined else (slice(at, at + 2), command[at + 1]))
+        elif argument[:2] in spellings.split() and argument[2:]:
+            found.append((slice(at, at + 1), argument[2:]))
     return found
 
 
 def put(document: Any, keys: Keys, value: Any) -> None:
-    for key in keys[:-1]:
-        if isinstance(document, dict) and not isinstance(document.get(key), dict | list):
+    for key, inner in pairwise(keys):
+        if isinstance(document, dict) and not isinstance(document.get(key), list if isinstance(inner, int) else dict):
             document[key] = {}
         document = document[key]
     document[keys[-1]] = value
