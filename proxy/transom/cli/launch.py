@@ -205,7 +205,7 @@ def _inline(value: Any) -> str:
 
 
 def _is_url(address: str) -> bool:
-    """One with a reference in it that only the client can resolve is not."""
+    """An address that still holds a reference, such as `{file:url}`, does not count: only the client can resolve it."""
     try:
         return bool(Upstream(url=address)) and not set(address) & set("${")
     except ValidationError:

@@ -15,9 +15,12 @@ from transom.server.app import App
 
 
 class Way(NamedTuple):
+    """Where the requests under one `/via/` path go."""
+
     url: str | None
     """The client's base URL for the provider. None stands for Transom's own upstream."""
     by_header: tuple[tuple[str, str], ...] = ()
+    """Pairs of a header's name and the URL that a request with that header goes to instead."""
 
 
 @asynccontextmanager
@@ -31,7 +34,8 @@ async def switch(settings: Settings, ways: Mapping[str, Way], app: App) -> Async
         way, sent = ways[prefix], {name.decode("latin-1") for name, _ in scope["headers"]}
         url = next((url for header, url in way.by_header if header in sent), way.url)
         # Some clients add `/v1` to their base URL, and others expect it to be there.
-        version, path = re.findall(r"(?s)^(/v1(?=/))?(.*)", scope["path"].removeprefix(prefix))[0]
+        version = "/v1" if scope["path"].startswith(f"{prefix}/v1/") else ""
+        path = scope["path"].removeprefix(prefix + version)
         scope = {**scope, "path": f"/v1{path}", "raw_path": b"/v1" + scope["raw_path"][len(prefix + version) :]}
         if url is None:
             return await app(scope, receive, send)

@@ -18,6 +18,8 @@ _ROUTES_UNDER_V1 = frozenset(
 
 
 class Address(NamedTuple):
+    """A request's path, split where the client's base URL ends."""
+
     path: str
     """What follows the client's base URL."""
     prefix: str = ""
@@ -34,7 +36,7 @@ class ModelCall(NamedTuple):
     api: Api
     address: Address
     is_certain: bool = True
-    """If it is not, only the body tells it from a route that ends alike, such as `/v1/threads/ID/messages`."""
+    """False where only the body tells a model call from a route that ends alike, like `/v1/threads/ID/messages`."""
 
 
 _USUAL = {f"/v1{path}": ModelCall(api, Address(path)) for path, api in APIS.items()}
