@@ -262,7 +262,7 @@ def test_a_rollover_between_hidden_rounds_carries_the_last_one(start, api, strea
     check_promises(talk)
 
 
-@pytest.mark.parametrize("task", [100, 1800], ids=["a short task", "a task that stretches the limit"])
+@pytest.mark.parametrize("task", [100, 2000], ids=["a short task", "a task that stretches the limit"])
 def test_a_fresh_window_leaves_half_of_the_room_free(start, api, task):
     talk = start(LIMITED, api, tools=["read"])
     talk.model.handoff = words(3000)

@@ -93,6 +93,7 @@ def test_the_fallback_is_due_past_the_limit_and_a_rollover_past_the_cap():
 def test_a_rollover_frees_the_room_and_is_not_due_again():
     state = Script().reaches(9600)
     state.roll_over(next_window(state, RolloverCause.LIMIT, Handoff("Half done.", 1)))
+    state.add_recall(policy.next_action(state), ())
     assert (state.window.number, state.rollovers, policy.next_action(state)) == (2, (RolloverCause.LIMIT,), Send())
     assert "Half done." in state.window.opening.text
     assert state.remaining >= state.limits.room // 2

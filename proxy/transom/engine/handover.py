@@ -112,7 +112,7 @@ class Handover:
         unbilled.put(self._conversation, [*(unbilled.get(self._conversation) or ()), job])
 
     async def _prepared(self, heavy: bool) -> Handoff | None:
-        """It is of use if every exchange since it can stay in the tail."""
+        """It is of use if every exchange since it can stay in the tail, or a new ask would show no more."""
         state, history, prepared = self._state, self._state.history, self._state.prepared
         job = self._handoffs.job(prepared.key) if prepared else None
         if not (prepared and job and state.match):
@@ -121,13 +121,13 @@ class Handover:
         last = next((at for at in replies if history.digests[at] == prepared.reply), None)
         if last is None:
             return None
-        can_carry = partial(can_carry_since, state)
-        if not (await maybe_in_thread(heavy, partial(can_carry, last + 1)) and (handoff := await self._wait(job))):
+        recent = self._is_recent_enough
+        if not (await maybe_in_thread(heavy, partial(recent, last + 1)) and (handoff := await self._wait(job))):
             return None
         # The client may have moved the messages, and the ask may have ended before that reply.
         began = (history.reply_before(last + 1) or range(last, last)).start
         through = last + 1 if handoff.through > prepared.at else handoff.through + began - prepared.at
-        if through <= last and not await maybe_in_thread(heavy, partial(can_carry, through)):
+        if through <= last and not await maybe_in_thread(heavy, partial(recent, through)):
             return None
         system, sources = state.params.system, job.sources
         if state.window.seeded_replies and state.match.trimmed:
@@ -139,6 +139,12 @@ class Handover:
         unsourced = words_of(text).difference(*(source.words.split() for source in sources))
         self.sources = (*sources, *find_sources(history, system, unsourced, began))
         return replace(handoff, text=text, through=through)
+
+    def _is_recent_enough(self, through: int) -> bool:
+        state = self._state
+        return can_carry_since(state, through) or (
+            self._writer is None and Asker(state).reach(state.context_window) <= through
+        )
 
     async def _wait(self, job: Job) -> Handoff | None:
         self.waited |= not job.outcome.done()

@@ -104,6 +104,11 @@ class Asker:
             self._state.gauge.read(self._state.base + place.size),
         )
 
+    def reach(self, window: int | None) -> int:
+        """The number of messages that the first ask would show."""
+        ask = self.ask(self.first_attempt(LengthField.USUAL), window)
+        return ask.through if ask else 0
+
     def check(self, reply: Reply) -> str:
         """The handoff in a reply. It is empty if the reply is no good answer."""
         state = self._state
