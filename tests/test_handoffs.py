@@ -389,6 +389,18 @@ def test_a_prepared_handoff_is_used_with_no_ask_and_all_since_is_in_the_tail(sta
     check_promises(talk)
 
 
+@pytest.mark.parametrize("size", [450, 1100])
+def test_under_signed_thinking_it_is_prepared_for_the_very_next_request(start, size):
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    talk = start(MEDIUM, "messages", rules=["claude"], tools=["read"], thinking=thinking, max_tokens=2000)
+    answering(talk.model)
+    talk.model.queue(Reply(calls=[Call("read", {"path": "a.py"})], reasoning="Where to begin?"))
+    talk.say("Rename the parser.")
+    turn = work_until(talk, 2, size=size)
+    assert handoff_of(turn.request) == GOOD and len(talk.asks) == 1 and not asks_in(turn)
+    assert not turn.request.results
+
+
 def test_the_log_says_which_rollover_waited(start, proxy):
     talk = start(SMALL)
     conversation = chat_until(talk, 2, size=250).headers["x-transom-conversation"]

@@ -14,7 +14,7 @@ from transom.window.inputs import Reply
 from transom.window.limits import reply_space
 from transom.window.prompts import prompts
 from transom.window.recall import MOST_RECALL_TOKENS, Question, question, recall_text
-from transom.window.rollover.required import Required, required
+from transom.window.rollover.required import Required, quotes_open_exchange, required
 from transom.window.rollover.sections import LEAST_FREE, MOST_SINCE, SCANT_OPTIONAL, percent
 from transom.window.state import (
     ROOM_WHEN_UNKNOWN,
@@ -118,16 +118,21 @@ def least_window(state: WindowState) -> Required:
 def should_prepare(state: WindowState) -> bool:
     """Whether the next turn or two will reach a rollover, so that its handoff is best asked for now."""
     limits = state.own_limits
-    if limits is None or state.prepared or not state.budget.ask_for_handoff or state.window.handoff_is_fresh:
+    if limits is None or not state.budget.ask_for_handoff or state.window.handoff_is_fresh:
         return False
     # A client that was recognised only by an older reply will not be recognised by this one either.
     if state.as_sent or state.unseen or state.last_reply != state.history.reply_before(len(state.history)):
         return False
     if state.requests + 1 < _REQUESTS_BEFORE_PREPARING or limits.remaining(state.own_used) > limits.threshold:
         return False
+    # A window that quotes the open exchange has no tail, so only the very next request can use a handoff.
+    for_next_only = quotes_open_exchange(state)
+    if state.prepared and not for_next_only:
+        return False
     due = min(filter(None, (limits.limit + limits.buffer * bool(state.tools), limits.cap)))
     growth = min(state.largest_growth, percent(limits.room, MOST_SINCE))
-    reach = state.own_used + max(growth * 5 // 4, min(_TURNS_AHEAD * growth, percent(limits.room, _MOST_AHEAD)))
+    ahead = max(growth * 5 // 4, min(_TURNS_AHEAD * growth, percent(limits.room, _MOST_AHEAD)))
+    reach = state.own_used + (state.last_growth if for_next_only else ahead)
     if reach < due:
         return False
     # A rollover that is put off comes at the latest when the model's window is full.

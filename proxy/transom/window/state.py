@@ -270,9 +270,12 @@ class WindowState:
         return self.fit.room(self.gauge)
 
     @property
+    def last_growth(self) -> int:
+        return self.used - self.parent.reading.used if self.parent and not self.rollovers else 0
+
+    @property
     def largest_growth(self) -> int:
-        grown = self.used - self.parent.reading.used if self.parent and not self.rollovers else 0
-        return max(grown, self.growth * 9 // 10)
+        return max(self.last_growth, self.growth * 9 // 10)
 
     @property
     def is_last_round(self) -> bool:

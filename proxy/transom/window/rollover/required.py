@@ -41,6 +41,10 @@ def in_signed_exchange(state: WindowState) -> bool:
     return history.outline.signed.find(SIGNED, state.window.start) >= 0 or any(one and one.signed for one in hidden)
 
 
+def quotes_open_exchange(state: WindowState) -> bool:
+    return in_signed_exchange(state) and (not state.params.takes_unsigned or Quirk.QUOTE_EXCHANGE in state.quirks)
+
+
 def required(state: WindowState, cutter: Cutter, fit: Fit, room: int, carried: int) -> Required:
     """`carried` is the size of what this request's hidden rounds bring along."""
     history, reply, capacity = state.history, state.last_reply, state.capacity(fit)
@@ -51,7 +55,7 @@ def required(state: WindowState, cutter: Cutter, fit: Fit, room: int, carried: i
     )
     if reply is None:
         return _fitted(state, cutter, room, capacity, frame, range(len(history), len(history)), quoted=True)
-    quoted = in_signed_exchange(state) and (not state.params.takes_unsigned or Quirk.QUOTE_EXCHANGE in state.quirks)
+    quoted = quotes_open_exchange(state)
     whole = _fitted(state, cutter, room, capacity, frame, reply, quoted)
     # Assistant messages after the last one that Transom delivered are input only while all of it fits.
     newest = history.reply_before(len(history) - history.is_reply(len(history) - 1))
