@@ -17,6 +17,7 @@ from transom.lru import Lru
 from transom.search.hits import search
 from transom.search.index import Hit, Index, Passage
 from transom.search.recall import InView, recall
+from transom.window.prompts import escape
 
 T = TypeVar("T")
 
@@ -105,7 +106,7 @@ class Indexes:
         view, text_of = InView(window_start, in_view, tuple(shown)), _transcripts(history)
 
         def tokens_of(passage: Passage) -> int:
-            return count(text_of(passage.index)[passage.start : passage.stop])
+            return count(escape(text_of(passage.index)[passage.start : passage.stop]))
 
         with self._index(tenant, history) as index:
             return recall(index, question, text, view, most_tokens, tokens_of)

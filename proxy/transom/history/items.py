@@ -1,10 +1,13 @@
 """What the core knows of a message, whichever API carried it."""
 
 import json
+import re
 from collections.abc import Sequence
 from enum import IntEnum
 
 from msgspec import Struct
+
+_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
 
 class Role(IntEnum):
@@ -63,10 +66,22 @@ class Item(Struct, frozen=True):
     waits: bool = False
     """A provider's own tool has yet to answer it. Until the next reply does, only results may follow."""
 
+    @property
+    def thought_length(self) -> int:
+        """How many characters at the start of its text are reasoning."""
+        if self.role == Role.ASIDE:
+            return len(self.text)
+        return thought.end() if self.role == Role.ASSISTANT and (thought := _THOUGHT.match(self.text)) else 0
+
     def transcript(self) -> str:
-        """All its text, as search indexes it and the model reads it back."""
+        """Its text, as search indexes it and the model reads it back.
+
+        Reasoning is left out. A digest is blind to it, and a passage is known by its offsets and its message's digest.
+        """
         calls = [f"{call.name}({unescaped(call.arguments)})" for call in self.calls]
-        return "\n".join(filter(None, [*(result.text for result in self.results), self.text, *calls]))
+        return "\n".join(
+            filter(None, [*(result.text for result in self.results), self.text[self.thought_length :], *calls])
+        )
 
 
 def open_calls(reply: Sequence[Item]) -> tuple[Call, ...]:

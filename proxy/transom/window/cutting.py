@@ -33,7 +33,7 @@ def shorten(text: str, keep: int | None, index: int, reader: str, offset: int = 
         return text
     front = keep * 3 // 5
     template = prompts().cut_readable.replace("context_history", reader) if reader else prompts().cut
-    marker = template.format(n_characters=len(text) - keep, id=index, offset=offset + front)
+    marker = template.format(n_characters=len(text) - keep, id=index, offset=max(0, offset + front))
     return f"{text[:front]}\n{marker}\n{text[len(text) - (keep - front) :]}"
 
 
@@ -43,7 +43,7 @@ def cut_item(item: Item, cut: Cut) -> Item:
         keep = None if position in cut.spared else cut.results
         results.append(Result(result.call_id, shorten(result.text, keep, cut.index, cut.reader, offset)))
         offset += len(result.text) + 1 if result.text else 0
-    text = shorten(item.text, cut.text, cut.index, cut.reader, offset)
+    text = shorten(item.text, cut.text, cut.index, cut.reader, offset - item.thought_length)
     if item.media and not cut.media:
         marker = prompts().media_cut.format(id=cut.index)
         if results and not text:

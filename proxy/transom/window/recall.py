@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from itertools import islice
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from transom.history.history import History
-from transom.history.items import Role
-from transom.history.kinds import Kind, blocks
+from transom.history.items import Item, Role
+from transom.history.kinds import Kind, blocks, text_of
 from transom.history.steps import Recalled, Turn, Window
 from transom.search.recall import own_words
 from transom.window.prompts import escape, prompts, tagged
@@ -53,24 +53,48 @@ def recall_text(history: History, passages: Sequence[Recalled]) -> str:
     lines = [prompts().recalled]
     for passage in passages:
         item = history[passage.at]
-        speaker = "tool" if item.results else item.role.name.lower()
+        text = item.transcript()[passage.start : passage.stop].strip()
         # On one line, so that a passage cannot pass for the next one's label.
-        text = " ".join(item.transcript()[passage.start : passage.stop].split())
-        lines.append(f"#{passage.at} {speaker}: {escape(text)}")
+        lines.append(f"#{passage.at} {_speaker(item, text)}: {escape(' '.join(text.split()))}")
     return tagged("context_recall", "\n".join(lines))
 
 
-def relocated(window: Window, history: History) -> Window:
-    """With each passage where its message now stands. One whose message was edited or removed is gone."""
-    turns, places = list(window.turns), dict[int, int]()
+def relocated(window: Window, history: History, shift: int) -> Window:
+    """With each passage where its message now stands. One whose message was edited or removed is gone.
+
+    `shift` is how far the window's start has moved.
+    """
+    turns, places = list(window.turns), dict[int, list[int]]()
     for n, turn in enumerate(turns):
         if turn.recall and not all(
             one.at < len(history) and history.digests[one.at] == one.digest for one in turn.recall.passages
         ):
-            places = places or {digest: at for at, digest in enumerate(history.digests[: window.start])}
-            found = tuple(replace(one, at=places[one.digest]) for one in turn.recall.passages if one.digest in places)
+            places = places or _places(history.digests[: window.start])
+            moved = {_moved(one, places[one.digest], shift) for one in turn.recall.passages if one.digest in places}
+            found = tuple(sorted(moved, key=astuple))
             turns[n] = replace(turn, recall=replace(turn.recall, passages=found) if found else None)
     return window if turns == list(window.turns) else replace(window.without_turns(len(history)), turns=tuple(turns))
+
+
+def _places(digests: Sequence[int]) -> dict[int, list[int]]:
+    places: dict[int, list[int]] = {}
+    for at, digest in enumerate(digests):
+        places.setdefault(digest, []).append(at)
+    return places
+
+
+def _moved(passage: Recalled, places: list[int], shift: int) -> Recalled:
+    """Of equal messages, it is in the one nearest to where it would be if it had stayed, or moved with the window."""
+    return replace(passage, at=min(places, key=lambda at: min(abs(at - passage.at), abs(at - passage.at - shift))))
+
+
+def _speaker(item: Item, text: str) -> str:
+    """A user message may also hold results and a program's text, which must not speak as the user."""
+    if item.role == Role.USER and text in text_of(item, Kind.TYPED):
+        return "user"
+    if item.results:
+        return "tool"
+    return "client" if item.role == Role.USER else item.role.name.lower()
 
 
 def _input_start(history: History, stop: int) -> int:

@@ -82,7 +82,7 @@ def inherited_window(inputs: Inputs, match: Match, stored: Window) -> Start:
     history, system, window, compacted, gone = inputs.history, inputs.params.system, stored, False, set[str]()
     if not match.exact:
         window, compacted = realign(window, history, match)
-        window = relocated(window, history)
+        window = relocated(window, history, window.start - stored.start)
     if window.seeded_replies and match.echoes and match.echoes.origin_at is None:
         old = match.step.lineage
         sources = after_trimming(window.sources, history, system, old.origin_at, match.echo.start - old.at)
