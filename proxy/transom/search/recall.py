@@ -22,7 +22,7 @@ _STATEMENT_WEIGHT, _MAX_ASKED_WORDS, _UNSPACED_WORD = 0.22, 14, 0.3
 """A request is brief, and a statement counts for less than a question. Unspaced scripts yield more words."""
 _GUESS_RARITY = 1.8
 """The least that a guess must match unless it is clear, counted in words that occur once."""
-_GUESS_EXCHANGES, _GUESS_SHARE, _MIN_GUESS, _CLEAR_TOKENS = 0.65, 0.3, 80, 110
+_GUESS_EXCHANGES, _GUESS_SHARE, _MIN_GUESS, _CLEAR_TOKENS = 0.55, 0.3, 80, 110
 """A guess may spend the lesser of two shares, if that holds a passage. A clear one always has space for one."""
 _GUESS_DISTANCE, _BYTES_PER_TOKEN = 2, 4
 _FLOOR, _LEADING, _VIEW_MARGIN = 0.1, 0.7, 0.3
