@@ -79,8 +79,7 @@ def test_the_costs_of_the_other_methods(replay):
 
 def test_handoff_rounds_are_paid_for(replay, tmp_path):
     output = replay(chat(30), *WINDOW)
-    # One for each rollover, and one that is prepared for the next.
-    assert handoff_rounds(output) == windows(output) > 2
+    assert handoff_rounds(output) == windows(output) - 1 > 2
     assert figures(output, "Transom")["too large"] == 0
     (config := tmp_path / "transom.toml").write_text("[budget]\nask_for_handoff = false\ncontext_window = 6000")
     without = replay(chat(30), "--config", config)

@@ -301,7 +301,7 @@ def test_other_routes_pass_through(wrapped, server, reports):
 
 
 async def test_on_report_has_run_when_the_reply_is_returned(wrapped, model, reports, kind, stream):
-    model.queue(calls("new_context_window", handoff="Noted."), "Hello.")
+    model.queue(calls("new_context_window", handoff="The user has said hello, and is waiting for an answer."), "Hello.")
     await ask(wrapped(kind), stream)
     [report] = reports
     assert (report.status, report.calls, report.delivered, report.model) == (200, 2, True, SMALL.name)

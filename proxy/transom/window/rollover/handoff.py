@@ -165,8 +165,8 @@ class Asker:
             *(prompts().results.waiting,) * len(calls),
         )
         shown = state.base + place.size
-        # What the upstream has not counted, as after a crash, may be a good deal larger than it seems.
-        doubt = max(0, shown - state.gauge.estimate) // 8
+        # What is added to the upstream's last count, or taken from it, is only estimated.
+        doubt = abs(shown - state.gauge.estimate) // 8
         return (
             window * _FULLEST // 100
             - state.gauge.read(shown + state.meter.fragments(texts) + len(calls) * CALL_OVERHEAD)
