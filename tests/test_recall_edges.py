@@ -92,3 +92,12 @@ def test_escaped_tags_count_towards_the_allowance(site):
     talk = tell(site.talk(Model(), "small"), *(f"The code of gate {n} is {'<note' * 70}" for n in range(8)))
     (shown,) = ask(talk).request.fragments("context_recall")
     assert count(shown) <= BARE["context_window"] // 8
+
+
+@pytest.mark.parametrize("length", [10, 60, 300])
+def test_a_correction_that_follows_at_once_comes_at_any_length(site, length):
+    talk, correction = site.talk(Model(), "small"), "Actually, make that 7733."
+    for text in "Hello.", GATE, f"{correction} {words(length)}":
+        talk.say(text)
+    turn = ask(tell(talk))
+    assert has(turn, GATE) and correction in turn.request.text

@@ -32,6 +32,8 @@ _CORRECTED, _SOON = 5, 4
 """Corrections are sought for this many of the best passages. They need no word in common within this many messages."""
 _SOON_LINK, _MIN_LINK, _LINK_BYTES, _MAX_LINK_WORDS, _MAX_LINK_USES = 2.0, 0.3, 120, 16, 100
 """A link is counted in shared words that occur once. A correction needs one for every so many of its bytes."""
+_OPENING_CHARACTERS = 24
+"""A message that follows soon and has its cue this early is a correction at any length."""
 _JUDGED_END, _LONGEST_QUESTION = 1000, 300
 _TAG = r"</?[A-Za-z][\w-]{0,40}(?: [^<>\n]{0,200})?>"
 _FENCE = re.compile(rf"^(?:```.*|{_TAG})|{_TAG}$", re.MULTILINE)
@@ -169,4 +171,12 @@ def _correcting(index: Index, ranking: Ranking, number: int, marked: set[int]) -
         for each, link in links.items()
         if each > number
     )
-    return [each for strength, each in sorted(strengths, reverse=True) if strength >= 1]
+    found = [each for strength, each in sorted(strengths, reverse=True) if strength >= 1]
+    at_once = [each for each in sorted(marked.intersection(soon)) if _opens_with_correction(index, each)][:1]
+    return list(dict.fromkeys(at_once + found))
+
+
+def _opens_with_correction(index: Index, number: int) -> bool:
+    message = index.messages[number]
+    opens = index.roles[message] == Role.USER and number == index.firsts[message]
+    return opens and lists().corrections.search(index.folded(number)[:_OPENING_CHARACTERS]) is not None
