@@ -225,6 +225,38 @@ def test_a_seeded_reply_that_the_model_once_gave_does_not_lead_back(start):
     assert is_recognised(talk)
 
 
+@pytest.mark.parametrize("size", [25, 120], ids=["too short to be a proof", "a proof"])
+def test_real_replies_do_not_take_the_place_of_examples_that_moved(start, size):
+    talk = start(SMALL)
+    talk.add("user", "Greet me.")
+    talk.add("assistant", "Ahoy, as an example.")
+    for n in range(4):
+        at = len(talk.history)
+        talk.add("user", "Here are the files.")
+        talk.add("assistant", "Ok.")
+        talk.model.queue(f"Real reply {n}: {words(size, seed=n)}")
+        talk.say(f"Question {n}.")
+        del talk.history[at : at + 2]
+    converse(talk, 8)
+    roll(talk, "The shed is red.")
+    request = proceed(talk).request
+    assert "Question 0." in request.opening
+    assert [text.strip() for text in request.fragments("assistant_message")] == ["Ahoy, as an example."]
+
+
+def test_an_example_that_reads_like_the_first_reply_is_still_kept(start):
+    talk = start(SMALL)
+    for question, example in (("Be brief.", "Ok."), ("Greet me.", "Ahoy, as an example.")):
+        talk.add("user", question)
+        talk.add("assistant", example)
+    talk.model.queue("Ok.")
+    talk.say("Hi")
+    converse(talk, 4)
+    talk.edit("Question 6.", "Question six.")
+    roll(talk, "The shed is red.")
+    assert "Ahoy, as an example." in proceed(talk).request.opening
+
+
 def test_fixing_an_early_typo_changes_nothing_else(start, api):
     talk = start(SMALL, api)
     converse(talk, 12)

@@ -56,3 +56,4 @@ def test_what_each_new_window_holds(server, proxy, tap, tmp_path):
         assert f"Take step {n + 1}." in request.last.text
         quoted = [text.strip() for text in request.fragments("user_message")]
         assert quoted[:3] == [TASK, RULE, PLAN] and set(quoted) <= set(typed)
+        assert not any("Understood:" in text for text in request.fragments("assistant_message"))

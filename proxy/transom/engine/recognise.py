@@ -10,7 +10,7 @@ from transom.engine.caller import Caller
 from transom.history.canonical import digest
 from transom.history.history import History
 from transom.history.items import Item, Role
-from transom.history.lineage import TELLING_LENGTH, Lineage
+from transom.history.lineage import LONGEST_SEEDED, TELLING_LENGTH, Lineage
 from transom.history.proofs import MAX_REPLIES_SEARCHED, Keys, Match, Proof, Sender, choose, keys_at, trace
 from transom.history.steps import Step, Window
 from transom.store.store import Store
@@ -21,7 +21,6 @@ log = logging.getLogger("transom")
 
 # The newest reply nearly always decides. Each further batch is a pause in which other requests are served.
 _BATCHES = (1, 3, 8, 20, *[56] * ((MAX_REPLIES_SEARCHED - 32) // 56))
-_LONGEST_SEEDED = 80
 _AMONG_SEEDED = 3
 _TRIMMED = (
     "The client of conversation %s has dropped its oldest messages, which can no longer be searched. "
@@ -159,7 +158,7 @@ class _Search:
 
 def _may_be_seeded(match: Match) -> bool:
     """A client's own "Ok." may stand after the real reply, and read as one that the model once gave."""
-    is_short = match.step.lineage.length <= _LONGEST_SEEDED
+    is_short = match.step.lineage.length <= LONGEST_SEEDED
     return is_short and not match.exact and match.proof in (Proof.REPLIES, Proof.SESSION)
 
 

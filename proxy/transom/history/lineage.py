@@ -11,6 +11,8 @@ from transom.history.items import Item, Role
 
 TELLING_LENGTH = 400
 """Replies of this many characters together do not come twice by chance."""
+LONGEST_SEEDED = 80
+"""A reply no longer than this may be a client's own "Ok.", even if the model once said the same."""
 _FEWEST_LISTED, _MOST_LISTED = 8, 64
 _REACH = 64
 _PACKED = struct.Struct("<IIHH")

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from transom.history.history import SIGNED, History
 from transom.history.items import Role
+from transom.history.lineage import LONGEST_SEEDED, length_of
 from transom.history.proofs import Match
 from transom.history.realign import realign
 from transom.history.sources import (
@@ -87,6 +88,8 @@ def inherited_window(inputs: Inputs, match: Match, stored: Window) -> Start:
         old = match.step.lineage
         sources = after_trimming(window.sources, history, system, old.origin_at, match.echo.start - old.at)
         window = replace(window, sources=sources)
+    if window.seeded_replies and (seeded := _before_real_reply(history, match)) < window.seeded_replies:
+        window = replace(window, seeded_replies=seeded)
     if not window.traced:
         sources = find_sources(history, system, words_of(*hidden_texts(window)))
         window = replace(window, sources=sources, traced=True)
@@ -128,6 +131,18 @@ def _seeded(history: History) -> int:
         return 0
     replies = list(history.backwards(Role.ASSISTANT, stop))
     return len(replies) if sum(history.weight(at, at + 1) for at in replies) <= _MOST_SEEDED_TOKENS else 0
+
+
+def _before_real_reply(history: History, match: Match) -> int:
+    """The most assistant messages that can be examples, since none stands after a reply that the model gave.
+
+    A first request may have had more: the client has moved some since, or they were replies too short to be a proof.
+    """
+    old = match.step.lineage
+    origin_at = match.echoes.origin_at if match.echoes else old.origin_at if old.origin else None
+    known = [at for at in (origin_at, match.echo.start) if at is not None and at < len(history)]
+    real = [at for at in known if length_of([history[at]]) > LONGEST_SEEDED]
+    return history.roles.count(Role.ASSISTANT, 0, min(real, default=len(history)))
 
 
 def _api_of(window: Window) -> str:
