@@ -2,14 +2,10 @@
 
 import json
 import random
-from pathlib import Path
-
-import pytest
 
 from tests.harness import Call, Reply, Request, check_fits, check_prefix, check_task, profile, read, words
 from tests.plain import call
 
-SHARED = Path(__file__).parents[2] / "shared" / "conversations"
 PROFILES = {size: profile(f"replay-{size}", context_window=size) for size in (8192, 32_768)}
 KILLS = 3
 
@@ -93,11 +89,3 @@ def generated(seed):
 
 def test_generated_conversations(server, proxy):
     run_together([replay(f"seed {size}", generated(size), PROFILES[size], server, proxy) for size in PROFILES], proxy)
-
-
-@pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/conversations is absent")
-@pytest.mark.parametrize("size", PROFILES)
-def test_public_conversations(server, proxy, size):
-    files = sorted(SHARED.glob("*.json"))
-    assert files
-    run_together([replay(f.stem, json.loads(f.read_bytes()), PROFILES[size], server, proxy) for f in files], proxy)

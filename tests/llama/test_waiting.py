@@ -15,7 +15,7 @@ ROLLOVERS = 3
 
 
 def first_token_times(url, seed, on_the_spot):
-    """Seconds, for turns inside a window and for rollover turns. Each pause lasts until any prepared handoff is ready."""
+    """Seconds, for turns inside a window and for rollover turns. Each pause outlasts any prepared handoff."""
     random, messages, window, left = Random(seed), [{"role": "system", "content": "Be brief."}], 1, WINDOW
     inside, rollovers = [], []
     with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
@@ -43,7 +43,7 @@ def test_a_prepared_handoff_spares_the_wait(serve, record_property):
     inside, after = first_token_times(url, 2, on_the_spot=False)
     record_property(
         "figures",
-        f"first token of a rollover turn, median of {ROLLOVERS}: {median(before):.2f} s with the handoff asked for then, "
+        f"first token of a rollover turn, median of {ROLLOVERS}: {median(before):.2f} s with the handoff asked then, "
         f"{median(after):.2f} s with it prepared; {median(inside):.2f} s inside a window",
     )
     assert waits == ROLLOVERS
