@@ -221,9 +221,11 @@ def _lowered_max_tokens(state: WindowState) -> int | None:
         return state.max_tokens_bound
     if Quirk.OUTPUT_SHARES not in state.quirks:
         used = min(used, state.base + state.size)
-    if used + params.max_tokens <= window or state.may_fit_direct(window, params.max_tokens):
-        return None
     most = state.reply_space(window)
+    # A request that fails direct loses nothing by a margin, and a fresh window is only estimated.
+    fits = params.max_tokens <= most if state.fails_direct else used + params.max_tokens <= window
+    if fits or (not state.fails_direct and state.may_fit_direct(window, params.max_tokens)):
+        return None
     return most if params.may_lower_to(most) else None
 
 
