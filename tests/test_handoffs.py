@@ -401,6 +401,15 @@ def test_under_signed_thinking_it_is_prepared_for_the_very_next_request(start, s
     assert not turn.request.results
 
 
+def test_it_is_prepared_when_the_second_request_fills_the_window(start):
+    talk = start(MEDIUM, tools=["read"])
+    begin_work(talk)
+    talk.model.queue(calls("read", path="next.py"))
+    assert talk.give(words(13_500)).prepares
+    turn = talk.give("Fine.")
+    assert "rollover" in turn.events and not asks_in(turn)
+
+
 def test_the_log_says_which_rollover_waited(start, proxy):
     talk = start(SMALL)
     conversation = chat_until(talk, 2, size=250).headers["x-transom-conversation"]

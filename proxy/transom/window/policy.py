@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from transom.history.items import Role, unescaped
 from transom.history.sources import words_of
-from transom.history.steps import Quirk
+from transom.history.steps import Prepared, Quirk
 from transom.window import fragments
 from transom.window.inputs import Reply
 from transom.window.limits import reply_space
@@ -123,11 +123,13 @@ def should_prepare(state: WindowState) -> bool:
     # A client that was recognised only by an older reply will not be recognised by this one either.
     if state.as_sent or state.unseen or state.last_reply != state.history.reply_before(len(state.history)):
         return False
-    if state.requests + 1 < _REQUESTS_BEFORE_PREPARING or limits.remaining(state.own_used) > limits.threshold:
+    remaining = limits.remaining(state.own_used)
+    is_full = state.parent is not None and remaining == 0
+    if remaining > limits.threshold or (state.requests + 1 < _REQUESTS_BEFORE_PREPARING and not is_full):
         return False
     # A window that quotes the open exchange has no tail, so only the very next request can use a handoff.
     for_next_only = quotes_open_exchange(state)
-    if state.prepared and not for_next_only:
+    if state.prepared and not for_next_only and not (is_full and _is_outgrown(state, state.prepared, limits.room)):
         return False
     due = min(filter(None, (limits.limit + limits.buffer * bool(state.tools), limits.cap)))
     growth = min(state.largest_growth, percent(limits.room, MOST_SINCE))
@@ -137,6 +139,12 @@ def should_prepare(state: WindowState) -> bool:
         return False
     # A rollover that is put off comes at the latest when the model's window is full.
     return not is_put_off(state) or reach + state.short_reply >= (state.hard_window or 2 * reach)
+
+
+def _is_outgrown(state: WindowState, prepared: Prepared, room: int) -> bool:
+    """Whether what has come since would not fit the next window's tail."""
+    since = range(min(prepared.at + 1, len(state.history)), len(state.history))
+    return state.meter.messages(state.history, since, state.window.cuts) > percent(room, MOST_SINCE)
 
 
 def without_additions(state: WindowState) -> Remedy:
