@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import asyncpg
 
+from transom.errors import SetupError
 from transom.store.database import META, VERSION, Row, Statement, StoreFailure, pending_migrations
 
 T = TypeVar("T")
@@ -76,6 +77,8 @@ class Postgres:
                     try:
                         async with self._pool.acquire() as connection:
                             return await _or_hang_up(connection, work)
+                    except SetupError:
+                        raise
                     except ValueError:
                         raise StoreFailure("its URL, or a value for it, is not valid") from None
                     except _PASSING as error:
