@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from tests.harness import APIS, check_no_traceback, check_promises, profile
+from tests.harness.background import WATCHED
 from tests.harness.moves import chat_until, proceed, use
 from tests.plain import call, eventually, metrics
 from tests.test_chains import Chain
@@ -20,6 +21,7 @@ CONFIG = {"store": {"timeout": 1}}
 @contextmanager
 def full_disk(proxy):
     """No file of the process can be written to, its log included."""
+    del WATCHED[proxy.url]
     limits = resource.prlimit(proxy.process.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(proxy.process.pid, resource.RLIMIT_FSIZE, (0, limits[1]))
     yield

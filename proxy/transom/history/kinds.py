@@ -49,7 +49,8 @@ class Traits(NamedTuple):
     tools: frozenset[str] = frozenset()
 
 
-_known: Memo[int, Traits] = Memo(100_000)
+# It holds the longest history that is allowed, which one rollover reads several times.
+_known: Memo[int, Traits] = Memo(300_000)
 
 
 def traits_of(history: History, stop: int) -> list[Traits]:

@@ -97,7 +97,7 @@ async def open_tables(settings: schema.Store) -> "Tables":
         await database.close()
         if isinstance(error, StoreFailure):
             raise SetupError(
-                f"The store {database.name} cannot be opened: {error}. Fix that, or set another store."
+                f"The store {database.name} cannot be opened: {error}. Fix that, or set another store (--store)."
             ) from None
         raise
 
