@@ -98,8 +98,10 @@ class Asker:
             return None
         most = max(2 * self._asked, _LEAST_MAX_TOKENS) + max(reasoning, attempt.less_reasoning * 2 * _REASONING_SPACE)
         asked = min(self._asked, max(space - reasoning, space // 2)) // (1 + attempt.brief)
+        # What a step back takes from the upstream's last count is only estimated too.
+        doubt = max(0, self._state.gauge.estimate - self._state.base - place.size) // 8
         return Ask(
-            self._view(place, attempt, min(most, space), asked),
+            self._view(place, attempt, min(most, space, max(needed, space - doubt)), asked),
             place.through,
             self._state.gauge.read(self._state.base + place.size),
         )
@@ -165,8 +167,8 @@ class Asker:
             *(prompts().results.waiting,) * len(calls),
         )
         shown = state.base + place.size
-        # What is added to the upstream's last count, or taken from it, is only estimated.
-        doubt = abs(shown - state.gauge.estimate) // 8
+        # What the upstream has not counted, as after a crash, may be a good deal larger than it seems.
+        doubt = max(0, shown - state.gauge.estimate) // 8
         return (
             window * _FULLEST // 100
             - state.gauge.read(shown + state.meter.fragments(texts) + len(calls) * CALL_OVERHEAD)
