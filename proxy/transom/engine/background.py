@@ -6,10 +6,16 @@ from concurrent.futures import Future
 from threading import Thread
 from typing import Any, TypeVar
 
+from transom.history.history import History
+
 T = TypeVar("T")
 
 # Below this, a thread would cost more than the wait that it spares other requests.
 HEAVY_TOKENS = 20_000
+
+
+def is_long(history: History) -> bool:
+    return history.weight(0, len(history)) > HEAVY_TOKENS
 
 
 async def maybe_in_thread(heavy: bool, work: Callable[[], T]) -> T:

@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from transom.engine.background import HEAVY_TOKENS, maybe_in_thread
+from transom.engine.background import HEAVY_TOKENS, is_long, maybe_in_thread
 from transom.engine.caller import Caller
 from transom.engine.calls import Calls, Failure
 from transom.engine.downstream import Downstream
@@ -116,7 +116,7 @@ class Exchange:
                 self._services.indexes.prepare_ahead(self._recognised.sender.tenant, state.history)
             # A client may hang up as soon as it has the last event.
             if prepared:
-                self._handover.prepare(prepared, outcome, self._conversation)
+                self._handover.prepare(prepared, outcome)
 
     async def count_tokens(self, downstream: Downstream) -> None:
         """Answers with the upstream's count of the window, or with Transom's own where the upstream has none."""
@@ -178,7 +178,7 @@ class Exchange:
                     if action.can_wait:
                         continue
             fresh = partial(next_window, state, action.cause, handoff, self._handover.sources if handoff else None)
-            state.roll_over(await maybe_in_thread(self._is_long, fresh))
+            state.roll_over(await maybe_in_thread(is_long(state.history), fresh))
 
     async def _recall(self, question: Question) -> tuple[Recalled, ...]:
         state, indexes, tenant = self._state, self._services.indexes, self._recognised.sender.tenant
@@ -191,11 +191,6 @@ class Exchange:
             ),
         )  # fmt: skip
         return tuple(Recalled(one.index, one.start, one.stop, history.digests[one.index]) for one in found)
-
-    @property
-    def _is_long(self) -> bool:
-        history = self._request.history
-        return history.weight(0, len(history)) > HEAVY_TOKENS
 
     def _repair(self, refusal: Refusal) -> bool:
         state = self._state
@@ -222,7 +217,7 @@ class Exchange:
             searches = any(call.name == Tool.HISTORY.name_in(state.tools) for call in reply.calls)
             results = await maybe_in_thread(searches, partial(policy.answer_calls, state, reply, search))
             find = partial(find_sources, state.history, state.params.system, policy.new_words(state, reply, results))
-            state.add_round(reply, spoken, results, await maybe_in_thread(self._is_long, find))
+            state.add_round(reply, spoken, results, await maybe_in_thread(is_long(state.history), find))
 
     def _plan_ahead(self, joiner: Joiner) -> Prepared | None:
         state, account = self._state, self._calls.account

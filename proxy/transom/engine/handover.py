@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from transom.engine.background import HEAVY_TOKENS, maybe_in_thread
+from transom.engine.background import is_long, maybe_in_thread
 from transom.engine.calls import Calls
 from transom.engine.handoffs import Handoffs, Job
 from transom.history.canonical import digest
@@ -46,8 +46,7 @@ class Handover:
         """Those of the handoff that `get` gave, if it was prepared."""
 
     async def get(self) -> Handoff | None:
-        state, history = self._state, self._state.history
-        heavy = history.weight(0, len(history)) > HEAVY_TOKENS
+        state, heavy = self._state, is_long(self._state.history)
         cut = self.sources = None
         if state.unseen and not state.rounds and state.last_reply:
             cut = await maybe_in_thread(heavy, partial(steady_start, state)) or state.last_reply.start
@@ -61,8 +60,8 @@ class Handover:
         self.keys = [key] if handoff else []
         return handoff and replace(handoff, window=state.window.number)
 
-    def prepare(self, prepared: Prepared, delivered: Reply, conversation: str) -> None:
-        job = self._start(prepared.key, delivered)
+    def prepare(self, prepared: Prepared, delivered: Reply) -> None:
+        job, conversation = self._start(prepared.key, delivered), self._conversation
         job.outcome.add_done_callback(
             lambda done: log.info("%s handoff was prepared for %s.", "A" if done.result() else "No", conversation)
         )

@@ -224,17 +224,17 @@ def _has_cut_what_may_fit(state: WindowState) -> bool:
 def _lowered_max_tokens(state: WindowState) -> int | None:
     if state.as_sent:
         return None
-    params, window, used = state.params, state.shared_window, state.own_used
+    params, window = state.params, state.shared_window
     if state.max_tokens_bound or not params.max_tokens or window is None:
         return state.max_tokens_bound
-    if Quirk.OUTPUT_SHARES not in state.quirks:
-        used = min(used, state.base + state.size)
     most = state.reply_space(window)
-    # A request that fails direct loses nothing by a margin, and a fresh window is only estimated.
-    fits = params.max_tokens <= most if state.fails_direct else used + params.max_tokens <= window
-    if fits or (not state.fails_direct and state.may_fit_direct(window, params.max_tokens)):
-        return None
-    return most if params.may_lower_to(most) else None
+    if state.fails_direct:
+        # It loses nothing by a margin, and a fresh window is only estimated.
+        fits = params.max_tokens <= most
+    else:
+        used = state.own_used if Quirk.OUTPUT_SHARES in state.quirks else min(state.own_used, state.base + state.size)
+        fits = used + params.max_tokens <= window or state.may_fit_direct(window, params.max_tokens)
+    return most if not fits and params.may_lower_to(most) else None
 
 
 def _rollover_refusal(state: WindowState) -> str | None:
