@@ -1,7 +1,9 @@
 """A real `transom serve` process."""
 
+import atexit
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -32,9 +34,22 @@ def profile(name=None, /, **settings):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that nothing else gets while this process lives, even when nothing listens on it.
+
+    It is below the range from which systems hand out ports. The UDP socket is the claim that other test processes see.
+    """
+    for port in random.SystemRandom().sample(range(15_000, 32_000), 200):
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(("127.0.0.1", port))
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            claim.close()
+        else:
+            atexit.register(claim.close)
+            return port
+    raise RuntimeError("no port is free")
 
 
 class Proxy:
