@@ -22,7 +22,7 @@ import httpx2
 from bench.recall import CHINESE, CONVERSATIONS, ENGLISH, Bm25, beam, conversation, load, locomo, realmem
 from tests.harness import Call, Proxy, Reply, Server, count
 from transom.history.items import Role
-from transom.replay.costs import CACHE_READ, CACHE_WRITE
+from transom.cost import CACHE_READ, CACHE_WRITE
 from transom.tokens import load_tokenizer
 
 CODING = ["pi-refactor", "cc-log-viewer", "cc-sound-recorder", "openhands-ponyc-4588"]

@@ -12,7 +12,7 @@ from bench.report import Table, at_least, at_most
 from transom.config.routes import route_for
 from transom.config.sources import load_settings
 from transom.history.steps import Usage
-from transom.replay.costs import cost
+from transom.cost import cost
 from transom.replay.player import open_player
 from transom.replay.recording import Recording, read_recording
 from transom.replay.run import run_replay

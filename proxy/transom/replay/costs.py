@@ -3,19 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
+from transom.cost import sent_whole
 from transom.history.steps import Usage
 from transom.replay.model import pieces_of
 from transom.replay.player import Played
 from transom.replay.recording import Recording
 from transom.window.counting import Meter
-
-CACHE_READ, CACHE_WRITE = 0.1, 1.25
-
-
-def cost(usage: Usage) -> int:
-    return round(CACHE_READ * usage.cached + CACHE_WRITE * (usage.prompt - usage.cached))
 
 
 @dataclass(frozen=True)
@@ -60,4 +55,5 @@ def compare(
             yield Usage(size, last_size if start == last_start else base)
             last_start, last_size = start, size
 
-    return Comparison(turns, list(requests(before[-1])), list(requests(limit)), context_window, limit)
+    everything = [sent_whole(size, last) for last, size in pairwise([0, *(before[stop] for stop in stops)])]
+    return Comparison(turns, everything, list(requests(limit)), context_window, limit)
