@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from transom.engine.calls import Calls, Failure
 from transom.errors import Problem
-from transom.history.steps import Handoff, Source
+from transom.history.steps import Handoff, PreparedHandoff, Source
 from transom.lru import Lru
 from transom.store.store import Store
 from transom.upstream.refusals import read_refusal
@@ -62,8 +62,18 @@ class Handoffs:
         self._jobs.clear()
         self.unbilled.clear()
 
-    def job(self, key: int) -> Job | None:
-        return self._jobs.get(key)
+    async def prepared(self, key: int) -> Job | None:
+        """The job of this process, or else a finished one with what another process has stored."""
+        if job := self._jobs.get(key):
+            return job
+        if stored := await self._store.attempt(lambda: self._store.tables.handoff(key)):
+            job = Job(sources=stored.sources)
+            job.outcome.set_result(stored.handoff)
+        return job
+
+    async def keep(self, key: int, conversation: str, prepared: PreparedHandoff) -> None:
+        await self._store.written()
+        await self._store.attempt(lambda: self._store.tables.add_handoff(key, conversation, prepared))
 
     def live_job(self, key: int) -> Job | None:
         """None if there is no such job, or if it has failed."""

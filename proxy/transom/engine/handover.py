@@ -13,7 +13,7 @@ from transom.history.canonical import digest
 from transom.history.items import Role
 from transom.history.proofs import Sender
 from transom.history.sources import after_trimming, find_sources, follow_sources, without, words_of
-from transom.history.steps import Handoff, Prepared, Source
+from transom.history.steps import Handoff, Prepared, PreparedHandoff, Source
 from transom.upstream.backend import Target
 from transom.window.inputs import Reply
 from transom.window.rollover.handoff import Asker
@@ -101,6 +101,7 @@ class Handover:
                 job.sources = await asyncio.to_thread(
                     find_sources, state.history, state.params.system, words_of(handoff.text)
                 )
+                await self._handoffs.keep(key, self._conversation, PreparedHandoff(handoff, job.sources))
             return handoff
 
         self._owe(job := self._handoffs.start(key, work))
@@ -113,7 +114,7 @@ class Handover:
     async def _prepared(self, heavy: bool) -> Handoff | None:
         """It is of use if every exchange since it can stay in the tail, or a new ask would show no more."""
         state, history, prepared = self._state, self._state.history, self._state.prepared
-        job = self._handoffs.job(prepared.key) if prepared else None
+        job = await self._handoffs.prepared(prepared.key) if prepared else None
         if not (prepared and job and state.match):
             return None
         replies = history.backwards(Role.ASSISTANT, min(len(history), prepared.at + _MOST_MOVED), state.window.start)

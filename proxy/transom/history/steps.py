@@ -84,7 +84,7 @@ class Handoff(Record, frozen=True):
 
 
 class Prepared(Record, frozen=True):
-    """A handoff that was asked for ahead, after one reply of this window. The process that asked holds its text."""
+    """A handoff that was asked for ahead, after one reply of this window. Its text is stored under `key`."""
 
     key: int
     at: int
@@ -108,6 +108,11 @@ class Source(Record, frozen=True):
     """The characters of that result."""
     follows: int = 0
     """The digest of the last reply before it, unless another message is the same as that."""
+
+
+class PreparedHandoff(Record, frozen=True):
+    handoff: Handoff
+    sources: tuple[Source, ...]
 
 
 class Recalled(Record, frozen=True, array_like=True):

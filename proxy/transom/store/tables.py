@@ -3,19 +3,21 @@
 import logging
 import secrets
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from transom.config import schema
 from transom.errors import SetupError
-from transom.history.steps import Step
+from transom.history.steps import PreparedHandoff, Step
 from transom.store.database import Database, Statement, StoreFailure
 from transom.store.sqlite import Sqlite
 
+T = TypeVar("T")
 log = logging.getLogger("transom")
 
-_steps = msgspec.msgpack.Decoder(Step)
+_steps, _handoffs = msgspec.msgpack.Decoder(Step), msgspec.msgpack.Decoder(PreparedHandoff)
 STEPS_PER_KEY = 16
 _MOST_CANDIDATES = 2000
 _EXPIRED_AT_ONCE = 100
@@ -144,6 +146,15 @@ class Tables:
         line = list(filter(None, map(_step, stored)))
         return line if len(line) == len(stored) else []
 
+    async def add_handoff(self, key: int, conversation: str, prepared: PreparedHandoff) -> None:
+        """Nothing is added to a conversation that has been forgotten meanwhile."""
+        sql = "INSERT INTO handoffs SELECT $1, id, $3 FROM conversations WHERE id = $2 ON CONFLICT DO NOTHING"
+        await self.database.write([(sql, [(key, conversation, msgspec.msgpack.encode(prepared))])])
+
+    async def handoff(self, key: int) -> PreparedHandoff | None:
+        rows = await self.database.fetch("SELECT data FROM handoffs WHERE digest = $1", key)
+        return _decoded(_handoffs, rows[0][0]) if rows else None
+
     async def renew(self, step: int, time: int) -> bool:
         """Puts off the expiry of a step's conversation. False if it is gone."""
         await self.database.write([(_RENEW, [(step, time)])])
@@ -221,10 +232,13 @@ class Tables:
         return line[::-1]
 
 
-def _step(data: bytes) -> Step | None:
-    """One damaged step costs its own conversation, and no other."""
+def _decoded(decoder: msgspec.msgpack.Decoder[T], data: bytes) -> T | None:
+    """One damaged record costs its own conversation, and no other."""
     try:
-        return _steps.decode(data)
+        return decoder.decode(data)
     except (ValueError, TypeError):
-        log.error("A step in the store is damaged, and is left out.")
+        log.error("A record in the store is damaged, and is left out.")
         return None
+
+
+_step = partial(_decoded, _steps)
