@@ -20,8 +20,8 @@ $(READY): pyproject.toml requirements.lock requirements-dev.lock
 	touch $@
 
 lock:
-	$(BIN)/uv pip compile -q --universal --no-header --no-annotate pyproject.toml -o requirements.lock
-	$(BIN)/uv pip compile -q --universal --no-header --no-annotate pyproject.toml --group dev -c requirements.lock -o requirements-dev.lock
+	$(BIN)/uv pip compile -q --universal --no-header --no-annotate pyproject.toml --extra otel -o requirements.lock
+	$(BIN)/uv pip compile -q --universal --no-header --no-annotate pyproject.toml --extra otel --group dev -c requirements.lock -o requirements-dev.lock
 
 # Each suite with needs of its own keeps its target beside it.
 include $(wildcard tests/*/targets.mk bench/targets.mk)
