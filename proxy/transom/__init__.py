@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from transom.asgi.middleware import TransomMiddleware
-    from transom.config.schema import Config
+    from transom.config.library import Config
     from transom.engine.report import Report
     from transom.engine.transom import Transom
     from transom.sdk import wrap
@@ -15,7 +15,7 @@ __all__ = ["Config", "Report", "Transom", "TransomMiddleware", "wrap"]
 
 # Each name is imported when it is first used, so that the `transom` command starts quickly.
 _HOMES = {
-    "Config": "config.schema",
+    "Config": "config.library",
     "Report": "engine.report",
     "Transom": "engine.transom",
     "TransomMiddleware": "asgi.middleware",

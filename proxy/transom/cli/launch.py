@@ -139,7 +139,7 @@ class Launch:
         elif usual and is_default and address.rstrip("/") == usual:
             way = Way(None, () if given else tuple(step.by_header.items()))
             url, shown = self._open(way, usual) if way.by_header else self._address + urlsplit(usual).path, None
-        elif self.config.keys or not _is_url(address):
+        elif self.config.has_client_keys or not _is_url(address):
             return False
         else:
             url, shown = self._open(Way(address), address), address if given else None

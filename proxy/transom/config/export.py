@@ -65,7 +65,7 @@ def _table(
         if value is None:
             yield Line(f"# {key}", _WHEN_UNSET.get(key, "not set"))
             continue
-        shown = _without_secrets(value) if key in ("url", "litellm_options") else value
+        shown = _without_secrets(value) if key in ("url", "otlp_endpoint", "litellm_options") else value
         code = f"{'# ' if key in unpinned and key not in sources else ''}{key} = {toml_value(shown)}"
         yield Line(code, sources.get(key, "default") + ("" if shown == value else "; a secret is left out"))
 

@@ -91,6 +91,10 @@ class Server(Table):
     """Server processes. Each has caches of its own."""
     max_body_bytes: Positive = 128 * 1024**2
     """A larger request, before or after decompression, gets a 413."""
+    max_open_bytes: Positive = 128 * 1024**2
+    """The bound on one process's open request bodies of over 1 MiB together. Further ones wait."""
+    queue_seconds: Seconds = 30
+    """How long such a request waits before it gets a 503."""
     cache_bytes: Positive = 512 * 1024**2
     """The bound on one process's caches together."""
     allowed_origins: list[str] = []
@@ -99,6 +103,8 @@ class Server(Table):
     """Names other than localhost under which a Transom on loopback may be reached."""
     passthrough_routes: list[str] = ["models", "embeddings"]
     """With `[keys]`, the only other `/v1` routes that are passed through."""
+    forward_keys: bool = False
+    """Serve clients as without `[keys]`, on their own keys. `[keys]` then holds only admin keys."""
     single_tenant: bool = False
     """Without `[keys]`, treat all clients as one tenant. For tokens that rotate."""
     session_headers: list[Annotated[str, Lower]] = []
@@ -111,6 +117,8 @@ class Server(Table):
     """How long open requests get to finish after SIGTERM."""
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Lower] = "info"
     """`warning` drops the line for each request."""
+    otlp_endpoint: Annotated[str, AfterValidator(_http_url)] | None = None
+    """An OTLP/HTTP collector for spans, such as `http://127.0.0.1:4318`. It needs `transom[otel]`."""
 
 
 class Store(Table):
@@ -213,6 +221,11 @@ class Config(Table):
     keys: dict[str, Key] = {}
     catalog: Annotated[dict[str, Budget] | None, BeforeValidator(_catalog_switch)] = None
     """False ignores the catalog of models that Transom ships, and `[catalog."PATTERN"]` tables replace it."""
+
+    @property
+    def has_client_keys(self) -> bool:
+        """Every request needs one of `[keys]`, and no client's key goes upstream."""
+        return bool(self.keys) and not self.server.forward_keys
 
     @property
     def has_default_upstream(self) -> bool:

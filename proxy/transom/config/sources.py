@@ -29,6 +29,7 @@ TABLES: dict[str, type[BaseModel]] = {
     "keys": schema.Key,
     "catalog": Budget,
 }
+_IN_CODE = "Config"
 _NAMED_TABLES = ("upstreams", "models", "keys", "catalog")
 _FIXES = {
     "missing": "it is missing. Add it",
@@ -129,14 +130,21 @@ def _settings(
     try:
         config = Config.model_validate(data)
     except ValidationError as error:
-        raise SetupError("\n".join(_explain(fault, file, overrides) for fault in error.errors())) from None
+        raise explained(error, file, overrides) from None
+    origin = file or _IN_CODE
     for name, model in config.models.items():
         if model.upstream not in (None, schema.DEFAULT_UPSTREAM, *config.upstreams):
             raise SetupError(
-                f'{file}: models."{name}".upstream: add an [upstreams.{model.upstream}] table with its url.'
+                f'{origin}: models."{name}".upstream: add an [upstreams.{model.upstream}] table with its url.'
             )
     if schema.DEFAULT_UPSTREAM in config.upstreams:
-        raise SetupError(f"{file}: upstreams.default: that name stands for [upstream]; choose another.")
+        raise SetupError(f"{origin}: upstreams.default: that name stands for [upstream]; choose another.")
+    for name, entry in config.keys.items():
+        if config.server.forward_keys and not entry.admin:
+            raise SetupError(
+                f"{origin}: keys.{name}: with forward_keys, anyone is let in, and only admin keys have a use. "
+                "Remove this key, or forward_keys."
+            )
     return Settings(config, file, overrides)
 
 
@@ -161,14 +169,20 @@ def _read(file: Path) -> dict[str, Any]:
         raise SetupError(f"{file}: not valid TOML: {error}. {usual}") from None
 
 
+def explained(error: ValidationError, file: Path | None, overrides: Mapping[Location, str]) -> SetupError:
+    return SetupError("\n".join(_explain(fault, file, overrides) for fault in error.errors()))
+
+
 def _explain(fault: ErrorDetails, file: Path | None, overrides: Mapping[Location, str]) -> str:
     """Never with the value, which may be a key in the wrong place."""
     location = tuple(map(str, fault["loc"]))
     path = ".".join(part if part.replace("_", "").isalnum() else f'"{part}"' for part in location)
-    where = overrides.get(location[:2]) or f"{file}: {path}"
+    where = overrides.get(location[:2]) or f"{file or _IN_CODE}: {path}"
     if fault["type"] == "extra_forbidden":
         return f"{where}: unknown key. {_suggest(location)}"
     if fault["type"] in ("model_type", "dict_type"):
+        if file is None:
+            return f"{where}: this must be a dict, with the keys of that table."
         heading = _heading(path) if len(location) == 1 else f"[{path}]"
         return f"{where}: this must be a table. Write {heading} on a line of its own, with its keys below."
     fix = _FIXES.get(fault["type"]) or fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")

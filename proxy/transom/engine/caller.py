@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
+from transom.engine.trace import Trace
 from transom.history.clients import all_clients
 from transom.upstream.backend import FRAMING, Headers
 
@@ -27,6 +28,7 @@ class Caller:
     """It may use the conversations that the provider stores under the upstream's key."""
     key_may_rotate: bool = False
     """Its tenant is the digest of a key that Transom does not know, and the next request may have another."""
+    trace: Trace | None = None
     began: float = field(default_factory=time.perf_counter)
 
 

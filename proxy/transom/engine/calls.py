@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from transom.engine.caller import Caller
 from transom.engine.downstream import Downstream
 from transom.engine.rollouts import Account, Rollouts
+from transom.engine.trace import Purpose
 from transom.errors import EmptyAnswer, Problem
 from transom.history.steps import Usage
 from transom.upstream.backend import MAX_ANSWER_BYTES, Headers, Response, Target, read_body, too_large
@@ -51,7 +52,18 @@ class Calls:
         """None if the reply's own usage says it all."""
         return Bill(self.charges, self._state.budget.usage == "billed") if len(self.charges) > 1 else None
 
-    async def round(self, view: View, joiner: Joiner, downstream: Downstream) -> Reply | Failure:
+    def round(self, view: View, joiner: Joiner, downstream: Downstream) -> Awaitable[Reply | Failure]:
+        return self._traced(Purpose.REPLY, self._round(view, joiner, downstream))
+
+    def hidden_round(self, view: View) -> Awaitable[Reply | Failure]:
+        """A round of which nothing reaches the client."""
+        purpose = Purpose.PREPARED_HANDOFF if self._state.prepared_now else Purpose.HANDOFF
+        return self._traced(purpose, self._hidden_round(view))
+
+    def _traced(self, purpose: Purpose, work: Awaitable[T]) -> Awaitable[T]:
+        return trace.round(purpose, self._target, self._request, work) if (trace := self._caller.trace) else work
+
+    async def _round(self, view: View, joiner: Joiner, downstream: Downstream) -> Reply | Failure:
         last = self._state.is_last_round
         joiner.begin(view.tools, Copies.of(self._request, view))
         if view.tools and (last or self._request.params.structured):
@@ -72,8 +84,7 @@ class Calls:
         await downstream.send(output)
         return reply
 
-    async def hidden_round(self, view: View) -> Reply | Failure:
-        """A round of which nothing reaches the client."""
+    async def _hidden_round(self, view: View) -> Reply | Failure:
         listener = self._listener(view)
         return await self._call(view, listener, None, None) or await self._paid(listener.close(last=False)[0], listener)
 

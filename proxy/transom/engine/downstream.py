@@ -17,7 +17,11 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
-_PROBLEM_HEADERS = {429: [("x-should-retry", "false")], 401: [("www-authenticate", "Bearer")]}
+_PROBLEM_HEADERS = {
+    401: [("www-authenticate", "Bearer")],
+    429: [("x-should-retry", "false")],
+    503: [("retry-after", "5")],
+}
 
 
 class Downstream:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import Any
 
 from msgspec.structs import replace
@@ -32,6 +33,16 @@ _BYTES_PER_JOB = 4000
 _MOST_UNBILLED = 1000
 
 
+class Outcome(StrEnum):
+    """What became of asking for a handoff, at a rollover or ahead of one."""
+
+    WRITTEN = auto()
+    FAILED = auto()
+    PREPARED = auto()
+    PREPARING_FAILED = "preparing-failed"
+    PREPARED_USED = "prepared-used"
+
+
 @dataclass(slots=True)
 class Job:
     """One handoff, asked for or had. Its future works from any event loop."""
@@ -48,6 +59,7 @@ class Job:
 class Handoffs:
     def __init__(self, store: Store, cache_bytes: int) -> None:
         self._store = store
+        self.on_outcome: Callable[[str, Outcome], None] = lambda model, outcome: None
         self._jobs: Lru[int, Job] = Lru(max(cache_bytes, 100 * _BYTES_PER_JOB))
         self._tasks: set[asyncio.Task[Handoff | None]] = set()
         self.unbilled: Lru[str, list[Job]] = Lru(_MOST_UNBILLED)

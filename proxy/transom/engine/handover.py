@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from transom.engine.background import is_long, maybe_in_thread
 from transom.engine.calls import Calls
-from transom.engine.handoffs import Handoffs, Job
+from transom.engine.handoffs import Handoffs, Job, Outcome
 from transom.history.canonical import digest
 from transom.history.items import Role
 from transom.history.proofs import Sender
@@ -97,6 +97,8 @@ class Handover:
 
         async def work(job: Job) -> Handoff | None:
             handoff = await self._handoffs.ask(job, asker, calls, window, number)
+            good, bad = (Outcome.PREPARED, Outcome.PREPARING_FAILED) if is_ahead else (Outcome.WRITTEN, Outcome.FAILED)
+            self._handoffs.on_outcome(state.params.model, good if handoff else bad)
             if handoff and is_ahead:
                 job.sources = await asyncio.to_thread(
                     find_sources, state.history, state.params.system, words_of(handoff.text)
@@ -138,6 +140,7 @@ class Handover:
             return None
         unsourced = words_of(text).difference(*(source.words.split() for source in sources))
         self.sources = (*sources, *find_sources(history, system, unsourced, began))
+        self._handoffs.on_outcome(state.params.model, Outcome.PREPARED_USED)
         return replace(handoff, text=text, through=through)
 
     def _is_recent_enough(self, through: int) -> bool:

@@ -38,7 +38,7 @@ class Account:
 
 class Rollouts:
     def __init__(self, settings: schema.Rollout, store: Store) -> None:
-        self._settings = settings
+        self.settings = settings
         self._store = store
         self._roots: Lru[tuple[str, str], str] = Lru(_REMEMBERED)
         self._spent: Lru[tuple[str, str], int] = Lru(_REMEMBERED)
@@ -47,8 +47,8 @@ class Rollouts:
         """Tokens that could not be written. They are added to the rollout's next write."""
 
     async def account(self, caller: Caller, conversation: str) -> Account | None:
-        limit, tenant = self._settings.limit_tokens, caller.tenant
-        through = self._settings.id or caller.rollout or caller.parent_session
+        limit, tenant = self.settings.limit_tokens, caller.tenant
+        through = self.settings.id or caller.rollout or caller.parent_session
         if limit is None or not (through or caller.session or conversation):
             return None
         member = _name(caller.session or conversation or through)

@@ -50,17 +50,23 @@ class Transom:
     ) -> None:
         if on_report is not None and (not callable(on_report) or inspect.iscoroutinefunction(on_report)):
             raise TypeError("on_report must be a plain function that takes a Report. It is not awaited.")
-        self.settings = settings = library_settings(config, store, budget, os.environ)
-        self.config = settings.config
         self.on_report = on_report
         self.on_store_failure: Callable[[], None] = lambda: None
-        self.route = lru_cache(1000)(partial(route_for, settings))
-        for table in (self.config.budget, *self.config.models.values()):
-            meter_for(table.tokenizer)
         self._services: Services | None = None
+        self._adopt(library_settings(config, store, budget, os.environ))
         self._opening = Lock()
         # A store that cannot be opened shows now. It does not stay open, as hosts often fork after their set-up.
         Services(self.config, lambda: None).close()
+
+    def _adopt(self, settings: Settings) -> None:
+        load_tokenizers(settings.config)
+        self.settings, self.config = settings, settings.config
+        self.route = lru_cache(1000)(partial(route_for, settings))
+
+    def reload(self, settings: Settings) -> None:
+        """Later requests get these settings. The store and the caches stay as they were opened."""
+        self._adopt(settings)
+        self.services.rollouts.settings = settings.config.rollout
 
     @property
     def services(self) -> Services:
@@ -129,7 +135,7 @@ class Transom:
         """Answers the request, with its errors in the API's shape. Only the host's own exceptions are raised."""
         api, exchange, error = request.api, None, ""
         own = (value for name, value in caller.headers if name in self.config.server.session_headers)
-        caller.session, caller.key_may_rotate = next(own, caller.session), not self.config.keys
+        caller.session, caller.key_may_rotate = next(own, caller.session), not self.config.has_client_keys
         try:
             if caller.command not in ("", "off", "rollover"):
                 raise invalid("Invalid 'x-transom' header: it must be off or rollover.", "x-transom")
@@ -201,6 +207,11 @@ class Transom:
 @cache
 def meter_for(tokenizer: str | None) -> Meter:
     return Meter(load_tokenizer(tokenizer))
+
+
+def load_tokenizers(config: Config) -> None:
+    for table in (config.budget, *config.models.values()):
+        meter_for(table.tokenizer)
 
 
 _BY_SETTINGS: dict[str, Transom] = {}

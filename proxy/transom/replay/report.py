@@ -7,8 +7,8 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
-from transom.history.steps import Usage
 from transom.cost import CACHE_READ, CACHE_WRITE, cost
+from transom.history.steps import Usage
 from transom.replay.costs import Comparison
 from transom.replay.player import Played
 

@@ -46,7 +46,7 @@ class App:
                     Route("/healthz", self._health),
                     Route("/readyz", self._ready),
                     Route("/metrics", self._metrics),
-                    *dashboard_routes(self._store, self.guards),
+                    *dashboard_routes(self._store),
                 ],
                 exception_handlers={Problem: _problem_page, HTTPException: _problem_page},
             )
@@ -89,7 +89,7 @@ class App:
                 asked = headers.get("access-control-request-headers", "")
                 allowed = {"access-control-allow-headers": asked, "access-control-allow-methods": "GET, POST, DELETE"}
                 return await Response(status_code=204, headers={**dict(cors), **allowed})(scope, receive, send)
-        scope["state"] = {"headers": headers, "cors": cors}
+        scope["state"] = {"headers": headers, "cors": cors, "guards": self.guards}
         # Anthropic's SDKs add their own `/v1` to a base URL that may have one.
         if path.startswith("/v1/v1/"):
             scope["path"] = path[3:]

@@ -43,13 +43,14 @@ _HEADERS = {
 _Page = Callable[[Request], Coroutine[Any, Any, Response]]
 
 
-def dashboard_routes(store: Store, guards: Guards) -> list[BaseRoute]:
+def dashboard_routes(store: Store) -> list[BaseRoute]:
     token = dashboard_token(store.tables)
     # A browser shares cookies between ports, so each store's has a name of its own.
     cookie = f"transom-{key_digest(token)[:8]}"
 
     def guarded(page: _Page) -> _Page:
         async def endpoint(request: Request) -> Response:
+            guards: Guards = request.state.guards
             if guards.has_keys:
                 guards.check_admin(request.state.headers)
             else:

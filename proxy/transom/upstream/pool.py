@@ -56,7 +56,7 @@ class Pool:
         upstream, key = self.config.upstream.model_copy(update={"url": provider.url}), self._keys.get(DEFAULT_UPSTREAM)
         if key and provider_of_held_key(upstream.api_key_env or "", key) is not provider:
             # With `[keys]` the client has no key of its own to send, so the prompt would go there for nothing.
-            return Nowhere(upstream, None) if self.config.keys else Default(upstream, None, provider)
+            return Nowhere(upstream, None) if self.config.has_client_keys else Default(upstream, None, provider)
         return Default(upstream, key, provider)
 
     def _resolve(self, model: str, provider: Provider) -> Target:
