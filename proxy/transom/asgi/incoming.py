@@ -10,6 +10,7 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
+from transom.asgi.admission import LARGE_BYTES, Share
 from transom.config.schema import Server
 from transom.errors import Problem, invalid
 
@@ -26,6 +27,8 @@ _UNPACKERS: dict[str, Callable[[], Any]] = {
 # An unpacker copies all that follows its frame, so a body of many small frames is given to it in slices.
 _SLICE_BYTES = 65536
 _MOST_FRAMES = 10_000
+# What is set aside for a large body whose size shows only as it arrives or is unpacked.
+_GUESSED_BYTES = 32 * 2**20
 
 
 def read_headers(scope: Scope) -> dict[str, str]:
@@ -36,10 +39,22 @@ def read_headers(scope: Scope) -> dict[str, str]:
     return headers
 
 
-async def read_body(receive: Receive, headers: Mapping[str, str], settings: Server) -> bytes:
-    limit = settings.max_body_bytes
-    if int(headers.get("content-length", 0)) > limit:
+async def read_body(receive: Receive, headers: Mapping[str, str], settings: Server, share: Share) -> bytes:
+    """A large body takes its `share` of the bound on open ones, once it has shown itself to be large."""
+    limit, declared = settings.max_body_bytes, int(headers.get("content-length", 0))
+    if declared > limit:
         raise _too_large(limit)
+    encoding = headers.get("content-encoding", "identity").lower()
+    expected = declared if declared and encoding == "identity" else max(declared, min(_GUESSED_BYTES, limit))
+    body = await _received(receive, settings, share, expected)
+    if encoding != "identity":
+        body = await _decoded(body, encoding, limit, share)
+    if share.size:
+        share.settle(len(body))
+    return body
+
+
+async def _received(receive: Receive, settings: Server, share: Share, expected: int) -> bytes:
     chunks, size, loop = [], 0, asyncio.get_running_loop()
     try:
         async with asyncio.timeout(settings.client_timeout) as deadline:
@@ -48,27 +63,45 @@ async def read_body(receive: Receive, headers: Mapping[str, str], settings: Serv
                 if message["type"] == "http.disconnect":
                     raise ClientDisconnect
                 chunks.append(message.get("body", b""))
-                if (size := size + len(message.get("body", b""))) > limit:
-                    raise _too_large(limit)
+                if (size := size + len(chunks[-1])) > settings.max_body_bytes:
+                    raise _too_large(settings.max_body_bytes)
+                if share.size:
+                    share.fill(size)
+                elif size > LARGE_BYTES:
+                    deadline.reschedule(None)
+                    await share.reserve(max(expected, size), size)
                 if not message.get("more_body"):
-                    break
+                    return b"".join(chunks)
+                if share.size and share.is_in_the_way:
+                    raise Problem(408, "request_timeout", "The request's body arrives too slowly, and others wait.")
                 if (deadline.when() or 0) - loop.time() < settings.client_timeout * 0.9:
                     deadline.reschedule(loop.time() + settings.client_timeout)
     except TimeoutError:
         raise Problem(408, "request_timeout", "The request's body stopped arriving.") from None
-    body, encoding = b"".join(chunks), headers.get("content-encoding", "identity").lower()
-    if encoding == "identity":
-        return body
+
+
+async def _decoded(body: bytes, encoding: str, limit: int, share: Share) -> bytes:
+    """It is unpacked no further than it has space, and from the start again once it has more."""
     if encoding not in _UNPACKERS:
         raise Problem(415, "unsupported_encoding", "Send the body with gzip, deflate, zstd or no Content-Encoding.")
-    try:
-        return await asyncio.to_thread(_unpacked, body, encoding, limit)
-    except (zlib.error, zstd.ZstdError):
-        raise invalid(f"The request body is not valid {encoding}.") from None
+    space = min(max(share.size, LARGE_BYTES), limit)
+    while True:
+        if share.size:
+            share.fill(space)
+        try:
+            if (unpacked := await asyncio.to_thread(_unpacked, body, encoding, space)) is not None:
+                return unpacked
+        except (zlib.error, zstd.ZstdError):
+            raise invalid(f"The request body is not valid {encoding}.") from None
+        if space == limit:
+            raise _too_large(limit)
+        space = min(max(2 * space, _GUESSED_BYTES), limit)
+        if not share.size:
+            await share.reserve(space, space)
 
 
-def _unpacked(body: bytes, encoding: str, limit: int) -> bytes:
-    pieces, space, at = list[bytes](), limit, 0
+def _unpacked(body: bytes, encoding: str, space: int) -> bytes | None:
+    pieces, at = list[bytes](), 0
     for _ in range(_MOST_FRAMES):
         unpacker = _UNPACKERS[encoding]()
         while not unpacker.eof:
@@ -76,7 +109,7 @@ def _unpacked(body: bytes, encoding: str, limit: int) -> bytes:
                 raise invalid(f"The request body's {encoding} is cut off.")
             pieces.append(unpacker.decompress(packed, space + 1))
             if (space := space - len(pieces[-1])) < 0:
-                raise _too_large(limit)
+                return None
             at += len(packed) - len(unpacker.unused_data)
         if at == len(body):
             return b"".join(pieces)

@@ -8,13 +8,16 @@ from urllib.parse import quote, unquote
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from transom.asgi.admission import Admission, Overloaded, Share
 from transom.asgi.incoming import read_body, read_headers
 from transom.asgi.piped import Piped
 from transom.asgi.streaming import Streaming
 from transom.engine.caller import make_caller
+from transom.engine.downstream import Downstream
 from transom.engine.transom import Transom, engine_for
 from transom.errors import Problem, host_errors
 from transom.upstream.backend import Body, Headers, Target, merged
+from transom.wire.api import Api
 from transom.wire.apis import api_at, is_model_call
 
 _ORIGIN = "asgi://app"
@@ -26,6 +29,7 @@ class TransomMiddleware:
     def __init__(self, app: ASGIApp, transom: Transom | None = None, **options: Any) -> None:
         self.app = app
         self.transom = engine_for(transom, options)
+        self._admission = Admission()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_once_written(message: Message) -> None:
@@ -38,14 +42,27 @@ class TransomMiddleware:
             return await self.app(scope, receive, send_once_written)
         if scope["type"] != "http" or scope["method"] != "POST" or not (place := api_at(scope["path"])):
             return await self.app(scope, receive, send)
+        share = Share(self._admission, self.transom.config.server)
+        try:
+            return await self._manage(scope, receive, send, place, share)
+        finally:
+            share.release()
+
+    async def _manage(
+        self, scope: Scope, receive: Receive, send: Send, place: tuple[Api, str, bool], share: Share
+    ) -> None:
         transom, headers, (api, prefix, count_only) = self.transom, read_headers(scope), place
         recorder, request = _Recorder(receive), None
         try:
-            request = await transom.read(api, await read_body(recorder.record, headers, transom.config.server))
+            request = await transom.read(api, await read_body(recorder.record, headers, transom.config.server, share))
             request = request if is_model_call(request) else None
+        except Overloaded as problem:
+            # Unmanaged, a long history would reach the model whole.
+            return await Downstream(send).refuse(problem, api)
         except (Problem, ClientDisconnect):
             request = None
         if request is None:
+            share.release()
             # It may be a route of the app's own, and the app's authentication comes before any error.
             return await self.app(scope, recorder.replay, send)
         recorder.messages.clear()

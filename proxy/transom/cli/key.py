@@ -33,4 +33,4 @@ def new(
     console = open_console(stderr=True)
     console.print(f"\nThe key for {name}, which is not shown again:\n")
     console.print(f"    {key}\n", style="bold", soft_wrap=True)
-    console.print("Put its [keys] table in the config file, and restart Transom.")
+    console.print("Put its [keys] table in the config file, and send Transom a SIGHUP, or restart it.")

@@ -1,3 +1,5 @@
+from functools import partial
+
 from transom.cli.options import (
     ConfigFile,
     ContextWindow,
@@ -23,11 +25,12 @@ def serve(
 ) -> None:
     """Run the proxy.
 
-    It logs to stderr. SIGTERM or Ctrl-C lets open requests finish, and a second one does not.
+    It logs to stderr, and SIGHUP reloads the config file. SIGTERM or Ctrl-C lets open requests finish, and a second
+    one does not.
     """
     flags = {"upstream": upstream, "host": host, "port": port, "store": store, "workers": workers}
-    settings = settings_from(config, context_window=context_window, work_budget=work_budget, **flags)
+    read = partial(settings_from, config, context_window=context_window, work_budget=work_budget, **flags)
 
     from transom.server import process
 
-    process.serve(settings)
+    process.serve(read)

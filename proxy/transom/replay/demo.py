@@ -55,7 +55,7 @@ class Demo:
             await tables.database.close()
             self.dashboard = f"{address_of(front)}/ui?token={dashboard_token(tables)}"
             server = await stack.enter_async_context(open_server(settings))
-            self._transom = server.transom
+            self._transom = server.app.transom
             self.url, running = address_of(front), asyncio.create_task(server.serve([front]))
             try:
                 yield

@@ -1,41 +1,50 @@
 """The ASGI application."""
 
-from collections.abc import AsyncIterator, Mapping
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from copy import copy
+from pathlib import Path
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from transom.asgi.admission import Admission
 from transom.asgi.incoming import read_headers
 from transom.config.sources import Settings
 from transom.engine.transom import Transom
 from transom.errors import Problem
-from transom.server.connection import request_open
+from transom.server.connection import clock_of
 from transom.server.dashboard import dashboard_routes
 from transom.server.gateway import Gateway
 from transom.server.guards import Guards
 from transom.server.observer import Observer
+from transom.server.reload import announce, prepare_reload
 from transom.upstream.pool import Pool
 from transom.wire.apis import CHAT, MESSAGES
 
 _OWN = frozenset({"healthz", "readyz", "metrics", "ui"})
+_RETIRE_SECONDS = 1
 _EXPOSED = "x-transom-conversation, x-transom-window, x-transom-tokens-left, x-transom-events"
 
 
 class App:
     """Every request passes the browser guards here. Only Transom's own pages go through Starlette's router."""
 
-    def __init__(self, settings: Settings, environment: Mapping[str, str]) -> None:
-        self.guards, self._environment = Guards(settings.config, environment), environment
-        self._pool, self._observer = Pool(settings, environment), Observer()
+    def __init__(self, settings: Settings, environment: Mapping[str, str], metrics_folder: Path | None = None) -> None:
+        self._environment, self._admission = environment, Admission()
+        guards, pool = Guards(settings.config, environment), Pool(settings, environment)
+        self._observer = Observer(settings.config, metrics_folder)
         self.transom = Transom(settings, on_report=self._observer.request)
-        self.transom.on_store_failure = self._observer.store_failures.inc
-        self._gateway = Gateway(self.transom, self.guards, self._pool, self._observer)
+        self.transom.on_store_failure = self._observer.metrics.store_failure
+        self._gateway = Gateway(self.transom, guards, pool, self._observer, self._admission)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._reloading = asyncio.Lock()
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -50,34 +59,66 @@ class App:
                 ],
                 exception_handlers={Problem: _problem_page, HTTPException: _problem_page},
             )
+            services.handoffs.on_outcome = self._observer.metrics.handoff
+            self._start(self._observer.metrics.share_forever())
             try:
                 yield
             finally:
-                await self._pool.close()
+                await services.handoffs.cancel()
+                for task in self._tasks:
+                    task.cancel()
+                await asyncio.gather(*self._tasks, return_exceptions=True)
+                await self._gateway.pool.close()
+                if self._observer.tracing:
+                    self._observer.tracing.close()
 
     @asynccontextmanager
     async def before(self, settings: Settings) -> AsyncIterator["App"]:
         """The same engine and guards, before the upstreams of other settings."""
-        other = copy(self)
-        other._pool = Pool(settings, self._environment)
-        other._gateway = Gateway(self.transom, self.guards, other._pool, self._observer)
+        other, pool = copy(self), Pool(settings, self._environment)
+        other._gateway = Gateway(self.transom, self._gateway.guards, pool, self._observer, self._admission)
         try:
             yield other
         finally:
-            await other._pool.close()
+            await pool.close()
+
+    def reload(self, read: Callable[[], Settings]) -> None:
+        """Later requests get the settings that `read` gives, if they are sound. Open ones finish as they began."""
+        self._start(self._reload(read))
+
+    async def _reload(self, read: Callable[[], Settings]) -> None:
+        async with self._reloading:
+            new = await asyncio.to_thread(prepare_reload, self.transom.config, read, self._environment)
+            if new is None:
+                return
+            old, config = self._gateway, new.settings.config
+            self.transom.reload(new.settings)
+            self._gateway = old.successor = Gateway(self.transom, new.guards, new.pool, self._observer, self._admission)
+            self._observer.metrics.configured = config.models
+            announce(new)
+        try:
+            while old.open_requests:
+                await asyncio.sleep(_RETIRE_SECONDS)
+            await self.transom.services.handoffs.idle()
+        finally:
+            await old.pool.close()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await Starlette(lifespan=lambda _: self.opened())(scope, receive, send)
-        with request_open(scope["client"], scope["server"]):
-            return await self._route(scope, receive, send)
+        with clock_of(scope["client"], scope["server"]):
+            return await self._route(scope)(scope, receive, send)
 
-    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, path = read_headers(scope), scope["path"]
+    def _route(self, scope: Scope) -> ASGIApp:
+        headers, path, guards = read_headers(scope), scope["path"], self._gateway.guards
         try:
-            origin = self.guards.check_browser(headers)
+            origin = guards.check_browser(headers)
         except Problem as problem:
-            return await _problem_page(Request(scope), problem)(scope, receive, send)
+            return _problem_page(Request(scope), problem)
         cors = []
         if origin:
             cors = [
@@ -88,12 +129,12 @@ class App:
             if scope["method"] == "OPTIONS":
                 asked = headers.get("access-control-request-headers", "")
                 allowed = {"access-control-allow-headers": asked, "access-control-allow-methods": "GET, POST, DELETE"}
-                return await Response(status_code=204, headers={**dict(cors), **allowed})(scope, receive, send)
-        scope["state"] = {"headers": headers, "cors": cors, "guards": self.guards}
+                return Response(status_code=204, headers={**dict(cors), **allowed})
+        scope["state"] = {"headers": headers, "cors": cors, "guards": guards}
         # Anthropic's SDKs add their own `/v1` to a base URL that may have one.
         if path.startswith("/v1/v1/"):
             scope["path"] = path[3:]
-        return await (self._pages if path[1:].partition("/")[0] in _OWN else self._gateway)(scope, receive, send)
+        return self._pages if path[1:].partition("/")[0] in _OWN else self._gateway
 
     async def _health(self, _: Request) -> Response:
         return JSONResponse({"status": "ok"})
@@ -104,9 +145,9 @@ class App:
         return JSONResponse({"status": status}, 200 if status == "ok" else 503)
 
     async def _metrics(self, request: Request) -> Response:
-        if self.guards.has_keys:
-            self.guards.check_admin(request.state.headers)
-        return Response(self._observer.exposition(), media_type="text/plain; version=0.0.4")
+        if (guards := request.state.guards).has_keys:
+            guards.check_admin(request.state.headers)
+        return Response(self._observer.metrics.exposition(), media_type="text/plain; version=0.0.4")
 
 
 def _problem_page(request: Request, error: Exception) -> Response:

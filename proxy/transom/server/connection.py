@@ -4,8 +4,7 @@ import asyncio
 import re
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import httptools
@@ -91,13 +90,18 @@ class Upgrades:
 
 
 class HeaderClock:
-    """Closes a connection that has no request open, once the headers of its next one are overdue."""
+    """Closes a connection that has no request open, once the headers of its next one are overdue.
+
+    It stands still inside `with`. Its timer is left to run out, since setting one for each request costs more.
+    """
 
     by_client: dict[Any, "HeaderClock"] = {}
 
     def __init__(self, transport: asyncio.Transport, timeout: float) -> None:
-        self._transport, self._timeout, self.requests = transport, timeout, 0
+        self._transport, self._timeout, self._requests = transport, timeout, 0
+        self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
+        self._due: float | None = None
         self._address = _address(transport.get_extra_info("peername"), transport.get_extra_info("sockname"))
         self.by_client[self._address] = self
         if sys.platform == "linux":
@@ -107,31 +111,33 @@ class HeaderClock:
         self.start()
 
     def start(self) -> None:
-        if not (self._timer or self.requests):
-            self._timer = asyncio.get_running_loop().call_later(self._timeout, self._transport.close)
+        if self._due is None and not self._requests:
+            self._due = self._loop.time() + self._timeout
+            self._timer = self._timer or self._loop.call_at(self._due, self._ring, self._due)
 
-    def stop(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None
+    def __enter__(self) -> None:
+        self._due = None
+        self._requests += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._requests -= 1
 
     def end(self) -> None:
-        self.stop()
+        if self._timer:
+            self._timer.cancel()
         if self.by_client.get(self._address) is self:
             del self.by_client[self._address]
 
+    def _ring(self, due: float) -> None:
+        self._timer = None
+        if self._due == due:
+            self._transport.close()
+        elif self._due is not None:
+            self._timer = self._loop.call_at(self._due, self._ring, self._due)
 
-@contextmanager
-def request_open(client: Any, server: Any) -> Iterator[None]:
-    if (clock := HeaderClock.by_client.get(_address(client, server))) is None:
-        yield
-        return
-    clock.stop()
-    clock.requests += 1
-    try:
-        yield
-    finally:
-        clock.requests -= 1
+
+def clock_of(client: Any, server: Any) -> AbstractContextManager[None]:
+    return HeaderClock.by_client.get(_address(client, server)) or nullcontext()
 
 
 def _address(client: Any, server: Any) -> tuple[Any, ...]:

@@ -2,13 +2,15 @@
 
 import logging
 import time
+from collections.abc import Mapping
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from transom.asgi.admission import Admission, Share
 from transom.asgi.incoming import read_body
 from transom.asgi.streaming import Streaming
-from transom.engine.caller import make_caller
+from transom.engine.caller import Caller, make_caller
 from transom.engine.report import Report
 from transom.engine.transom import Transom
 from transom.errors import Problem
@@ -17,7 +19,7 @@ from transom.server.guards import Client, Guards
 from transom.server.observer import Observer
 from transom.server.passthrough import pass_other_route
 from transom.server.paths import ModelCall, address_of, model_call_at
-from transom.upstream.backend import FRAMING, KEY_HEADERS, key_headers
+from transom.upstream.backend import FRAMING, KEY_HEADERS, Target, key_headers
 from transom.upstream.defaults import provider_for
 from transom.upstream.pool import Pool
 from transom.wire.api import Api
@@ -30,62 +32,102 @@ _NOT_FORWARDED = FRAMING | {"host", "cookie", "origin", "http2-settings"}
 
 
 class Gateway:
-    def __init__(self, transom: Transom, guards: Guards, pool: Pool, observer: Observer) -> None:
-        self._transom, self._guards, self._pool, self._observer = transom, guards, pool, observer
+    """It has one set of guards and upstreams. After a reload, it only finishes the requests that it has."""
+
+    def __init__(self, transom: Transom, guards: Guards, pool: Pool, observer: Observer, admission: Admission) -> None:
+        self._transom, self._observer, self._admission = transom, observer, admission
+        self.guards, self.pool, self.open_requests = guards, pool, 0
+        self.successor: Gateway | None = None
         self._key_headers = frozenset(key_headers(pool.config))
-        # With `[keys]` the client's key is Transom's own, and no upstream may see it.
-        self._withheld = _NOT_FORWARDED.union(KEY_HEADERS if guards.has_keys else ())
+        # The client's key is then Transom's own, and no upstream may see it.
+        self._withheld = _NOT_FORWARDED.union(KEY_HEADERS if pool.config.has_client_keys else ())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        transom, guards, headers = self._transom, self._guards, scope["state"]["headers"]
-        method, call = scope["method"], model_call_at(scope["path"])
+        settings, headers = self.pool.config.server, scope["state"]["headers"]
+        call = model_call_at(scope["path"])
         api = call.api if call and call.is_certain else None
-        downstream = Streaming(receive, send, transom.config.server, scope["state"]["cors"])
-        began, tenant, problem, reported = time.perf_counter(), "", None, False
+        downstream, share = Streaming(receive, send, settings, scope["state"]["cors"]), Share(self._admission, settings)
+        began, tenant, problem, is_reported, trace = time.perf_counter(), "", None, False, None
+        if tracing := self._observer.tracing:
+            trace = tracing.begin(scope["method"], f"/v1{call.address.path}" if call and api else "", headers)
+        self.open_requests += 1
         try:
-            client = guards.identify(headers)
-            if "websocket" in (headers.get(DECLINED_UPGRADE) or headers.get("upgrade", "")).lower():
-                raise Problem(426, "websocket_not_supported", "Transom does not take WebSockets. Use HTTP.")
-            guards.check_path(scope["path"])
-            client.check_query(scope["query_string"].decode("latin-1"))
-            body = await read_body(receive, headers, transom.config.server)
-            tenant = client.tenant or transom.tenant_of(
-                {name: headers[name] for name in self._key_headers & headers.keys()}
-            )
-            caller = make_caller(tenant, headers, scope["query_string"], self._withheld)
-            began, caller.checked_model = caller.began, client.key.models is not None
+            client = self._admit(scope, headers)
+            body = await read_body(receive, headers, settings, share)
+            self._check_key_again(scope, headers)
+            caller = self._caller(client, scope, headers)
+            began, tenant, caller.trace = caller.began, caller.tenant, trace
             with downstream:
-                if call and method == "POST" and (request := await self._read(call, body)):
-                    api, address = call.api, call.address
-                    if request.unread and not request.fields and self._must_see_fields(client, api):
-                        raise request.unread
-                    model, prefix = client.check_models(request.fields, address.model), guards.allowed_prefix(address)
-                    target = self._pool.target(model, provider_for(address.path, caller.headers), prefix)
-                    caller.checked_model |= bool(address.model and request.fields)
-                    caller.may_reach_stored, reported = guards.passes(api.path[1:]), True
-                    await transom.handle(request, target, caller, downstream, address.path == COUNT_TOKENS)
+                if call and scope["method"] == "POST" and (request := await self._read(call, body)):
+                    api, target = call.api, self._aim(call, request, client, caller)
+                    target, is_reported = trace.aimed(target, request) if trace else target, True
+                    await self._transom.handle(request, target, caller, downstream, call.address.path == COUNT_TOKENS)
                 else:
-                    guards.check_route(method, address := address_of(scope["path"]))
-                    address = address._replace(prefix=guards.allowed_prefix(address), raw=scope.get("raw_path", b""))
-                    await pass_other_route(self._pool, client, caller, method, address, body, downstream)
+                    await self._pass(scope, client, caller, body, downstream)
         except ClientDisconnect:
             pass
         except Problem as error:
             problem = error.with_traceback(None)
+        except MemoryError:
+            problem = Problem(503, "out_of_memory", "Transom is out of memory. Try again shortly.")
         except Exception:
             log.exception("A request failed inside Transom.")
             problem = Problem(500, "internal_error", "The request failed inside Transom. Its log has the details.")
+        finally:
+            self.open_requests -= 1
+            share.release()
         if problem:
             await downstream.refuse(problem, api or (MESSAGES if "anthropic-version" in headers else CHAT))
-        if not reported:
+        if not is_reported:
             seconds, code = time.perf_counter() - began, problem.code if problem else ""
             self._observer.request(Report(api.name if api else "other", tenant, downstream.status, seconds, code))
+
+    def _admit(self, scope: Scope, headers: Mapping[str, str]) -> Client:
+        """The checks that need no body."""
+        client = self.guards.identify(headers, scope["query_string"])
+        if "websocket" in (headers.get(DECLINED_UPGRADE) or headers.get("upgrade", "")).lower():
+            raise Problem(426, "websocket_not_supported", "Transom does not take WebSockets. Use HTTP.")
+        self.guards.check_path(scope["path"])
+        if scope["query_string"]:
+            client.check_query(scope["query_string"].decode("latin-1"))
+        return client
+
+    def _check_key_again(self, scope: Scope, headers: Mapping[str, str]) -> None:
+        """It may have been revoked while the body arrived."""
+        newest = self
+        while newest.successor:
+            newest = newest.successor
+        if newest is not self:
+            newest.guards.identify(headers, scope["query_string"])
+
+    def _caller(self, client: Client, scope: Scope, headers: Mapping[str, str]) -> Caller:
+        tenant = client.tenant or self._transom.tenant_of(
+            {name: headers[name] for name in self._key_headers if name in headers}
+        )
+        caller = make_caller(tenant, headers, scope["query_string"], self._withheld)
+        caller.checked_model = client.key.models is not None
+        return caller
 
     async def _read(self, call: ModelCall, body: bytes) -> Request | None:
         request = await self._transom.read(call.api, body)
         return request if call.is_certain or is_model_call(request) else None
 
+    def _aim(self, call: ModelCall, request: Request, client: Client, caller: Caller) -> Target:
+        """Where the request goes, if this client may make it."""
+        address = call.address
+        if request.unread and not request.fields and self._must_see_fields(client, call.api):
+            raise request.unread
+        model, prefix = client.check_models(request.fields, address.model), self.guards.allowed_prefix(address)
+        caller.checked_model |= bool(address.model and request.fields)
+        caller.may_reach_stored = self.guards.passes(call.api.path[1:])
+        return self.pool.target(model, provider_for(address.path, caller.headers), prefix)
+
     def _must_see_fields(self, client: Client, api: Api) -> bool:
         """A body that is not JSON to Transom may still name a model, or a stored conversation, to the upstream."""
-        guards_stored = api is not CHAT and not self._guards.passes(api.path[1:])
-        return guards_stored or client.key.models is not None or not self._pool.has_one_upstream
+        guards_stored = api is not CHAT and not self.guards.passes(api.path[1:])
+        return guards_stored or client.key.models is not None or not self.pool.has_one_upstream
+
+    async def _pass(self, scope: Scope, client: Client, caller: Caller, body: bytes, downstream: Streaming) -> None:
+        self.guards.check_route(scope["method"], address := address_of(scope["path"]))
+        address = address._replace(prefix=self.guards.allowed_prefix(address), raw=scope.get("raw_path", b""))
+        await pass_other_route(self.pool, client, caller, scope["method"], address, body, downstream)

@@ -13,13 +13,14 @@ from transom.config.schema import CREDENTIAL, Config, Key
 from transom.config.sources import read_secret
 from transom.errors import Problem, SetupError
 from transom.server.paths import Address
-from transom.upstream.backend import offered_keys
+from transom.upstream.backend import key_headers, offered_keys
 from transom.upstream.http import DEPLOYMENT, is_loopback
 from transom.wire.request import Fields, model_in
 
 _NAMES_A_MODEL = ("model", "models", "fallbacks")
 MAX_MODEL_NAME = 512
 _MAX_PATH = 4096
+_MOST_REPEATS = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,10 +63,11 @@ def check_exposure(config: Config) -> None:
         isinstance(model.litellm, str) or any(map(CREDENTIAL.search, model.litellm_options))
         for model in config.models.values()
     )
-    if holds_key and not is_loopback(server.host) and not config.keys:
+    if holds_key and not is_loopback(server.host) and not config.has_client_keys:
+        fix = "Remove forward_keys" if config.keys else "Add a [keys] table (`transom key new NAME`)"
         raise SetupError(
             f"Transom holds an upstream key and would listen on {server.host}, so anyone could spend it. "
-            "Add a [keys] table (`transom key new NAME`), or listen on 127.0.0.1."
+            f"{fix}, or listen on 127.0.0.1."
         )
     for parts in (urlsplit(upstream.url) for upstream in upstreams):
         here = parts.hostname == server.host or (parts.hostname == "localhost" and is_loopback(server.host))
@@ -75,7 +77,8 @@ def check_exposure(config: Config) -> None:
 
 class Guards:
     def __init__(self, config: Config, environment: Mapping[str, str]) -> None:
-        self._server, self._names_no_upstream = config.server, config.names_no_upstream
+        self._names_no_upstream = config.names_no_upstream
+        self._routes = tuple(route.strip("/").removeprefix("v1/") + "/" for route in config.server.passthrough_routes)
         self._loopback = is_loopback(config.server.host)
         self._origins = {origin.lower().rstrip("/") for origin in config.server.allowed_origins}
         self._hosts = {_host_name(host) for host in config.server.allowed_hosts}
@@ -88,6 +91,8 @@ class Guards:
                 )
             self._keys[secret] = Client(name, key)
         self.has_keys = bool(self._keys)
+        """Transom's own pages need an admin key."""
+        self._has_client_keys, self._key_headers = config.has_client_keys, key_headers(config)
 
     def check_browser(self, headers: Mapping[str, str]) -> str | None:
         """A web page must not reach a local daemon. Returns the origin if it is a listed one."""
@@ -106,9 +111,24 @@ class Guards:
             )
         return None
 
-    def identify(self, headers: Mapping[str, str]) -> Client:
-        if not self._keys:
-            return _ANYONE
+    def identify(self, headers: Mapping[str, str], query: bytes) -> Client:
+        """The client of a request that may go upstream."""
+        if self._has_client_keys:
+            return self._owner(headers)
+        if self._keys and not self._keys.keys().isdisjoint(map(key_digest, self._possible_keys(headers, query))):
+            message = "This is Transom's admin key, which opens only /ui and /metrics. Send your key for the upstream."
+            raise Problem(403, "admin_key_not_forwarded", message)
+        return _ANYONE
+
+    def _possible_keys(self, headers: Mapping[str, str], query: bytes) -> set[str]:
+        """All that could take a key upstream. A browser that has logged in sends its password on any path."""
+        found = {*headers.values(), *(value for _, value in parse_qsl(query.decode("latin-1")))}
+        for name in headers.keys() & self._key_headers:
+            for value in map(str.strip, headers[name].split(",", _MOST_REPEATS)):
+                found |= {value, value.partition(" ")[2].strip(), *_login(value)}
+        return found
+
+    def _owner(self, headers: Mapping[str, str]) -> Client:
         offered = offered_keys(headers)
         client = None
         for given in map(key_digest, offered):
@@ -125,19 +145,14 @@ class Guards:
 
     def check_admin(self, headers: Mapping[str, str]) -> None:
         """For a config with `[keys]`."""
-        scheme, _, credentials = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "basic":
-            # How a browser logs in. It is for these pages only: a browser would send it along with any request.
-            with suppress(ValueError):
-                headers = {"x-api-key": b64decode(credentials).decode().partition(":")[2]}
-        if not self.identify(headers).key.admin:
+        # A login is for these pages only: a browser would send it along with any request.
+        login = _login(headers.get("authorization", ""))
+        if not self._owner({"x-api-key": login[1]} if login else headers).key.admin:
             # Only a 401 makes a browser ask again.
-            raise Problem(
-                401 if scheme.lower() == "basic" else 403, "admin_only", "This needs a key with admin = true."
-            )
+            raise Problem(401 if login else 403, "admin_only", "This needs a key with admin = true.")
 
     def check_path(self, path: str) -> None:
-        if {".", ".."} & set(path.replace("\\", "/").split("/")) or "%2" in path.lower():
+        if "%2" in path or ("." in path and {".", ".."} & set(path.replace("\\", "/").split("/"))):
             raise Problem(400, "invalid_request", "The path must not have dot segments, or be encoded twice.")
         if not path.startswith("/") or DEPLOYMENT in path or len(path) > _MAX_PATH:
             raise Problem(400, "invalid_request", "The path is too long, or is not a path.")
@@ -150,7 +165,7 @@ class Guards:
                 "Only /v1 has a default upstream. Start Transom with --upstream and the URL of this path's server."
             )
             raise Problem(404, "upstream_not_named", message)
-        if not self._keys or prefix in ("/openai", "/openai/v1"):
+        if not self._has_client_keys or prefix in ("/openai", "/openai/v1"):
             return prefix
         if prefix.startswith("/v1/"):
             self.check_route("POST", Address(prefix.removeprefix("/v1") + address.path))
@@ -160,17 +175,25 @@ class Guards:
     def check_route(self, method: str, address: Address) -> None:
         """Checks a route that is to be passed through."""
         path = address.path[1:]
-        if self._keys and address.is_native:
+        if self._has_client_keys and address.is_native:
             raise Problem(403, "route_not_allowed", "With its keys, Transom passes no route outside /v1 through.")
         if not self.passes(path):
             message = f"Transom does not pass /v1/{path} through for its keys ([server] passthrough_routes)."
             raise Problem(403, "route_not_allowed", message)
-        if self._keys and path.startswith("models/") and method not in ("GET", "HEAD"):
+        if self._has_client_keys and path.startswith("models/") and method not in ("GET", "HEAD"):
             raise Problem(403, "route_not_allowed", "Transom's keys may read models, not change them.")
 
     def passes(self, path: str) -> bool:
-        routes = [route.strip("/").removeprefix("v1/") for route in self._server.passthrough_routes]
-        return not self._keys or any(path == route or path.startswith(f"{route}/") for route in routes)
+        return not self._has_client_keys or f"{path}/".startswith(self._routes)
+
+
+def _login(authorization: str) -> tuple[str, ...]:
+    """The name and the password of Basic authentication, or nothing."""
+    scheme, _, credentials = authorization.partition(" ")
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            return b64decode(credentials).decode().partition(":")[::2]
+    return ()
 
 
 def _host_name(host: str) -> str:

@@ -1,25 +1,26 @@
-"""The log line and the metrics of each request. Neither holds any message text."""
+"""The log line, the metrics and the span of each request. None holds any message text."""
 
 import logging
-import os
 import sys
 import time
 import traceback
-from contextlib import suppress
-from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
-
+from transom.config.schema import Config
 from transom.engine.report import Report
+from transom.errors import SetupError
 from transom.history.proofs import Proof
 from transom.lru import Memo
-from transom.window.state import Event
+from transom.server.metrics import Metrics
 from transom.wire.codec import encode
 
-_LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0)
+if TYPE_CHECKING:
+    from transom.server.tracing import Tracing
+
 _UNKNOWN_IN_A_ROW = 6
 _TENANTS_WATCHED = 1000
+_NOTES = ("repairs", "waited_for_handoff", "prepares_handoff", "untouched_because")
 _UNRECOGNISED = (
     "Histories keep arriving that Transom does not recognise, so they get no notes and no handoff. Have the client "
     "send the replies back as it got them, and a session header: x-transom-session, or one that is named in "
@@ -48,79 +49,38 @@ def set_up_logging(level: str) -> None:
     logging.getLogger("transom").setLevel(level.upper())
 
 
+def open_tracing(config: Config) -> "Tracing | None":
+    if not config.server.otlp_endpoint:
+        return None
+    try:
+        from transom.server.tracing import Tracing
+    except ImportError:
+        raise SetupError(
+            "server.otlp_endpoint: spans need the extra transom[otel]. Install Transom again with it, such as by "
+            "`pip install '.[otel]'` in its checkout, or remove the setting."
+        ) from None
+    return Tracing(config.server.otlp_endpoint)
+
+
 class Observer:
-    def __init__(self) -> None:
-        self._registry = CollectorRegistry()
-        self._logs = logging.getLogger("transom").isEnabledFor(logging.INFO)
+    def __init__(self, config: Config, metrics_folder: Path | None) -> None:
+        self.metrics, self.tracing = Metrics(config, metrics_folder), open_tracing(config)
+        self._log = logging.getLogger("transom")
         self._unknown_runs: Memo[str | None, int] = Memo(_TENANTS_WATCHED)
         self._warned = False
 
-        def counter(name: str, description: str, *labels: str) -> Counter:
-            return Counter(f"transom_{name}", description, labels, registry=self._registry)
-
-        self._requests = counter("requests", "Requests, but for Transom's own pages.", "api", "status")
-        self._requests_of = cache(self._requests.labels)
-        self._received = counter("tokens_received", "Estimated tokens of the histories that clients sent.")
-        self._forwarded = counter("tokens_forwarded", "Prompt tokens of all upstream calls.")
-        self._cached = counter("tokens_cached", "Forwarded tokens that the upstream read from its cache.")
-        self._rollovers = counter("rollovers", "Windows opened.", "cause")
-        self._failed_handoffs = counter("handoffs_failed", "Requests whose tries for a handoff all failed.")
-        self._hidden = counter("hidden_rounds", "Upstream calls that Transom answered itself, handoff rounds included.")
-        self._repairs = counter("repairs", "Refused requests that were sent again in another form.", "cause")
-        self._unknown = counter("unknown_histories", "Requests with earlier replies, of which none was recognised.")
-        self.store_failures = counter("store_failures", "Failed reads and writes of the store.")
-        self._latency = Histogram(
-            "transom_added_latency_seconds",
-            "The time that a managed request spent outside its upstream calls.",
-            buckets=_LATENCY_BUCKETS,
-            registry=self._registry,
-        )
-
-    def exposition(self) -> bytes:
-        if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
-            return generate_latest(self._registry)
-        registry = CollectorRegistry()
-        multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-        return generate_latest(registry)
-
     def request(self, report: Report) -> None:
-        self._requests_of(report.api, report.status).inc()
-        line: dict[str, Any] = {"time": time.time_ns() // 10**6 / 1000, "level": "info", "message": "request"}
-        line |= {
-            "api": report.api,
-            "tenant": report.tenant,
-            "status": report.status,
-            "ms": round(report.seconds * 1000, 1),
-        }
-        if report.error:
-            line["error"] = report.error
-        if report.conversation:
-            self._count(report)
-            line |= _managed(report)
-        if self._logs:
-            # The logging module would cost as much as a tenth of a small request.
-            with suppress(OSError):
-                sys.stderr.write(encode(line).decode() + "\n")
-
-    def _count(self, report: Report) -> None:
-        self._latency.observe(report.added_seconds)
-        if report.calls:
-            self._received.inc(report.received)
-            self._forwarded.inc(report.billed.prompt or report.used)
-        if report.billed.cached:
-            self._cached.inc(report.billed.cached)
-        if hidden := report.calls - report.delivered:
-            self._hidden.inc(hidden)
-        if report.proof is Proof.UNKNOWN:
-            self._unknown.inc()
-        if report.proof is not Proof.NEW and not self._warned:
+        self.metrics.request(report)
+        if self.tracing:
+            self.tracing.end(report)
+        if report.proof is not Proof.NEW and not self._warned and (self._unknown_runs or report.proof is Proof.UNKNOWN):
             self._watch_unknown(report)
-        if Event.HANDOFF_FAILED in report.events:
-            self._failed_handoffs.inc()
-        for cause in report.rollovers:
-            self._rollovers.labels(cause).inc()
-        for repair in report.repairs:
-            self._repairs.labels(repair).inc()
+        if self._log.isEnabledFor(logging.INFO):
+            try:
+                # The logging module would cost as much as a tenth of a small request.
+                sys.stderr.write(encode(_line(report)).decode() + "\n")
+            except OSError:
+                return
 
     def _watch_unknown(self, report: Report) -> None:
         """Runs are counted for all tenants together too, since a key that rotates is a new tenant each time."""
@@ -130,31 +90,41 @@ class Observer:
             elif self._unknown_runs.keep(tenant, self._unknown_runs.get(tenant, 0) + 1) >= _UNKNOWN_IN_A_ROW:
                 self._warned = True
         if self._warned:
-            logging.getLogger("transom").warning(_UNRECOGNISED)
+            self._log.warning(_UNRECOGNISED)
 
 
-def _managed(report: Report) -> dict[str, Any]:
-    reading = report.reading()
-    line = {
-        "added_ms": round(report.added_seconds * 1000, 2),
+def _line(report: Report) -> dict[str, Any]:
+    line: dict[str, Any] = {
+        "time": time.time_ns() // 10**6 / 1000,
+        "level": "info",
+        "message": "request",
+        "api": report.api,
+        "tenant": report.tenant,
+        "status": report.status,
+        "ms": int(report.seconds * 10_000) / 10,
+    }
+    if report.error:
+        line["error"] = report.error
+    if not report.conversation:
+        return line
+    line |= {
+        "added_ms": int(report.added_seconds * 100_000) / 100,
         "model": report.model,
         "conversation": report.conversation,
         "proof": report.proof,
         "window": report.window,
         "context_window": report.context_window,
         "used": report.used,
-        "limit": reading.limit,
+        "limit": report.limits.limit if report.limits else None,
         "received": report.received,
         "forwarded": report.billed.prompt,
         "cached": report.billed.cached,
         "calls": report.calls,
-        "events": reading.events,
+        "events": report.reading().events if report.rollovers else report.events,
     }
-    notes = {
-        "repairs": report.repairs,
-        "waited_for_handoff": report.waited_for_handoff,
-        "prepares_handoff": report.prepares_handoff,
-        "untouched_because": report.untouched_because,
-        "note": "the client compacted its history" if report.compacted else "",
-    }
-    return line | {name: value for name, value in notes.items() if value}
+    for name in _NOTES:
+        if value := getattr(report, name):
+            line[name] = value
+    if report.compacted:
+        line["note"] = "the client compacted its history"
+    return line

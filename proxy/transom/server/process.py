@@ -14,6 +14,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import uvicorn
@@ -22,12 +23,12 @@ from uvicorn.supervisors import Multiprocess
 
 from transom.config import schema
 from transom.config.sources import Settings
-from transom.engine.transom import Transom
 from transom.errors import SetupError
 from transom.server.app import App
 from transom.server.connection import timed_protocol
 from transom.server.guards import check_exposure
 from transom.server.observer import set_up_logging
+from transom.server.reload import prepare_reload
 
 log = logging.getLogger("transom")
 
@@ -56,9 +57,9 @@ def address_of(listener: socket.socket) -> str:
 class Server(uvicorn.Server):
     """A uvicorn server that installs no signal handlers."""
 
-    def __init__(self, config: uvicorn.Config, transom: Transom) -> None:
+    def __init__(self, config: uvicorn.Config, app: App) -> None:
         super().__init__(config)
-        self.transom = transom
+        self.app = app
 
     def stop(self, *_: object) -> None:
         """Lets open requests finish. A second call does not."""
@@ -96,28 +97,50 @@ async def open_server(
 ) -> AsyncIterator[Server]:
     app = App(settings, os.environ)
     async with app.opened(), front(app) as outermost:
-        yield Server(_uvicorn_config(lambda: outermost, settings.config.server), app.transom)
+        yield Server(_uvicorn_config(lambda: outermost, settings.config.server), app)
 
 
-def serve(settings: Settings) -> None:
+def serve(read: Callable[[], Settings]) -> None:
+    """`read` gives the settings, at the start and after each SIGHUP. Workers get it by pickling."""
+
     async def main() -> None:
         async with open_server(settings) as server:
             if options.workers == 1:
                 for number in (signal.SIGINT, signal.SIGTERM):
                     signal.signal(number, server.stop)
+                _reload_on_hang_up(server.app, read)
                 _announce(settings, address_of(listener))
                 await server.serve([listener])
 
+    settings = read()
     options = settings.config.server
     check_exposure(settings.config)
     with listen(options.host, options.port) as listener:
         set_up_logging(options.log_level)
-        config = _uvicorn_config(partial(_worker_app, settings, address_of(listener)), options)
         # With several workers this only checks that the app can start.
-        with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
+        with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
             runner.run(main())
         if options.workers > 1:
-            _supervise(config, listener)
+            with tempfile.TemporaryDirectory(prefix="transom-metrics-") as folder:
+                _Supervisor(settings, read, listener, Path(folder)).run()
+
+
+def _reload_on_hang_up(app: App, read: Callable[[], Settings]) -> None:
+    def hang_up() -> None:
+        signal.raise_signal(signal.SIGTERM) if _has_lost_its_terminal() else app.reload(read)
+
+    if sys.platform != "win32":
+        loop = asyncio.get_running_loop()
+        signal.signal(signal.SIGHUP, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(hang_up))
+
+
+def _has_lost_its_terminal() -> bool:
+    """Closing a terminal sends SIGHUP too, and must still end a server that logs to it."""
+    try:
+        os.get_terminal_size(2)
+    except OSError as error:
+        return error.errno in (errno.EIO, errno.ENXIO)
+    return False
 
 
 def tune_process() -> None:
@@ -139,14 +162,14 @@ def _announce(settings: Settings, address: str) -> None:
     log.info("Listening on %s/v1, before %s%s", address, settings.config.upstream.base_url, also)
 
 
-def _worker_app(settings: Settings, address: str) -> App:
+def _worker_app(settings: Settings, read: Callable[[], Settings], address: str, metrics_folder: Path) -> App:
     def orphaned(sentinel: int) -> None:
         loop.remove_reader(sentinel)
         signal.raise_signal(signal.SIGTERM)
 
     set_up_logging(settings.config.server.log_level)
     try:
-        app = App(settings, os.environ)
+        app = App(settings, os.environ, metrics_folder)
     except SetupError as error:
         log.error("A worker cannot start: %s", error)
         time.sleep(_RESPAWN_SECONDS)
@@ -155,21 +178,33 @@ def _worker_app(settings: Settings, address: str) -> App:
     if (parent := multiprocessing.parent_process()) and sys.platform != "win32":
         loop = asyncio.get_running_loop()
         loop.add_reader(parent.sentinel, orphaned, parent.sentinel)
+    _reload_on_hang_up(app, read)
     _announce(settings, address)
     return app
 
 
-def _supervise(config: uvicorn.Config, listener: socket.socket) -> None:
-    def stop(*_: object) -> None:
-        """uvicorn's own handler would go on accepting connections, and ignore a second signal."""
-        listener.close()
-        for worker in multiprocessing.active_children() if supervisor.should_exit.is_set() else ():
-            worker.kill()
-        supervisor.should_exit.set()
-
-    with tempfile.TemporaryDirectory(prefix="transom-metrics-") as folder:
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-        supervisor = Multiprocess(config, sockets=[listener])
+class _Supervisor(Multiprocess):
+    def __init__(self, settings: Settings, read: Callable[[], Settings], listener: socket.socket, folder: Path) -> None:
+        self._running, self._read = settings.config, read
+        self._make_app = partial(_worker_app, read=read, address=address_of(listener), metrics_folder=folder)
+        super().__init__(_uvicorn_config(partial(self._make_app, settings), settings.config.server), [listener])
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, stop)
-        supervisor.run()
+            signal.signal(number, self._stop)
+
+    def _stop(self, *_: object) -> None:
+        """uvicorn's own handler would go on accepting connections, and ignore a second signal."""
+        self.sockets[0].close()
+        for worker in multiprocessing.active_children() if self.should_exit.is_set() else ():
+            worker.kill()
+        self.should_exit.set()
+
+    def handle_hup(self) -> None:
+        """uvicorn's own would replace the workers, which loses their caches and ends long streams."""
+        if _has_lost_its_terminal():
+            self._stop()
+        elif reload := prepare_reload(self._running, self._read, os.environ):
+            # A worker that replaces a dead one must not bring a revoked key back. One that is too young to take the
+            # signal dies of it, and is replaced like that.
+            self._running, self.config.app = reload.settings.config, partial(self._make_app, reload.settings)
+            for worker in multiprocessing.active_children():
+                os.kill(cast(int, worker.pid), signal.SIGHUP)
