@@ -11,10 +11,11 @@ from statistics import median
 from bench.report import Table, at_least, at_most
 from transom.config.routes import route_for
 from transom.config.sources import load_settings
-from transom.history.steps import Usage
 from transom.cost import cost
+from transom.history.steps import Usage
+from transom.replay.files.forms import chats_in, open_chat
 from transom.replay.player import open_player
-from transom.replay.recording import Recording, read_recording
+from transom.replay.recording import Recording
 from transom.replay.run import run_replay
 from transom.wire.apis import CHAT
 
@@ -44,7 +45,7 @@ async def waits(options):
     for label, window in WINDOWS.items():
         rollovers = waited = asks = 0
         for file in sorted(options.conversations.glob(f"{options.only}.json")):
-            recording = read_recording(file, "scripted")
+            recording = open_chat(chats_in(file)[0], str(file), "scripted").recording
             outcome, _ = await run_replay(recording, _settings(window), len(recording.replies), lambda: None)
             rolled = [turn for turn in outcome.turns if "rollover" in turn.events]
             gain = cost(sum(outcome.everything, Usage())) / cost(sum(outcome.transom, Usage()))

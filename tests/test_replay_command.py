@@ -93,6 +93,19 @@ def test_a_work_budget_and_a_listed_model(replay):
     assert windows(replay(body, "--work-budget", "5k")) > 2
 
 
+def test_several_work_budgets_make_one_table(replay, tmp_path):
+    (config := tmp_path / "transom.toml").write_text("[budget]\ncontext_window = 50000\nwork_budget = 7000")
+    output = replay(chat(24), "--config", config, "--work-budget", "5k,9,000", "--work-budget", "None")
+    rows = {line.split()[0]: line.split()[1:] for line in output.splitlines() if line}
+    for name, flags in {"5k": ("--work-budget", "5k"), "9,000": ("--work-budget", "9000"), "None": ()}.items():
+        alone = replay(chat(24), "--context-window", "50000", *flags)
+        limit, count, _, _, cost, gain, _ = rows[name]
+        assert f"Limit: {limit}.\nWindows: {count}." in alone
+        assert re.search(rf"Transom .* {cost} +{gain} ", alone)
+    assert [rows[name][1] for name in ("5k", "9,000", "None")] == ["3", "2", "1"]
+    assert rows["None"][2] == "24"
+
+
 def test_show_prints_what_the_real_proxy_sends(replay, start):
     talk = start(SMALL, system="Be brief.", tools=["read"])
     talk.model.queue(Reply("One."))
@@ -143,11 +156,13 @@ def test_every_form_of_file_gives_the_same_result(replay):
         ([*chat(1), "Hello"], WINDOW, "entry 3 is not a message"),
         ([{"role": "human", "content": "Hi"}], WINDOW, "message 1 has the role 'human'"),
         ([{"role": "user", "parts": ["Hi"]}], WINDOW, 'message 1 has no "content"'),
-        (lines([{"messages": chat(1, 5)}, {"messages": chat(1, 6)}]), WINDOW, "request 2 does not continue"),
+        (lines([{"messages": chat(1, 5)}, {"messages": chat(1, 6)}]), WINDOW, "holds 2 chats. Pick one"),
         ({"messages": chat(1), "tools": "all"}, WINDOW, "Invalid 'tools'"),
         (chat(1), (), "Set --context-window"),
         (chat(1), ("--context-window", "500"), "leaves a room of"),
         (chat(2), (*WINDOW, "--show", 3), "ends with turn 2"),
+        (chat(2), (*WINDOW, "--show", 1, "--work-budget", "5k,6k"), "--show: give one work budget"),
+        (chat(2), (*WINDOW, "--work-budget", "5k,much"), "--work-budget"),
         (chat(1), (*WINDOW, "--svg", "."), "--svg: cannot write"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

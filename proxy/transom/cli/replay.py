@@ -1,32 +1,43 @@
 """The commands that need no key and no model."""
 
+import re
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from transom.cli.options import ConfigFile, ContextWindow, WorkBudget, settings_from
-from transom.cli.terminal import open_console
+from transom.cli.options import ConfigFile, ContextWindow, settings_from
+from transom.cli.terminal import counted, open_console, plain
 from transom.errors import SetupError
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.progress import Progress
 
+    from transom.config.sources import Settings
     from transom.replay.costs import Comparison
+    from transom.replay.files.chat import Chat
 
 Svg = Annotated[Path | None, Option(metavar="FILE", help="Draw tokens against turns into this file.")]
 
 _DEMO_PAUSE_SECONDS = 0.04
+# The comma in 32,000 is not one.
+_BETWEEN_BUDGETS = re.compile(r"(?<!\d),|,(?!\d{3}(?:,|$))")
 
 
 def replay(
-    file: Annotated[Path, Argument(metavar="FILE", help="A messages array, a request body, or JSON Lines.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="A client's session or export, messages, or requests.")],
+    chat: Annotated[
+        str | None, Option(metavar="WHICH", help="A chat's number, id or title. Default: list them, if several.")
+    ] = None,
     context_window: ContextWindow = None,
-    work_budget: WorkBudget = None,
+    work_budget: Annotated[
+        list[str] | None, Option(metavar="N,...", help="One work budget, or several to compare: 16k,32k,none.")
+    ] = None,
     config: ConfigFile = None,
     model: Annotated[str | None, Option(metavar="NAME", help="The model. Default: the one in the file.")] = None,
     show: Annotated[
@@ -40,21 +51,31 @@ def replay(
     from msgspec.json import format as indented
 
     from transom.replay import report
-    from transom.replay.recording import read_recording
     from transom.replay.run import run_replay
 
-    settings = settings_from(config, context_window=context_window, work_budget=work_budget)
-    recording = read_recording(file, model)
+    names = [name.strip() for value in work_budget or () for name in _BETWEEN_BUDGETS.split(value)]
+    budgets = {name: _settings(config, context_window, name) for name in names or [None]}
+    if len(budgets) > 1 and (show or svg):
+        raise SetupError(f"{'--show' if show else '--svg'}: give one work budget.")
+    recording, notes = _pick(file, chat, model)
     turns = show or len(recording.replies)
     if turns > len(recording.replies):
         raise SetupError(f"--show: {file} ends with turn {len(recording.replies)}.")
+    comparisons = {}
     with _progress(open_console(stderr=True)) as progress:
-        task = progress.add_task("Replaying", total=turns)
-        comparison, request = asyncio.run(run_replay(recording, settings, turns, lambda: progress.advance(task)))
+        task = progress.add_task("Replaying", total=turns * len(budgets))
+        for name, settings in budgets.items():
+            comparison, request = asyncio.run(run_replay(recording, settings, turns, lambda: progress.advance(task)))
+            comparisons[name or ""] = comparison
+    console = open_console(stderr=bool(show))
     if show:
         sys.stdout.buffer.write(indented(request) + b"\n")
+    elif len(budgets) > 1:
+        console.print(report.budgets(comparisons))
     else:
-        open_console().print(report.windows(comparison), "", report.totals(comparison))
+        console.print(report.windows(comparison), "", report.totals(comparison))
+    if lines := report.differences(notes, comparison):
+        console.print("", *map(plain, lines), sep="\n", soft_wrap=True)
     _save(comparison, svg)
 
 
@@ -101,6 +122,30 @@ async def _demo(keep: bool, port: int, svg: Path | None) -> None:
             await stopped.wait()
         else:
             console.print("\nTo see this in the dashboard, add --keep (make demo ARGS=--keep).")
+
+
+def _settings(config: Path | None, context_window: str | None, budget: str | None) -> "Settings":
+    if budget is None or budget.lower() != "none":
+        return settings_from(config, context_window=context_window, work_budget=budget)
+    # As a flag, it overrides a budget from any other source.
+    settings = settings_from(config, context_window=context_window, work_budget="1")
+    unbounded = settings.config.budget.model_copy(update={"work_budget": None})
+    return replace(settings, config=settings.config.model_copy(update={"budget": unbounded}))
+
+
+def _pick(file: Path, wanted: str | None, model: str | None) -> "Chat":
+    from transom.replay.files.forms import chats_in, open_chat
+    from transom.replay.picking import listing, matching
+
+    chats = chats_in(file)
+    found = matching(chats, wanted)
+    if len(found) == 1:
+        [(number, chat)] = found.items()
+        return open_chat(chat, f"{file}: chat {number}" if len(chats) > 1 else str(file), model)
+    if not found:
+        raise SetupError(f"{file} holds {counted(len(chats), 'chat')}, and none is {wanted!r}. Leave out --chat.")
+    print("\n".join(map(plain, listing(found))), flush=True)
+    raise SetupError(f"{file} holds {len(found):,} {'such ' * bool(wanted)}chats. Pick one with --chat NUMBER.")
 
 
 def _progress(console: "Console") -> "Progress":

@@ -1,7 +1,9 @@
 """A comparison as tables for a terminal."""
 
 from collections import Counter
+from collections.abc import Mapping
 from itertools import groupby
+from statistics import median_low
 
 from rich.console import Group
 from rich.table import Column, Table
@@ -10,7 +12,13 @@ from rich.text import Text
 from transom.cost import CACHE_READ, CACHE_WRITE, cost
 from transom.history.steps import Usage
 from transom.replay.costs import Comparison
+from transom.replay.files.chat import Notes
 from transom.replay.player import Played
+
+_COST = f"Cost counts an input token {CACHE_READ} when read from the cache, and {CACHE_WRITE} when written."
+_SCRIPTED = "The model is scripted, so this leaves out whatever a live model would re-read."
+_FIGURES = "Input", "Cached", "Cost", "Gain", "Largest", "Too large"
+_NAMED = 5
 
 
 def windows(comparison: Comparison) -> Table:
@@ -33,26 +41,57 @@ def totals(comparison: Comparison) -> Group:
         "Sliding window": comparison.sliding,
         "Transom": comparison.transom,
     }
-    window, whole = comparison.context_window, cost(sum(comparison.everything, Usage()))
-    table = _table(Column("Method", no_wrap=True), "Input", "Cached", "Cost", "Gain", "Largest", "Too large")
+    table = _table(Column("Method", no_wrap=True), *_FIGURES)
     for name, requests in methods.items():
-        total = sum(requests, Usage())
-        table.add_row(
-            name,
-            f"{total.prompt:,}",
-            f"{total.cached / total.prompt:.1%}",
-            f"{cost(total):,}",
-            f"{whole / cost(total):.2f}x",
-            f"{max(request.prompt for request in requests):,}",
-            str(sum(request.prompt > window for request in requests)) if window else "?",
-            style="bold" if name == "Transom" else "",
-        )
-    notes = [f"Cost counts an input token {CACHE_READ} when read from the cache, and {CACHE_WRITE} when written."]
+        table.add_row(name, *_figures(requests, comparison), style="bold" if name == "Transom" else "")
+    notes = [_COST]
     if handoffs := comparison.handoffs:
         total = sum(handoffs, Usage())
         notes.append(f"It includes {cost(total):,} for handoff rounds, which also wrote {total.completion:,} tokens.")
-    notes.append("The model is scripted, so this leaves out whatever a live model would re-read.")
+    notes.append(_SCRIPTED)
     return Group(_summary(comparison), "", table, "", Text("\n".join(notes), "dim"))
+
+
+def budgets(comparisons: Mapping[str, Comparison]) -> Group:
+    """A row for each work budget. It has only the columns that fit a terminal of 80."""
+    first = next(iter(comparisons.values()))
+    columns = "Limit", "Windows", "Turns each", "Cut", "Cost", "Gain", "Too large"
+    table = _table(Column("Work budget", no_wrap=True), *columns)
+    _, _, price, gain, _, too_large = _figures(first.everything, first)
+    table.add_row("Send everything", "", "", "", "", price, gain, too_large)
+    for name, comparison in comparisons.items():
+        turns = comparison.turns
+        _, _, price, gain, _, too_large = _figures(comparison.transom, comparison)
+        each = median_low(Counter(turn.window for turn in turns).values())
+        counts = comparison.limit, turns[-1].window, each, sum("cut" in turn.events for turn in turns)
+        table.add_row(name, *(f"{count:,}" for count in counts), price, gain, too_large)
+    terms = "Turns each is the median for a window. Cut counts the turns with a cut."
+    return Group(_conversation(first), "", table, "", Text(f"{terms}\n{_COST}\n{_SCRIPTED}", "dim"))
+
+
+def differences(notes: Notes, comparison: Comparison) -> list[str]:
+    """How what was replayed differs from the file, and from what the client sent."""
+    lines = [f"Read as {notes.form}."] if notes.form else []
+    counts = {
+        "Messages off the main branch, left out": notes.other_branches,
+        "Compactions by the client, undone": notes.compactions,
+        "Failed or aborted replies, left out": notes.failed_replies,
+        "Calls with no result, answered as interrupted": notes.unanswered_calls,
+        "Results with no call, left out": notes.stray_results,
+        "Links to a message that is not in the file": notes.broken_links,
+    }
+    lines += [f"{what}: {count:,}." for what, count in counts.items() if count]
+    if notes.unknown:
+        roles = [f"{role!r:.40} ({count:,})" for role, count in notes.unknown.items()]
+        lines.append(f"Messages of an unknown role, left out: {_some(roles)}.")
+    if notes.damaged_lines:
+        lines.append(f"Lines that are unfinished or damaged, left out: {_some(list(map(str, notes.damaged_lines)))}.")
+    if notes.lacks:
+        lacks = " and ".join(filter(None, (", ".join(notes.lacks[:-1]), notes.lacks[-1])))
+        lines.append(f"The file lacks {lacks}, so the real requests were larger.")
+        if notes.first_prompt > (ours := comparison.everything[0].prompt):
+            lines.append(f"The provider counted {notes.first_prompt:,} tokens in the first, and this replay {ours:,}.")
+    return lines + notes.remarks
 
 
 def rollover(turns: list[Played]) -> str:
@@ -67,15 +106,38 @@ def rollover(turns: list[Played]) -> str:
 
 
 def _summary(comparison: Comparison) -> str:
-    turns, window = comparison.turns, comparison.context_window
+    turns = comparison.turns
     events = Counter(event for turn in turns for event in turn.events)
     events["handoff round"] = len(comparison.handoffs)
     return (
-        f"Turns: {len(turns):,}. History: {comparison.everything[-1].prompt:,} tokens. "
-        f"Context window: {f'{window:,}' if window else 'unknown'}. Limit: {comparison.limit:,}.\n"
+        f"{_conversation(comparison)} Limit: {comparison.limit:,}.\n"
         f"Windows: {turns[-1].window:,}. "
         f"Events: {', '.join(f'{event} {number:,}' for event, number in sorted(events.items()) if number) or 'none'}."
     )
+
+
+def _conversation(comparison: Comparison) -> str:
+    window = comparison.context_window
+    return (
+        f"Turns: {len(comparison.turns):,}. History: {comparison.everything[-1].prompt:,} tokens. "
+        f"Context window: {f'{window:,}' if window else 'unknown'}."
+    )
+
+
+def _figures(requests: list[Usage], comparison: Comparison) -> tuple[str, str, str, str, str, str]:
+    total, window = sum(requests, Usage()), comparison.context_window
+    return (
+        f"{total.prompt:,}",
+        f"{total.cached / total.prompt:.1%}",
+        f"{cost(total):,}",
+        f"{cost(sum(comparison.everything, Usage())) / cost(total):.2f}x",
+        f"{max(request.prompt for request in requests):,}",
+        str(sum(request.prompt > window for request in requests)) if window else "?",
+    )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
 
 
 def _table(*columns: str | Column) -> Table:
