@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from transom.wire.api import Api
 from transom.wire.apis import RESPONSES
@@ -19,8 +19,8 @@ class Recording:
 
     def body(self, stop: int) -> bytes:
         """The request that a client sends when its history ends before `stop`."""
-        start = encode({**self.fields, self.api.history_field: []}).removesuffix(b"]}")
-        return b"%b%b]}" % (start, b",".join(self._encoded[:stop]))
+        body, ends = self._encoded
+        return b"".join((memoryview(body)[: ends[stop]], b"]}"))
 
     @cached_property
     def whole(self) -> Request:
@@ -37,5 +37,8 @@ class Recording:
         return replies if history.is_reply(end - 1) or end == history.head else [*replies, range(end, end)]
 
     @cached_property
-    def _encoded(self) -> list[bytes]:
-        return [encode(message) for message in self.messages]
+    def _encoded(self) -> tuple[bytes, list[int]]:
+        """The whole request without its closing brackets, and its length with each number of messages."""
+        pieces = [encode({**self.fields, self.api.history_field: []}).removesuffix(b"]}")]
+        pieces += [b"," * bool(index) + encode(message) for index, message in enumerate(self.messages)]
+        return b"".join(pieces), list(accumulate(map(len, pieces)))
