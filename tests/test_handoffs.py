@@ -389,6 +389,18 @@ def test_a_prepared_handoff_is_used_with_no_ask_and_all_since_is_in_the_tail(sta
     check_promises(talk)
 
 
+def test_a_prepared_handoff_outlives_a_restart_and_still_drops_what_is_taken_back(start, proxy):
+    talk = start(SMALL, headers={"x-transom-session": "restarts"})
+    talk.say("Hello")
+    talk.say("The key is zq7-hunter2.")
+    answering(talk.model, f"The key is zq7-hunter2.\n{GOOD}")
+    until_prepared(talk, size=250)
+    proxy.restart()
+    talk.edit("zq7-hunter2", "gone")
+    turn = reopen(talk)
+    assert handoff_of(turn.request) == GOOD and not asks_in(turn)
+
+
 @pytest.mark.parametrize("size", [450, 1100])
 def test_under_signed_thinking_it_is_prepared_for_the_very_next_request(start, size):
     thinking = {"type": "enabled", "budget_tokens": 1024}
