@@ -72,7 +72,7 @@ class Contender:
 
     async def start(self):
         """Returns the seconds until it answered."""
-        environment = {"PATH": os.environ["PATH"], "HOME": str(self.folder), "PYTHONPATH": str(ROOT)}
+        environment = {"PATH": os.environ["PATH"], "HOME": str(self.folder), "PYTHONPATH": f"{ROOT}:{ROOT}/proxy"}
         environment |= _QUIET | self.variables
         command, began = [str(word) for word in self.command()], time.perf_counter()
         with (self.folder / "log").open("ab") as log:

@@ -16,8 +16,9 @@ from transom.history.history import History
 from transom.history.items import Call, Item, Role
 from transom.search import hits
 from transom.search.index import Index, Passage
-from transom.search.recall import LABEL_TOKENS
+from transom.search.recall import LABEL_TOKENS, InView
 from transom.search.words import lists
+from transom.window.recall import Question
 from transom.wire.apis import CHAT
 from transom.wire.reader import Reader
 
@@ -281,7 +282,8 @@ def count(text):
 
 def passages(old, question, window=FILLER[:4], in_view=(), shown=(), most=400):
     history = history_of([*old, *window, question])
-    return Indexes(10**7).recall(1, history, len(history) - 1, question, len(old) + 1, in_view, shown, most, count)
+    asked = Question(len(history) - 1, question, most, InView(len(old) + 1, in_view, tuple(shown)))
+    return Indexes(10**7).recall(1, history, asked, count)
 
 
 def recalled(old, question, **options):
@@ -381,7 +383,7 @@ def test_a_correction_comes_too(fact, corrections, question, in_view):
 def test_recall_does_not_depend_on_what_follows_the_question():
     old, indexes = [GATE, *FILLER[1:]], Indexes(10**7)
     history = history_of([*old, *FILLER[:4], ASK, GATE, "Actually the code of the gate is 9."])
-    assert indexes.recall(1, history, 45, ASK, 41, (), (), 400, count) == passages(old, ASK) != ()
+    assert indexes.recall(1, history, Question(45, ASK, 400, InView(41)), count) == passages(old, ASK) != ()
 
 
 def transcript(arguments):

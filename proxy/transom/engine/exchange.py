@@ -20,7 +20,6 @@ from transom.history.items import Role
 from transom.history.proofs import Proof
 from transom.history.sources import find_sources
 from transom.history.steps import Prepared, Quirk, Recalled
-from transom.search.index import Passage
 from transom.store.tables import Entry
 from transom.upstream.backend import JSON, Headers, Target
 from transom.upstream.refusals import read_refusal, refuses_any_tool
@@ -182,14 +181,10 @@ class Exchange:
 
     async def _recall(self, question: Question) -> tuple[Recalled, ...]:
         state, indexes, tenant = self._state, self._services.indexes, self._recognised.sender.tenant
-        history, shown = state.history, [Passage(one.at, one.start, one.stop) for one in question.shown]
+        history = state.history
         found = await indexes.run(
-            tenant, history,
-            lambda: indexes.recall(
-                tenant, history, question.at, question.text, state.window.start, question.in_view, shown,
-                question.most_tokens, state.meter.count,
-            ),
-        )  # fmt: skip
+            tenant, history, partial(indexes.recall, tenant, history, question, state.meter.constant)
+        )
         return tuple(Recalled(one.index, one.start, one.stop, history.digests[one.index]) for one in found)
 
     def _repair(self, refusal: Refusal) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -16,13 +16,14 @@ from transom.history.items import Role
 from transom.lru import Lru
 from transom.search.hits import search
 from transom.search.index import Hit, Index, Passage
-from transom.search.recall import InView, recall
-from transom.window.prompts import escape
+from transom.search.recall import recall
+from transom.window.recall import Question, passage_tokens
 
 T = TypeVar("T")
 
 _HITS = 5
-_KEY_MESSAGES = _FEW_MESSAGES = 4
+_KEY_MESSAGES = 4
+_BYTES_AT_ONCE = 8000
 _QUICK_TOKENS, _BYTES_PER_TOKEN = 4000, 4
 
 
@@ -88,28 +89,16 @@ class Indexes:
         # What the model can still see ranks low. In a first window, that is said only of the newest request.
         visible = window_start or max(0, history.roles.rfind(Role.USER))
         with self._index(tenant, history) as index:
-            return search(index, query, _transcripts(history), _HITS, visible or None)
+            return search(index, query, cache(lambda at: history.load(at).transcript()), _HITS, visible or None)
 
     def recall(
-        self,
-        tenant: int,
-        history: History,
-        question: int,
-        text: str,
-        window_start: int,
-        in_view: Iterable[int],
-        shown: Iterable[Passage],
-        most_tokens: int,
-        count: Callable[[str], int],
+        self, tenant: int, history: History, asked: Question, count: Callable[[str], int]
     ) -> tuple[Passage, ...]:
-        """The passages to put before the message at `question`, of which a person typed `text`."""
-        view, text_of = InView(window_start, in_view, tuple(shown)), _transcripts(history)
-
         def tokens_of(passage: Passage) -> int:
-            return count(escape(text_of(passage.index)[passage.start : passage.stop]))
+            return passage_tokens(history, count, passage.index, passage.start, passage.stop)
 
         with self._index(tenant, history) as index:
-            return recall(index, question, text, view, most_tokens, tokens_of)
+            return recall(index, asked.at, asked.text, asked.in_view, asked.most_tokens, tokens_of)
 
     def _entry(self, key: tuple[int, int]) -> _Indexed:
         with self._lock:
@@ -125,9 +114,11 @@ class Indexes:
             # If loading a message fails, the next call must not take the rest for indexed.
             indexed.head, indexed.fingerprints = history.head, indexed.fingerprints[:same]
             index.truncate(same)
+            pause_at = len(index.text) + _BYTES_AT_ONCE
             for at in range(same, len(history)):
                 index.add(history.load(at).transcript() if at >= history.head else "", Role(history.roles[at]))
-                if len(history) - at > _FEW_MESSAGES:
+                if len(index.text) > pause_at:
+                    pause_at = len(index.text) + _BYTES_AT_ONCE
                     time.sleep(0)  # This hands the interpreter to the event loop, if it is waiting.
             indexed.fingerprints = history.outline.fingerprints
             self._oversized.put(key, indexed) if index.size > self._cache_bytes else self._oversized.pop(key)
@@ -137,7 +128,3 @@ class Indexes:
 
 def _key(tenant: int, history: History) -> tuple[int, int]:
     return tenant, history.chain[min(len(history), history.head + _KEY_MESSAGES)]
-
-
-def _transcripts(history: History) -> Callable[[int], str]:
-    return cache(lambda at: history.load(at).transcript())

@@ -8,6 +8,8 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
+from transom.lru import Memo
+
 # Rules are looked for at the two ends of a long message: its middle is what was pasted.
 _READ_AT_EACH_END = 1500
 _START_OF_A_REPLY = 160
@@ -41,24 +43,31 @@ class _Patterns(NamedTuple):
     cues: list[tuple[int, re.Pattern[str]]]
 
 
+_judged: Memo[int, tuple[Force, bool]] = Memo(50_000)
+
+
 def sentences(text: str) -> Iterator[Sentence]:
     if len(text) > 2 * _READ_AT_EACH_END:
         text = f"{text[:_READ_AT_EACH_END]}\n{text[-_READ_AT_EACH_END:]}"
-    patterns = _patterns()
     for sentence in filter(None, map(str.strip, _SENTENCE.findall(text))):
-        clauses = _CLAUSE_END.sub("\n", _plain(sentence).lstrip(_LIST_MARKS))
-        bare = patterns.fillers.sub("", clauses)
-        points = sum(points for points, cue in patterns.cues if cue.search(bare))
-        force = Force(min(max(points, Force.NONE), Force.RULE))
-        second_thought = bool(patterns.second_thoughts.search(clauses))
-        if patterns.corrections.search(bare) or (second_thought and force is Force.RULE):
-            force = Force.CORRECTION
-        yield Sentence(sentence, force, second_thought)
+        yield Sentence(sentence, *_judged.get(hash(sentence)) or _judged.keep(hash(sentence), _judge(sentence)))
 
 
 def assents(reply: str) -> bool:
     """Whether the model took the message before this reply for a rule."""
     return bool(_patterns().assent.search(_plain(reply[:_START_OF_A_REPLY])))
+
+
+def _judge(sentence: str) -> tuple[Force, bool]:
+    patterns = _patterns()
+    clauses = _CLAUSE_END.sub("\n", _plain(sentence).lstrip(_LIST_MARKS))
+    bare = patterns.fillers.sub("", clauses)
+    points = sum(points for points, cue in patterns.cues if cue.search(bare))
+    force = Force(min(max(points, Force.NONE), Force.RULE))
+    second_thought = bool(patterns.second_thoughts.search(clauses))
+    if patterns.corrections.search(bare) or (second_thought and force is Force.RULE):
+        force = Force.CORRECTION
+    return force, second_thought
 
 
 def _plain(text: str) -> str:

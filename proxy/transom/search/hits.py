@@ -29,9 +29,7 @@ def search(
         return []
     before = len(index) if before is None else min(before, len(index))
     ranking = Ranking(index, query, len(index))
-    edge = index.firsts[before]
-    older = ranking.contenders(number for number in ranking.own if number < edge)
-    visible = ranking.contenders(number for number in ranking.own if number >= edge)
+    older, visible = ranking.contenders(range(index.firsts[before], ranking.end))
     scores = ranking.scores(older + visible)
     for number in visible:
         scores[number] *= _VISIBLE_WEIGHT

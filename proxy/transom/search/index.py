@@ -3,7 +3,8 @@
 import re
 from array import array
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 
 from msgspec import Struct
 
@@ -63,18 +64,18 @@ class Index:
     def add(self, text: str, role: Role) -> None:
         self.roles.append(role)
         for start, stop in _cut(text):
-            number = len(self.messages)
-            self.text += fold(text[start:stop]).encode()
+            number, folded = len(self.messages), fold(text[start:stop])
+            self.text += folded.encode()
             self.offsets.append(len(self.text))
             self.messages.append(len(self) - 1)
             self._stops.append(stop)
-            for word in (held := self._words(number)):
-                try:
-                    self._postings[word].append(number)
-                except KeyError:
-                    self._postings[word] = array("I", [number])
-                    if _is_listed(word):
-                        insort(self._sorted, word)
+            held, postings = self._words(number, folded), self._postings
+            for word in held.difference(postings):
+                postings[word] = array("I")
+                if _is_listed(word):
+                    insort(self._sorted, word)
+            for word in held:
+                postings[word].append(number)
             self._uses += len(held)
         self.firsts.append(len(self.messages))
 
@@ -82,7 +83,7 @@ class Index:
         """Forgets the messages from `length` on."""
         kept = self.firsts[min(length, len(self))]
         for number in range(kept, len(self.messages)):
-            for word in self._words(number):
+            for word in self._words(number, self.folded(number)):
                 self._uses -= 1
                 self._postings[word].pop()
                 if not self._postings[word]:
@@ -99,11 +100,16 @@ class Index:
     def passages(self, message: int) -> range:
         return range(self.firsts[message], self.firsts[message + 1]) if message < len(self) else range(0)
 
-    def overlapping(self, passage: Passage) -> range:
-        """The passages that share text with a piece of a message."""
-        numbers = self.passages(passage.index)
-        first = bisect_right(self._stops, passage.start, numbers.start, numbers.stop)
-        return range(first, min(numbers.stop, bisect_left(self._stops, passage.stop, first, numbers.stop) + 1))
+    def overlapping(self, pieces: Iterable[Passage]) -> Iterator[int]:
+        """The passages that share text with some pieces of messages."""
+        firsts, stops, length = self.firsts, self._stops, len(self)
+        for piece in pieces:
+            if piece.index < length:
+                end = firsts[piece.index + 1]
+                for number in range(bisect_right(stops, piece.start, firsts[piece.index], end), end):
+                    yield number
+                    if stops[number] >= piece.stop:
+                        break
 
     def span(self, message: int) -> range:
         """Where a message stands in `text`."""
@@ -115,20 +121,21 @@ class Index:
     def folded(self, number: int) -> str:
         return self.text[self.offsets[number] : self.offsets[number + 1]].decode()
 
-    def uses(self, word: str, stop: int) -> int:
-        """How many passages before `stop` hold a word."""
-        return bisect_left(self._postings.get(word, ()), stop)
+    def uses(self, words: Iterable[str], stop: int) -> Iterator[int]:
+        """How many passages before `stop` hold each word."""
+        return map(bisect_left, map(self._postings.get, words, repeat(())), repeat(stop))
 
     def holding(self, word: str, stop: int) -> Sequence[int]:
-        return self._postings.get(word, ())[: self.uses(word, stop)]
+        numbers = self._postings.get(word, ())
+        return numbers[: bisect_left(numbers, stop)]
 
     def starting(self, prefix: str, most: int) -> list[str]:
         """The first words, in alphabetical order, that begin with a prefix."""
         at = bisect_left(self._sorted, prefix)
         return self._sorted[at : min(at + most, bisect_left(self._sorted, prefix + "\U0010ffff", at))]
 
-    def _words(self, number: int) -> set[str]:
-        folded, message = self.folded(number), self.messages[number]
+    def _words(self, number: int, folded: str) -> set[str]:
+        message = self.messages[number]
         held, role = set(words(folded)), self.roles[message]
         # A model that corrects itself says so at once, and a tool corrects nobody.
         speaks = role == Role.USER or (role == Role.ASSISTANT and number == self.firsts[message])

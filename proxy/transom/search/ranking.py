@@ -5,7 +5,8 @@ import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator, Set
-from itertools import chain
+from itertools import chain, compress, repeat
+from operator import ge
 from typing import NamedTuple
 
 from Stemmer import Stemmer
@@ -77,9 +78,11 @@ class Ranking:
         """Whether a passage holds every term that another does."""
         return all(number in term.passages for term in self.terms if other in term.passages)
 
-    def contenders(self, numbers: Iterable[int]) -> list[int]:
-        """Those of the matching passages that are worth scoring. Here and below, the newer wins a tie."""
-        return sorted(sorted(numbers, reverse=True), key=self.own.__getitem__, reverse=True)[:_CONTENDERS]
+    def contenders(self, visible: Iterable[int]) -> tuple[list[int], list[int]]:
+        """The matching passages that are worth scoring: those that are not `visible`, and those that are."""
+        older = self.own.copy()
+        shown = {number: older.pop(number) for number in older.keys() & visible}
+        return _heaviest(older), _heaviest(shown)
 
     def scores(self, numbers: Collection[int]) -> dict[int, float]:
         index = self._index
@@ -112,14 +115,16 @@ class Ranking:
         """A message often leaves its subject to those around it."""
         total, first, last = 0.0, message - _CONTEXT, message + _CONTEXT
         for _, _, messages, _, weight in self.terms:
-            if uses := bisect_right(messages, last) - bisect_left(messages, first):
+            if messages[-1] >= first and messages[at := bisect_left(messages, first)] <= last:
+                uses = bisect_right(messages, last, at) - at
                 total += weight * uses / (uses + _SATURATION)
         return total
 
     def _add_term(self, forms: list[str], is_code: bool) -> None:
         # In this order they are a few sorted runs, which are quick to sort.
         passages = dict.fromkeys(chain.from_iterable(self._index.holding(form, self.end) for form in forms)).keys()
-        messages = sorted(map(self._index.messages.__getitem__, passages))
+        message_of = self._index.messages
+        messages = sorted([message_of[number] for number in passages])
         rarity = self.rarity(len(passages))
         # A message repeats the words of its topic, and not its pleasantries. That holds in any language.
         topicality = min(_MAX_TOPICALITY, (len(messages) + _PRIOR_USES) / (len(set(messages)) + _PRIOR_MESSAGES))
@@ -127,8 +132,9 @@ class Ranking:
         if is_code:
             weight *= _CODE_WEIGHT
         self.terms.append(Term(forms, passages, messages, rarity, weight))
-        for number in passages:
-            own[number] = own.get(number, 0) + weight
+        added = {number: own[number] + weight for number in own.keys() & passages}
+        own.update(zip(passages, repeat(weight)))
+        own.update(added)
 
     def _language(self) -> str:
         """The language whose grammar the query uses most. The history's own language has a head start."""
@@ -169,4 +175,11 @@ class Ranking:
                 yield exact, [word]
 
     def _uses(self, forms: list[str]) -> int:
-        return sum(self._index.uses(form, self.end) for form in forms)
+        return sum(self._index.uses(forms, self.end))
+
+
+def _heaviest(weights: dict[int, float]) -> list[int]:
+    """Here and elsewhere, the newer wins a tie."""
+    least = min(sorted(weights.values())[-_CONTENDERS:], default=0)
+    numbers = compress(weights, map(ge, weights.values(), repeat(least)))
+    return sorted(sorted(numbers, reverse=True), key=weights.__getitem__, reverse=True)[:_CONTENDERS]

@@ -57,13 +57,12 @@ def recall(
     if not (subjects and ranking.own) or (not asking and len(subjects) == 1 and not any(map(str.isdigit, subjects[0]))):
         return ()
     edge, seen = index.firsts[min(view.start, question)], _seen(index, view)
-    in_view = {number for number in ranking.own if number >= edge} | (ranking.own.keys() & seen)
-    matches, visible = ranking.contenders(ranking.own.keys() - in_view), ranking.contenders(in_view)[:_STRONGEST]
+    matches, visible = ranking.contenders(chain(range(edge, ranking.end), seen))
 
     # An answer need not repeat the words of the passage beside it, and a question in view is no answer.
     beside = {*matches, *(number + step for number in matches[:_STRONGEST] for step in (-1, 1))}
     scores = ranking.scores([number for number in beside - seen if 0 <= number < edge])
-    rivals = ranking.scores([number for number in visible if not _is_question(index, number)])
+    rivals = ranking.scores([number for number in visible[:_STRONGEST] if not _is_question(index, number)])
 
     brief = sum(_UNSPACED_WORD if is_unspaced(word) else 1 for word in subjects) <= _MAX_ASKED_WORDS
     force = brief * (_STATEMENT_WEIGHT + (1 - _STATEMENT_WEIGHT) * asking)
@@ -118,7 +117,7 @@ def _is_question(index: Index, number: int) -> bool:
 
 
 def _seen(index: Index, view: InView) -> set[int]:
-    return set().union(*map(index.passages, view.quoted), *map(index.overlapping, view.shown))
+    return set(index.overlapping(view.shown)).union(*map(index.passages, view.quoted))
 
 
 def _beats(index: Index, ranking: Ranking, scores: dict[int, float], rivals: dict[int, float]) -> bool:
@@ -161,8 +160,9 @@ def _correcting(index: Index, ranking: Ranking, number: int, marked: set[int]) -
     """A correction follows soon, or repeats rare words. A long one shares more of them by chance, so it needs more."""
     soon = range(number + 1, index.firsts[min(index.messages[number] + _SOON + 1, len(index))])
     links = {each: _SOON_LINK for each in marked.intersection(soon) if index.roles[index.messages[each]] == Role.USER}
-    counted = ((index.uses(word, ranking.end), word) for word in set(words(index.folded(number))) - ranking.plain)
-    for uses, word in sorted(each for each in counted if 1 < each[0] <= _MAX_LINK_USES)[:_MAX_LINK_WORDS]:
+    held = set(words(index.folded(number))) - ranking.plain
+    counted = zip(index.uses(held, ranking.end), held, strict=True)
+    for uses, word in sorted([each for each in counted if 1 < each[0] <= _MAX_LINK_USES])[:_MAX_LINK_WORDS]:
         link = ranking.rarity(uses) / ranking.rarity(1)
         for each in marked.intersection(index.holding(word, ranking.end)):
             links[each] = links.get(each, 0) + link

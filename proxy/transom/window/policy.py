@@ -13,7 +13,7 @@ from transom.window import fragments
 from transom.window.inputs import Reply
 from transom.window.limits import reply_space
 from transom.window.prompts import prompts
-from transom.window.recall import MOST_RECALL_TOKENS, Question, question, recall_text
+from transom.window.recall import MOST_RECALL_TOKENS, Question, question, recall_tokens
 from transom.window.rollover.required import Required, quotes_open_exchange, required
 from transom.window.rollover.sections import LEAST_FREE, MOST_SINCE, SCANT_OPTIONAL, percent
 from transom.window.state import (
@@ -193,7 +193,7 @@ def _question(state: WindowState) -> Question | None:
     most = min(state.room // 8, int(MOST_RECALL_TOKENS / state.gauge.scale))
     if (capacity := state.capacity(state.fit)) is not None:
         most = min(most, capacity - state.size)
-    most -= state.meter.constant(recall_text(history, ()))
+    most -= recall_tokens(history, state.meter.constant, ())
     return question(history, window, state.last_reply.stop if state.last_reply else 0, most) if most > 0 else None
 
 

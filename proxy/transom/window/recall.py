@@ -1,6 +1,6 @@
 """Recall: passages that have left the window, put in front of a newly typed message that asks about them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 from msgspec import Struct
@@ -10,12 +10,14 @@ from transom.history.history import History
 from transom.history.items import Item, Role
 from transom.history.kinds import Kind, blocks, text_of
 from transom.history.steps import Recalled, Turn, Window
-from transom.search.recall import own_words
+from transom.search.index import Passage
+from transom.search.recall import InView, own_words
 from transom.window.prompts import escape, prompts, tagged
 
 MOST_RECALL_TOKENS = 3000
 # Clients put files before the question and instructions after it, as user messages too.
 _MOST_QUESTIONS = 3
+_LABEL_TOKENS = 6
 
 
 class Question(Struct, frozen=True):
@@ -24,9 +26,7 @@ class Question(Struct, frozen=True):
     at: int
     text: str
     most_tokens: int
-    in_view: tuple[int, ...]
-    """The messages from before the tail that the window holds whole."""
-    shown: tuple[Recalled, ...]
+    in_view: InView
 
 
 def question(history: History, window: Window, new_from: int, most_tokens: int) -> Question | None:
@@ -38,9 +38,12 @@ def question(history: History, window: Window, new_from: int, most_tokens: int) 
         return None
     # A system message is either still shown, or was replaced by a newer one of its kind.
     system = history.backwards(Role.SYSTEM, window.start, history.head)
-    in_view = *window.opening.whole, *window.opening.before, *window.opening.after, *system
-    shown = tuple(one for turn in window.turns if turn.recall for one in turn.recall.passages)
-    return Question(typed[0][0], own_words([text for _, text in typed]), most_tokens, in_view, shown)
+    whole = *window.opening.whole, *window.opening.before, *window.opening.after, *system
+    recalls = (turn.recall.passages for turn in window.turns if turn.recall)
+    shown = tuple([Passage(one.at, one.start, one.stop) for passages in recalls for one in passages])
+    return Question(
+        typed[0][0], own_words([text for _, text in typed]), most_tokens, InView(window.start, whole, shown)
+    )
 
 
 def place_of(history: History, turn: Turn) -> int:
@@ -51,12 +54,20 @@ def place_of(history: History, turn: Turn) -> int:
 
 def recall_text(history: History, passages: Sequence[Recalled]) -> str:
     lines = [prompts().recalled]
-    for passage in passages:
-        item = history[passage.at]
-        text = item.transcript()[passage.start : passage.stop].strip()
-        # On one line, so that a passage cannot pass for the next one's label.
-        lines.append(f"#{passage.at} {_speaker(item, text)}: {escape(' '.join(text.split()))}")
+    for one in passages:
+        text = history[one.at].transcript()[one.start : one.stop].strip()
+        lines.append(f"#{one.at} {_speaker(history[one.at], text)}: {_one_line(text)}")
     return tagged("context_recall", "\n".join(lines))
+
+
+def passage_tokens(history: History, count: Callable[[str], int], at: int, start: int, stop: int) -> int:
+    return count(_one_line(history[at].transcript()[start:stop]))
+
+
+def recall_tokens(history: History, count: Callable[[str], int], passages: Sequence[Recalled]) -> int:
+    """Line by line, since each passage was counted when it was chosen."""
+    lines = (_LABEL_TOKENS + passage_tokens(history, count, one.at, one.start, one.stop) for one in passages)
+    return count(recall_text(history, ())) + sum(lines)
 
 
 def relocated(window: Window, history: History, shift: int) -> Window:
@@ -86,6 +97,11 @@ def _places(digests: Sequence[int]) -> dict[int, list[int]]:
 def _moved(passage: Recalled, places: list[int], shift: int) -> Recalled:
     """Of equal messages, it is in the one nearest to where it would be if it had stayed, or moved with the window."""
     return replace(passage, at=min(places, key=lambda at: min(abs(at - passage.at), abs(at - passage.at - shift))))
+
+
+def _one_line(text: str) -> str:
+    """So that a passage cannot pass for the next one's label."""
+    return escape(" ".join(text.split()))
 
 
 def _speaker(item: Item, text: str) -> str:

@@ -40,7 +40,7 @@ from transom.window.counting import Meter
 from transom.window.cutter import Cutter
 from transom.window.inputs import Inputs, Refusal, Reply
 from transom.window.limits import MIN_ROOM, Limits, reply_space, short_reply, stretched
-from transom.window.recall import Question, recall_text
+from transom.window.recall import Question, recall_tokens
 from transom.window.start import ends_in_prefill, first_window, inherited_window, wants_developer
 from transom.window.tools import Tool, ToolResults, remaining_text
 from transom.window.view import Layout, View
@@ -434,9 +434,8 @@ class WindowState:
     def add_recall(self, question: Question, passages: tuple[Recalled, ...]) -> None:
         self.searched = True
         if passages:
-            recall = Recall(
-                passages, len(self.history) - question.at, self.meter.count(recall_text(self.history, passages))
-            )
+            tokens = recall_tokens(self.history, self.meter.constant, passages)
+            recall = Recall(passages, len(self.history) - question.at, tokens)
             self.size += recall.tokens
             self._extend(replace(self.turn, recall=recall))
             self._note(Event.RECALL)

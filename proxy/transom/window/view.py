@@ -16,7 +16,7 @@ class Keep(Struct, frozen=True):
     stop: int
 
 
-class Edit(Struct, frozen=True):
+class Edit(Struct, frozen=True, cache_hash=True):
     """One of the client's messages, changed."""
 
     index: int
