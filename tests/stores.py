@@ -10,7 +10,6 @@ import tempfile
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
-import aiosqlite
 import asyncpg
 
 from tests.harness import APIS, Call, Conversation, Proxy, Reply, Server, words
@@ -49,19 +48,21 @@ def ask(url, question):
 async def restore(url, recording):
     """Fills an empty database with no help from today's migrations."""
     shared = "://" in url
-    if shared:
-        connection = await asyncpg.connect(url)
-    else:
-        connection = await aiosqlite.connect(url, isolation_level=None)
-    for statement in recording["postgres" if shared else "sqlite"]:
-        await connection.execute(statement)
+    statements = [(statement, ()) for statement in recording["postgres" if shared else "sqlite"]]
     for table, rows in recording["rows"].items():
         for row in rows:
             values = [bytes.fromhex(value["hex"]) if isinstance(value, dict) else value for value in row]
             marks = ", ".join(f"{'$' if shared else '?'}{n + 1}" for n in range(len(row)))
-            sql = f"INSERT INTO {table} VALUES ({marks}) ON CONFLICT DO NOTHING"
-            await connection.execute(sql, *(values if shared else [values]))
-    await connection.close()
+            statements.append((f"INSERT INTO {table} VALUES ({marks}) ON CONFLICT DO NOTHING", values))
+    if shared:
+        connection = await asyncpg.connect(url)
+        for sql, values in statements:
+            await connection.execute(sql, *values)
+        await connection.close()
+    else:
+        with closing(sqlite3.connect(url, isolation_level=None)) as connection:
+            for statement in statements:
+                connection.execute(*statement)
 
 
 def _talk(proxy, server, api):

@@ -3,14 +3,18 @@
 import asyncio
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import aiosqlite
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, TypeVar
 
 from transom.store.database import META, VERSION, Row, Statement, StoreFailure, pending_migrations
+
+T = TypeVar("T")
+_Work = Callable[[sqlite3.Connection], T]
 
 DIALECT = {"ROW_ID": "INTEGER", "BYTES": "BLOB", "KEY_ONLY": "WITHOUT ROWID"}
 # In WAL mode a NORMAL commit outlives the process. A power cut may lose the newest ones, but never corrupts the file.
@@ -23,7 +27,7 @@ class Sqlite:
     def __init__(self, path: str, timeout: float) -> None:
         self.name = path
         self._timeout = timeout
-        self._connections: list[aiosqlite.Connection] = []
+        self._connections: list[_Connection] = []
         self._writing = asyncio.Lock()
 
     async def open(self) -> None:
@@ -36,46 +40,39 @@ class Sqlite:
                 raise StoreFailure("it is not a file")
             # Readers have a connection of their own, so that they never wait for a writer's lock.
             for _ in range(2):
-                self._connections.append(await aiosqlite.connect(path, timeout=self._timeout, isolation_level=None))
-            tables = {row[0] for row in await self._connections[0].execute_fetchall("SELECT name FROM sqlite_master")}
+                self._connections.append(_Connection(path, self._timeout))
+            tables = {row[0] for row in await self.fetch("SELECT name FROM sqlite_master")}
             if tables and not {"meta", "steps"} <= tables:
                 raise StoreFailure("it is another program's database")
             for file in (path, Path(f"{path}-wal"), Path(f"{path}-shm")):
                 with suppress(FileNotFoundError):
                     if file.stat().st_mode & 0o077:
                         file.chmod(0o600)
-            await self._migrate(self._connections[0])
+            await self._as_writer(self._migrate)
         except (OSError, sqlite3.Error) as error:
             raise StoreFailure(str(error)) from None
 
     async def fetch(self, sql: str, *values: Any) -> Sequence[Row]:
-        try:
-            return list(await self._connections[1].execute_fetchall(sql.replace("$", "?"), values))
-        except sqlite3.Error as error:
-            raise StoreFailure(str(error)) from None
+        return await self._connections[1].run(lambda reader: reader.execute(sql.replace("$", "?"), values).fetchall())
 
     async def write(self, statements: Sequence[Statement]) -> None:
-        async with self._writer() as connection:
-            try:
-                await connection.execute("BEGIN IMMEDIATE")
+        def transact(connection: sqlite3.Connection) -> None:
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
                 for sql, rows in statements:
                     if rows:
-                        await connection.executemany(sql.replace("$", "?"), rows)
-                await connection.commit()
-            except BaseException:
-                await connection.rollback()
-                raise
+                        connection.executemany(sql.replace("$", "?"), rows)
+
+        await self._as_writer(transact)
 
     async def scrub(self) -> None:
-        async with self._writer() as connection:
-            await connection.execute_fetchall("PRAGMA wal_checkpoint(TRUNCATE)")
+        await self._as_writer(lambda connection: connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
 
     async def close(self) -> None:
         while self._connections:
             await self._connections.pop().close()
 
-    @asynccontextmanager
-    async def _writer(self) -> AsyncIterator[aiosqlite.Connection]:
+    async def _as_writer(self, work: _Work[object]) -> None:
         """Those who queue behind a locked file give up together, rather than a timeout after one another."""
         try:
             async with asyncio.timeout(self._timeout):
@@ -83,30 +80,59 @@ class Sqlite:
         except TimeoutError:
             raise StoreFailure("database is locked") from None
         try:
-            yield self._connections[0]
-        except sqlite3.Error as error:
-            raise StoreFailure(str(error)) from None
+            await self._connections[0].run(work)
         finally:
             self._writing.release()
 
-    async def _set(self, connection: aiosqlite.Connection, pragma: str) -> None:
+    def _set(self, connection: sqlite3.Connection, pragma: str) -> None:
         """SQLite does not wait for a lock when it turns WAL on, which another process may be doing too."""
         deadline = time.monotonic() + self._timeout
         while True:
             try:
-                await connection.execute_fetchall(f"PRAGMA {pragma}")
+                connection.execute(f"PRAGMA {pragma}").fetchall()
                 return
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
-            await asyncio.sleep(0.01)
+            time.sleep(0.01)
 
-    async def _migrate(self, connection: aiosqlite.Connection) -> None:
+    def _migrate(self, connection: sqlite3.Connection) -> None:
         for pragma in _PRAGMAS:
-            await self._set(connection, pragma)
-        await connection.execute("BEGIN IMMEDIATE")
-        await connection.execute(META)
-        version = next((int(row[0]) for row in await connection.execute_fetchall(VERSION)), 0)
-        for statement in pending_migrations(self.name, version, DIALECT.__getitem__):
-            await connection.execute(statement)
-        await connection.commit()
+            self._set(connection, pragma)
+        with connection:
+            connection.execute("BEGIN IMMEDIATE")
+            connection.execute(META)
+            version = next((int(row[0]) for row in connection.execute(VERSION).fetchall()), 0)
+            for statement in pending_migrations(self.name, version, DIALECT.__getitem__):
+                connection.execute(statement)
+
+
+class _Connection:
+    """A connection in a thread of its own. An executor would refuse the steps that are written as the process ends."""
+
+    def __init__(self, path: Path, timeout: float) -> None:
+        self._connection = sqlite3.connect(path, timeout, isolation_level=None, check_same_thread=False)
+        self._queue: SimpleQueue[tuple[_Work[Any], Future[Any]]] = SimpleQueue()
+        Thread(target=self._serve, name="transom-store", daemon=True).start()
+
+    async def run(self, work: _Work[T]) -> T:
+        future: Future[T] = Future()
+        # Work that is queued is done even if its caller is cancelled.
+        future.set_running_or_notify_cancel()
+        self._queue.put((work, future))
+        try:
+            return await asyncio.wrap_future(future)
+        except sqlite3.Error as error:
+            raise StoreFailure(str(error)) from None
+
+    async def close(self) -> None:
+        await self.run(sqlite3.Connection.close)
+
+    def _serve(self) -> None:
+        work = None
+        while work is not sqlite3.Connection.close:
+            work, future = self._queue.get()
+            try:
+                future.set_result(work(self._connection))
+            except Exception as error:  # noqa: BLE001 (its caller raises it)
+                future.set_exception(error)
