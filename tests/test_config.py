@@ -7,6 +7,7 @@ from importlib.resources import files
 import pytest
 
 from tests.cli import ROOT, transom
+from transom import Config
 from transom.config import routes
 from transom.config.routes import read_catalog, route_for
 from transom.config.sources import load_settings
@@ -240,3 +241,19 @@ def test_the_codex_preset(load):
     budget = route_for(load((ROOT / "config/codex.toml").read_text()), "gpt-5").settings
     limits = limits_for(budget, 272_000, 5000, 32_000)
     assert (limits.limit, limits.threshold, limits.buffer, budget.history_notes) == (244_800, 6144, 16_384, False)
+
+
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ({"budget": {"work_budgt": 1}}, "Config: budget.work_budgt: unknown key. Did you mean work_budget?"),
+        ({"modles": {}}, "Config: modles: unknown key. Did you mean models?"),
+        ({"work_budget": 1}, "Config: work_budget: unknown key. It belongs under [budget]."),
+        ({"store": "a.db"}, "Config: store: this must be a dict, with the keys of that table."),
+        ({"keys": {"a": {"sha256": "sk-secret"}}}, "Config: keys.a.sha256: write the 64 hex digits"),
+    ],
+)
+def test_a_fault_in_a_programs_config_names_its_fix(tables, message):
+    with pytest.raises(SetupError, match=f"^{re.escape(message)}") as raised:
+        Config(**tables)
+    assert "sk-secret" not in str(raised.value)

@@ -2,8 +2,9 @@
 
 from collections import Counter
 
+from tests.embedded import embedded
 from tests.harness import Error, Reply, calls, profile
-from tests.harness.moves import chat_until, roll
+from tests.harness.moves import chat_until, proceed, roll, until_prepared
 from tests.plain import asking, call, eventually, log_lines, metrics
 
 SMALL = profile(context_window=4000)
@@ -55,6 +56,40 @@ def test_repairs_unknown_histories_and_errors(proxy, start):
     assert grown["repairs_total tools"] == grown["unknown_histories_total"] == 1
     requests = {name.partition(" ")[2]: n for name, n in grown.items() if name.startswith("requests_total")}
     assert requests == {"chat 200": 1, "chat 503": 1, "messages 400": 1, "other 404": 1}
+
+
+def test_by_model(proxy, start):
+    talk, growth = start(SMALL), watch(proxy)
+    talk.say("The code of the gate is 4821.")
+    for _ in range(2):
+        until_prepared(talk)
+    talk.model.handoff = Error(401, "No.")
+    chat_until(talk, talk.turns[-1].window + 1, size=150)
+    until_prepared(talk)
+    talk.headers["x-transom"] = "rollover"
+    proceed(talk)
+    talk.model.handoff = "The user asked many questions, and each of them has had its answer by now."
+    proceed(talk)
+    grown = growth()
+    outcomes = {name.split()[-1] for name in grown if name.startswith(f"model_handoffs_total {SMALL.name} ")}
+    assert outcomes == {"prepared", "prepared-used", "preparing-failed", "failed", "written"}
+    assert grown[f"model_requests_total {SMALL.name} 200"] == len(talk.turns)
+    assert grown[f"model_rollovers_total client {SMALL.name}"] == grown["rollovers_total client"] == 2
+    assert grown[f"model_recalls_total {SMALL.name}"] == sum("recall" in turn.events for turn in talk.turns) > 0
+    written = sum(request.answer.usage[1] for request in talk.model.requests if isinstance(request.answer, Reply))
+    assert grown[f"model_tokens_total completion {SMALL.name}"] == grown["tokens_completion_total"] == written
+
+
+def test_clients_cannot_make_labels_without_end(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("transom.server.metrics._MOST_MODELS", 3)
+    model = server.model()
+    model.queue(Error(404, "No such model."))
+    with embedded(server, tmp_path, budget={"context_window": 4000}) as proxy:
+        for name in "refused", "m" * 200, "two\nlines", 'a"b\\', "b", "c", "d", "e", SMALL.name:
+            call(proxy, "chat", asking("chat", name), model.key)
+        counted = {name.partition(" ")[2]: n for name, n in metrics(proxy).items() if "model_requests" in name}
+    named = {f"{name} 200": 1 for name in ('a"b\\', "b", "c", SMALL.name)}
+    assert counted == {"other 404": 1, "other 200": 4, **named}
 
 
 def test_a_request_logs_one_line_without_its_text(proxy, start, api, stream):

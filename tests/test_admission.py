@@ -1,0 +1,136 @@
+"""The bound on open bodies, in the server and the middleware. `tests/faults/test_open_bodies.py` has a memory cap."""
+
+import gzip
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from types import SimpleNamespace
+
+import pytest
+
+import transom
+from tests.embedded import embedded
+from tests.harness import Raw, Reply, model_app, serving, sse
+from tests.plain import asking, call, eventually
+
+MIB = 2**20
+BUDGET = {"context_window": 9000}
+LIMITS = {"max_open_bytes": 3 * MIB, "queue_seconds": 0.05}
+
+
+def padded(api="chat", size=2 * MIB, **fields):
+    return json.dumps(asking(api, **fields)).encode().ljust(size)
+
+
+def chunked(body):
+    return (body[at : at + 100_000] for at in range(0, len(body), 100_000))
+
+
+@contextmanager
+def opened(door, server, folder, limits):
+    if door == "server":
+        with embedded(server, folder, server=limits, budget=BUDGET) as proxy:
+            yield SimpleNamespace(url=proxy.url, port=proxy.port, admission=proxy.app._admission)
+        return
+    with transom.Transom(transom.Config(server=limits), store=folder / "db", **BUDGET) as engine:
+        app = transom.TransomMiddleware(model_app(server.url), engine)
+        with serving(app) as url:
+            yield SimpleNamespace(url=url, port=int(url.rpartition(":")[2]), admission=app._admission)
+
+
+@pytest.fixture(scope="module", params=["server", "middleware"])
+def hasty(request, server, tmp_path_factory):
+    with opened(request.param, server, tmp_path_factory.mktemp("hasty"), LIMITS) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="module")
+def patient(server, tmp_path_factory):
+    with opened("server", server, tmp_path_factory.mktemp("patient"), LIMITS | {"queue_seconds": 60}) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def model(server, no_traceback):
+    return server.model()
+
+
+@contextmanager
+def open_stream(proxy, model):
+    """A large request whose reply never ends. Its client leaves after the block."""
+    model.queue(lambda request: Raw([*map(sse, model.events(request, Reply("One two."))[:2]), 600.0]))
+    with closing(HTTPConnection("127.0.0.1", proxy.port, timeout=60)) as connection:
+        connection.request("POST", "/v1/chat/completions", padded(stream=True), {"x-api-key": model.key})
+        with connection.getresponse() as response:
+            assert response.status == 200
+            yield
+
+
+@contextmanager
+def half_sent(proxy, model, body):
+    with closing(HTTPConnection("127.0.0.1", proxy.port, timeout=60)) as connection:
+        eventually(lambda: not proxy.admission.shares)
+        headers = {"x-api-key": model.key, "content-length": len(body)}
+        connection.request("POST", "/v1/chat/completions", body[: MIB + 1], headers)
+        eventually(lambda: proxy.admission.shares)
+        yield connection
+
+
+def each_form(proxy, model, api="chat", size=2 * MIB):
+    body = padded(api, size)
+    forms = (body, {}), (chunked(body), {}), (gzip.compress(body, 1), {"content-encoding": "gzip"})
+    return [call(proxy, api, data, model.key, headers) for data, headers in forms]
+
+
+def test_large_requests_are_refused_in_any_form_and_small_ones_go_on(hasty, model):
+    with open_stream(hasty, model):
+        for api in "chat", "messages":
+            for answer in each_form(hasty, model, api):
+                assert (answer.status, answer.headers["retry-after"]) == (503, "5")
+                assert "max_open_bytes" in answer.error(api)
+        assert len(model.requests) == 1
+        assert [answer.status for answer in each_form(hasty, model, size=MIB)] == [200] * 3
+    eventually(lambda: not hasty.admission.shares)
+    assert call(hasty, "chat", padded(), model.key).status == 200
+
+
+def test_a_body_beyond_the_bound_is_served_alone(patient, model):
+    assert [answer.status for answer in each_form(patient, model, size=4 * MIB)] == [200] * 3
+
+
+def test_a_request_waits_for_its_turn(patient, model):
+    with ThreadPoolExecutor() as threads:
+        with open_stream(patient, model):
+            waiting = threads.submit(call, patient, "chat", padded(), model.key)
+            eventually(lambda: patient.admission.waiting)
+            assert len(model.requests) == 1
+        assert waiting.result().status == 200
+
+
+def test_a_slow_sender_holds_only_what_it_has_sent(patient, model, monkeypatch):
+    monkeypatch.setattr("transom.asgi.admission._PROMISE_SECONDS", 0.05)
+    body = padded(size=3 * MIB)
+    with half_sent(patient, model, body) as slow:
+        assert call(patient, "chat", padded(size=3 * MIB // 2), model.key).status == 200
+        eventually(lambda: len(patient.admission.shares) == 1)
+        slow.send(body[MIB + 1 :])
+        assert slow.getresponse().status == 200
+
+
+def test_a_sender_that_trickles_while_others_wait_is_ended(patient, model):
+    with ThreadPoolExecutor() as threads, half_sent(patient, model, padded()) as slow:
+        waiting = threads.submit(call, patient, "chat", padded(size=3 * MIB), model.key)
+        eventually(lambda: patient.admission.waiting)
+        [share] = patient.admission.shares
+        share._since -= 121
+        slow.send(b" ")
+        assert (slow.getresponse().status, waiting.result().status) == (408, 200)
+
+
+def test_every_ending_gives_its_share_back(hasty, model):
+    with half_sent(hasty, model, padded()):
+        pass
+    eventually(lambda: not hasty.admission.shares)
+    assert call(hasty, "chat", padded(), model.key, {"content-encoding": "unknown"}).status in (200, 415)
+    eventually(lambda: not hasty.admission.shares)
