@@ -16,4 +16,4 @@ def embedded(upstream, folder, environment=None, /, **tables):
     tables = {"upstream": {"url": upstream.url}, "store": {"url": f"{folder}/db"}, "models": PROFILES, **tables}
     app = App(Settings(Config.model_validate(tables), None, {}), environment or {})
     with serving(app, timeout_keep_alive=120) as url:
-        yield SimpleNamespace(url=url, port=int(url.rpartition(":")[2]), app=app)
+        yield SimpleNamespace(url=url, port=int(url.rpartition(":")[2]), store=folder / "db", app=app)

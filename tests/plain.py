@@ -62,9 +62,9 @@ def eventually(condition, seconds=30):
     return result
 
 
-def metrics(proxy):
+def metrics(proxy, key=None):
     """Such as {"transom_hidden_rounds_total": 1, "transom_requests_total chat 200": 2}."""
-    families = text_string_to_metric_families(call(proxy, "/metrics").body.decode())
+    families = text_string_to_metric_families(call(proxy, "/metrics", key=key).body.decode())
     return {" ".join([one.name, *one.labels.values()]): one.value for family in families for one in family.samples}
 
 

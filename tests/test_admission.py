@@ -128,9 +128,8 @@ def test_a_sender_that_trickles_while_others_wait_is_ended(patient, model):
         assert (slow.getresponse().status, waiting.result().status) == (408, 200)
 
 
-def test_every_ending_gives_its_share_back(hasty, model):
-    with half_sent(hasty, model, padded()):
+def test_a_client_that_leaves_or_is_refused_gives_its_share_back(patient, model):
+    with half_sent(patient, model, padded()):
         pass
-    eventually(lambda: not hasty.admission.shares)
-    assert call(hasty, "chat", padded(), model.key, {"content-encoding": "unknown"}).status in (200, 415)
-    eventually(lambda: not hasty.admission.shares)
+    assert call(patient, "chat", padded(), model.key, {"content-encoding": "gzip"}).status == 400
+    assert call(patient, "chat", padded(), model.key).status == 200

@@ -1,19 +1,29 @@
 """The metrics, and the one log line of each request."""
 
+import sqlite3
 from collections import Counter
+from contextlib import closing
+from types import SimpleNamespace
 
 from tests.embedded import embedded
 from tests.harness import Error, Reply, calls, profile
 from tests.harness.moves import chat_until, proceed, roll, until_prepared
 from tests.plain import asking, call, eventually, log_lines, metrics
+from transom.server.token import dashboard_token
 
 SMALL = profile(context_window=4000)
 
 
-def watch(proxy):
+def token_of(proxy):
+    with closing(sqlite3.connect(proxy.store)) as store:
+        [(salt,)] = store.execute("SELECT value FROM meta WHERE name = 'salt'")
+    return dashboard_token(SimpleNamespace(salt=salt))
+
+
+def watch(proxy, key=None):
     """A function that gives each counter's growth since now."""
-    before = Counter(metrics(proxy))
-    return lambda: {name.removeprefix("transom_"): n for name, n in (Counter(metrics(proxy)) - before).items()}
+    before = Counter(metrics(proxy, key))
+    return lambda: {name.removeprefix("transom_"): n for name, n in (Counter(metrics(proxy, key)) - before).items()}
 
 
 def test_every_name_is_transoms(proxy):
@@ -59,7 +69,7 @@ def test_repairs_unknown_histories_and_errors(proxy, start):
 
 
 def test_by_model(proxy, start):
-    talk, growth = start(SMALL), watch(proxy)
+    talk, growth = start(SMALL), watch(proxy, token_of(proxy))
     talk.say("The code of the gate is 4821.")
     for _ in range(2):
         until_prepared(talk)
@@ -78,6 +88,7 @@ def test_by_model(proxy, start):
     assert grown[f"model_recalls_total {SMALL.name}"] == sum("recall" in turn.events for turn in talk.turns) > 0
     written = sum(request.answer.usage[1] for request in talk.model.requests if isinstance(request.answer, Reply))
     assert grown[f"model_tokens_total completion {SMALL.name}"] == grown["tokens_completion_total"] == written
+    assert not any(SMALL.name in name for key in (None, "wrong") for name in metrics(proxy, key))
 
 
 def test_clients_cannot_make_labels_without_end(server, tmp_path, monkeypatch):
@@ -87,7 +98,8 @@ def test_clients_cannot_make_labels_without_end(server, tmp_path, monkeypatch):
     with embedded(server, tmp_path, budget={"context_window": 4000}) as proxy:
         for name in "refused", "m" * 200, "two\nlines", 'a"b\\', "b", "c", "d", "e", SMALL.name:
             call(proxy, "chat", asking("chat", name), model.key)
-        counted = {name.partition(" ")[2]: n for name, n in metrics(proxy).items() if "model_requests" in name}
+        shown = metrics(proxy, token_of(proxy))
+    counted = {name.partition(" ")[2]: n for name, n in shown.items() if "model_requests" in name}
     named = {f"{name} 200": 1 for name in ('a"b\\', "b", "c", SMALL.name)}
     assert counted == {"other 404": 1, "other 200": 4, **named}
 

@@ -3,10 +3,13 @@
 import time
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from transom.engine.trace import Trace
 from transom.history.clients import all_clients
 from transom.upstream.backend import FRAMING, Headers
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -30,6 +33,9 @@ class Caller:
     """Its tenant is the digest of a key that Transom does not know, and the next request may have another."""
     trace: Trace | None = None
     began: float = field(default_factory=time.perf_counter)
+
+    def traced(self, backend: T) -> T:
+        return self.trace.watching(backend) if self.trace else backend
 
 
 def make_caller(tenant: str, headers: Mapping[str, str], query: bytes, withheld: Set[str] = FRAMING) -> Caller:

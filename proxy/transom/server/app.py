@@ -22,9 +22,11 @@ from transom.errors import Problem
 from transom.server.connection import clock_of
 from transom.server.dashboard import dashboard_routes
 from transom.server.gateway import Gateway
-from transom.server.guards import Guards
+from transom.server.guards import Guards, key_digest
 from transom.server.observer import Observer
 from transom.server.reload import announce, prepare_reload
+from transom.server.token import dashboard_token
+from transom.upstream.backend import offered_keys
 from transom.upstream.pool import Pool
 from transom.wire.apis import CHAT, MESSAGES
 
@@ -145,9 +147,12 @@ class App:
         return JSONResponse({"status": status}, 200 if status == "ok" else 503)
 
     async def _metrics(self, request: Request) -> Response:
-        if (guards := request.state.guards).has_keys:
-            guards.check_admin(request.state.headers)
-        return Response(self._observer.metrics.exposition(), media_type="text/plain; version=0.0.4")
+        """Without keys it is open, and then only the dashboard's token shows the names of models."""
+        guards, headers, token = request.state.guards, request.state.headers, dashboard_token(self._store.tables)
+        if guards.has_keys:
+            guards.check_admin(headers)
+        by_model = guards.has_keys or key_digest(token) in map(key_digest, offered_keys(headers))
+        return Response(self._observer.metrics.exposition(by_model), media_type="text/plain; version=0.0.4")
 
 
 def _problem_page(request: Request, error: Exception) -> Response:

@@ -9,9 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import json
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
 from transom.config.schema import Config
@@ -22,6 +23,7 @@ from transom.window.state import Event
 
 _MOST_MODELS, _LONGEST_MODEL = 100, 128
 _OTHER_MODELS = "other"
+_HOW_TO_SEE_MODELS = b"# For metrics by model, send the token that `transom ui` prints as a bearer token.\n"
 _SHARE_SECONDS = 1
 _LATENCY = "added_latency_seconds"
 _LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0)
@@ -50,6 +52,13 @@ _COUNTERS = {
 
 _Counts = defaultdict[tuple[str | int, ...], float]
 """By a metric's name and the values of its labels."""
+
+
+class _Families(NamedTuple):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
 
 
 class Metrics:
@@ -121,12 +130,11 @@ class Metrics:
                 logging.getLogger("transom").warning("This worker's metrics cannot be shared: %s.", error.strerror)
             self._written = data
 
-    def exposition(self) -> bytes:
-        registry = CollectorRegistry()
-        registry.register(self)
-        return generate_latest(registry)
+    def exposition(self, by_model: bool) -> bytes:
+        families = [one for one in self._families() if by_model or not one.name.startswith("transom_model_")]
+        return (b"" if by_model else _HOW_TO_SEE_MODELS) + generate_latest(_Families(families))
 
-    def collect(self) -> Iterator[Metric]:
+    def _families(self) -> Iterator[Metric]:
         counts = self._of_all_workers()
         for (name, *labels), value in list(counts.items()):
             if name == "model_tokens":
