@@ -40,13 +40,13 @@ async def pass_other_route(
     target, body = _aim(pool, client, body, is_json, address.model)
     server, path = pool.server(target.route.upstream, provider), quote(path, safe="/:@") + caller.query
     if not target.server:
-        response = await target.backend.send(method, path, caller.headers, [body])
+        response = await caller.traced(target.backend).send(method, path, caller.headers, [body])
     elif address.is_native:
         path = quote(address.raw, safe="/:@%") + caller.query if address.raw else path
         response = await server.call(method, server.native_url(path), caller.headers, [body])
     else:
         server = server.under(address.prefix, target.route.model) if address.prefix else server
-        response = await server.send(method, path, caller.headers, [body])
+        response = await caller.traced(server).send(method, path, caller.headers, [body])
     return await downstream.pass_on(response)
 
 
@@ -76,7 +76,7 @@ async def _merged_models(pool: Pool, client: Client, caller: Caller, provider: P
         withheld = () if name == DEFAULT_UPSTREAM else key_headers(pool.config)
         headers = [header for header in caller.headers if header[0] not in withheld]
         try:
-            asking = pool.server(name, provider).send("GET", "/models", headers, [])
+            asking = caller.traced(pool.server(name, provider)).send("GET", "/models", headers, [])
             status, listing = await fetch_json(asking, _LIST_SECONDS)
         except (Problem, TimeoutError) as error:
             if isinstance(error, Problem) and error.code == "upstream_not_named":
