@@ -1,6 +1,8 @@
 """What the reader takes from an earlier body, and which bodies it refuses to parse."""
 
 import json
+import random
+from itertools import pairwise
 
 import pytest
 
@@ -10,6 +12,7 @@ from transom.history.history import Outline
 from transom.wire import reader as module
 from transom.wire.apis import CHAT
 from transom.wire.reader import Reader
+from transom.wire.rope import Rope
 
 
 def body_of(texts, **fields):
@@ -18,8 +21,8 @@ def body_of(texts, **fields):
 
 
 def read(reader, body):
-    known = reader.known_start(CHAT, body)
-    return len(known.ends) if known else 0, reader.read(CHAT, body, known)
+    known = reader.known_start(CHAT, Rope([body]))
+    return len(known.ends) if known else 0, reader.read(CHAT, body)
 
 
 def facts(request):
@@ -45,6 +48,22 @@ def test_an_early_edit_of_the_same_length_is_seen():
     for index in (90, 3):
         texts[index] = texts[index].upper()
         assert facts(read(reader, body := body_of(texts))[1]) == facts(Reader(0).read(CHAT, body))
+
+
+def test_where_a_body_is_parted_changes_nothing(monkeypatch):
+    monkeypatch.setattr("transom.wire.rope._LEAST_MEAN_PIECE", 0)
+    reader, dice, texts = Reader(2**24), random.Random(0), [words(50, seed=n) for n in range(101)]
+    for turn in range(60):
+        at = dice.randrange(len(texts))
+        texts[at] = texts[at].swapcase() if turn % 3 == 2 else texts[at]
+        body = body_of(texts := [*texts, f"Reply {turn}.", f"Question {turn}."], seed=turn)
+        cuts = sorted([0, *dice.choices(range(len(body)), k=dice.choice([1, 9, 900])), len(body), len(body)])
+        rope = Rope([body[start:stop] for start, stop in pairwise(cuts)])
+        assert turn % 3 != 1 or len(reader.known_start(CHAT, rope).ends) == len(texts) - 2
+        request = next(filter(None, reader.reading(CHAT, rope)))
+        assert facts(request) == facts(Reader(0).read(CHAT, body))
+        assert [request.history.load(n).text for n in range(len(texts))] == texts
+        assert b"".join(request.span_in_pieces(0, len(texts))) == body[body.index(b"[") + 1 : body.rindex(b"]")]
 
 
 def test_commas_in_strings_are_not_values():

@@ -18,14 +18,14 @@ async def pass_through(
     rollouts: Rollouts, request: Request, target: Target, caller: Caller, downstream: Downstream, count_only: bool
 ) -> None:
     """It still spends from its rollout, or a header would lift the limit."""
-    body, model = request.body, model_in(request.fields)
+    body, model = request.body.pieces, model_in(request.fields)
     if caller.checked_model or (model and model != target.route.model):
-        body = with_model(body, target.route.model)
+        body = [with_model(bytes(request.body), target.route.model)]
     account = None if count_only else await rollouts.account(caller, "")
     if account:
         account.check()
     path = COUNT_TOKENS if count_only else request.api.path
-    response, tape = await target.backend.send("POST", path + caller.query, caller.headers, [body]), list[bytes]()
+    response, tape = await target.backend.send("POST", path + caller.query, caller.headers, body), list[bytes]()
     try:
         await downstream.pass_body(response, tape if account else None)
     finally:

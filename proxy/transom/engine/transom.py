@@ -30,6 +30,7 @@ from transom.window.counting import Meter
 from transom.wire.api import Api
 from transom.wire.apis import RESPONSES
 from transom.wire.request import Request
+from transom.wire.rope import Rope
 from transom.wire.unreadable import unread_request
 
 
@@ -114,10 +115,9 @@ class Transom:
             secrets.encode(), key=self.services.store.tables.salt.encode(), digest_size=12
         ).hexdigest()
 
-    async def read(self, api: Api, body: bytes) -> Request:
+    async def read(self, api: Api, *pieces: bytes) -> Request:
         """It reads in slices on the event loop. A thread would take the interpreter from it at each system call."""
-        reader = self.services.reader
-        reading = reader.reading(api, body, reader.known_start(api, body))
+        reading = self.services.reader.reading(api, body := Rope(pieces))
         try:
             while (request := next(reading)) is None:
                 await asyncio.sleep(0)

@@ -77,7 +77,8 @@ class _Pieces(aiohttp.Payload):
             if len(piece) < _WORTH_NOT_COPYING // 4:
                 small.append(piece)
             else:
-                await writer.write(b"".join(small))
+                if small:
+                    await writer.write(b"".join(small))
                 await writer.write(piece)
                 small = []
         await writer.write(b"".join(small))

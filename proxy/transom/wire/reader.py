@@ -8,7 +8,7 @@ been seen are read.
 import secrets
 from array import array
 from collections.abc import Generator, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -22,6 +22,7 @@ from transom.lru import Lru, Memo
 from transom.wire.api import Api
 from transom.wire.codec import decode, encode, mend
 from transom.wire.request import Fields, Parsed, Request, join_fields
+from transom.wire.rope import Rope
 
 MAX_MESSAGES = 250_000
 MAX_FIELDS = 1000
@@ -42,6 +43,18 @@ _array = msgspec.json.Decoder(list[Raw])
 
 _STAND_IN = secrets.token_hex(8)
 _Key = tuple[str, int, int]
+
+
+class _Split(NamedTuple):
+    body: Rope
+    base: Parsed
+    """The part that has been read."""
+    text: bytes
+    """The end of the body, which has the other messages from `position` on."""
+    position: int
+    messages: list[Raw]
+    after: dict[str, Raw]
+    """The fields that follow the history."""
 
 
 def split_fields(body: bytes) -> dict[str, Raw]:
@@ -70,79 +83,39 @@ class Reader:
         for cache in (self._bodies, self._facts, self._derived):
             cache.clear()
 
-    def known_start(self, api: Api, body: bytes) -> Parsed | None:
+    def known_start(self, api: Api, body: Rope) -> Parsed | None:
         """As much of an earlier body's history as this one repeats."""
         others = []
         for position in _grid(len(body)):
             for parsed in self._bodies.get(_key(api, body, position)) or ():
-                end, old = parsed.ends[-1], memoryview(parsed.body)
-                if body.startswith(old[end - _PROBE : end], end - _PROBE) and body.startswith(old[:end]):
+                end = parsed.ends[-1]
+                if body.agrees(parsed.body, end - _PROBE, end) and body.agrees(parsed.body, 0, end):
                     return parsed
                 others.append(parsed)
         return next(filter(None, (_shared_start(parsed, body) for parsed in others)), None)
 
-    def read(self, api: Api, body: bytes, known: Parsed | None = None) -> Request:
-        return next(filter(None, self.reading(api, body, known)))
+    def read(self, api: Api, body: bytes) -> Request:
+        return next(filter(None, self.reading(api, Rope([body]))))
 
-    def reading(self, api: Api, body: bytes, known: Parsed | None = None) -> Iterator[Request | None]:
+    def reading(self, api: Api, body: Rope) -> Iterator[Request | None]:
         """Yields None after each fraction of a millisecond of work, and then the request."""
-        request = yield from self._read(api, body, known)
+        known = self.known_start(api, body)
+        split = (known and _split_rest(api, body, known)) or (yield from _split_whole(api, body))
+        if len(split.base.starts) + len(split.messages) > MAX_MESSAGES:
+            message = f"A history may have at most {MAX_MESSAGES:,} messages."
+            raise Problem(413, "too_many_messages", message, api.history_field)
+        loaded: dict[int, Item] = {}
+        parsed = yield from self._extend(api, split, loaded)
+        if parsed.ends and parsed.ends[-1] >= _SMALLEST_CACHED:
+            self._remember(api, parsed, known if split.base is known else None)
+        fields = {**parsed.before, api.history_field: b"", **_copied(split.after)}
+        request = Request(api, parsed, fields, loaded, self._derived)
         request.body = body
         yield request
 
-    def _read(self, api: Api, body: bytes, known: Parsed | None = None) -> Generator[None, None, Request]:
-        name = api.history_field
-        if known:
-            position = known.ends[-1]
-            # Under another name, so that a second history field shows.
-            try:
-                after = split_fields(b'{"%b":[0' % _STAND_IN.encode() + body[position:])
-            except Problem:
-                return (yield from self._read(api, body))
-            history = after.pop(_STAND_IN)
-            if (
-                name in after
-                or body[position : position + 1] not in b", ]\n\r\t"
-                or not _stands_at(body, history, position - 2, 2)
-            ):
-                return (yield from self._read(api, body))
-            messages = decode(history, _array)[1:]
-            base = known
-        else:
-            after = split_fields(body)
-            if name not in after:
-                if not api.takes_plain_text:
-                    raise invalid(f"Missing required parameter: '{name}'.", name)
-                return (yield from self._read(api, join_fields({name: b"[]", **_copied(after)})))
-            if api.takes_plain_text and memoryview(after[name])[0] == ord('"'):
-                wrapped = b'[{"role":"user","content":%b}]' % bytes(after[name])
-                return (yield from self._read(api, join_fields({**_copied(after), name: wrapped})))
-            before = {key: bytes(after.pop(key)) for key in list(after)[: list(after).index(name)]}
-            history = after.pop(name)
-            if len(history) > _WORK_AT_ONCE:
-                yield
-            try:
-                messages = decode(history, _array)
-            except ValueError:
-                raise invalid(f"Invalid '{name}': it must be an array.", name) from None
-            position = body.find(memoryview(history)[:256], sum(len(key) + len(raw) for key, raw in before.items()))
-            if position < 0 or not _stands_at(body, history, position, 0) or not _precede(before, body[:position]):
-                # A field came twice, or looks like the history. In first place, nothing can be taken for it.
-                return (yield from self._read(api, join_fields({name: bytes(history), **before, **_copied(after)})))
-            base = Parsed(body, before, array("Q"), array("Q"), Outline())
-
-        if len(base.starts) + len(messages) > MAX_MESSAGES:
-            raise Problem(413, "too_many_messages", f"A history may have at most {MAX_MESSAGES:,} messages.", name)
-        loaded: dict[int, Item] = {}
-        parsed = yield from self._extend(api, base, body, position, messages, loaded)
-        if parsed.ends and parsed.ends[-1] >= _SMALLEST_CACHED:
-            self._remember(api, parsed, known)
-        return Request(api, parsed, {**base.before, name: b"", **_copied(after)}, loaded, self._derived)
-
-    def _extend(
-        self, api: Api, base: Parsed, body: bytes, position: int, messages: list[Raw], loaded: dict[int, Item]
-    ) -> Generator[None, None, Parsed]:
-        work = 0
+    def _extend(self, api: Api, split: _Split, loaded: dict[int, Item]) -> Generator[None, None, Parsed]:
+        body, base, text, position, messages, _ = split
+        work, offset = 0, len(body) - len(text)
         starts, ends, facts = base.starts[:], base.ends[:], []
         seed, known, newest = len(api.name), self._facts, len(starts) + len(messages) - _KEPT_ITEMS
         for index, raw in enumerate(messages, len(starts)):
@@ -160,10 +133,10 @@ class Reader:
                 work = 0
                 yield
             facts.append(fact)
-            position = body.index(b"{", position)
-            starts.append(position)
+            position = text.index(b"{", position)
+            starts.append(offset + position)
             position += len(raw)
-            ends.append(position)
+            ends.append(offset + position)
         return Parsed(body, base.before, starts, ends, base.outline.plus(facts))
 
     def _remember(self, api: Api, parsed: Parsed, known: Parsed | None) -> None:
@@ -179,6 +152,46 @@ class Reader:
 
     def _put(self, key: _Key, bucket: list[Parsed]) -> None:
         self._bodies.put_bucket(key, bucket[:_BUCKET], lambda one: len(one.body) + 56 * len(one.ends) + 1000)
+
+
+def _split_rest(api: Api, body: Rope, known: Parsed) -> _Split | None:
+    """What follows the known part of the history. None if that is not plainly the rest of a request."""
+    rest = bytes(body.part(known.ends[-1], len(body)))
+    # Under another name, so that a second history field shows.
+    try:
+        after = split_fields(b'{"%b":[0%b' % (_STAND_IN.encode(), rest))
+    except Problem:
+        return None
+    history = after.pop(_STAND_IN)
+    if api.history_field in after or rest[:1] not in b", ]\n\r\t" or not _stands_at(rest, history, -2, 2):
+        return None
+    return _Split(body, known, rest, 0, decode(history, _array)[1:], after)
+
+
+def _split_whole(api: Api, body: Rope) -> Generator[None, None, _Split]:
+    def rewritten(fields: Fields) -> Generator[None, None, _Split]:
+        return _split_whole(api, Rope([join_fields(fields)]))
+
+    name, after = api.history_field, split_fields(text := bytes(body))
+    if name not in after:
+        if not api.takes_plain_text:
+            raise invalid(f"Missing required parameter: '{name}'.", name)
+        return (yield from rewritten({name: b"[]", **_copied(after)}))
+    if api.takes_plain_text and memoryview(after[name])[0] == ord('"'):
+        return (yield from rewritten({**_copied(after), name: b'[{"role":"user","content":%b}]' % bytes(after[name])}))
+    before = {key: bytes(after.pop(key)) for key in list(after)[: list(after).index(name)]}
+    history = after.pop(name)
+    if len(history) > _WORK_AT_ONCE:
+        yield
+    try:
+        messages = decode(history, _array)
+    except ValueError:
+        raise invalid(f"Invalid '{name}': it must be an array.", name) from None
+    position = text.find(memoryview(history)[:256], sum(len(key) + len(raw) for key, raw in before.items()))
+    if position < 0 or not _stands_at(text, history, position, 0) or not _precede(before, text[:position]):
+        # A field came twice, or looks like the history. In first place, nothing can be taken for it.
+        return (yield from rewritten({name: bytes(history), **before, **_copied(after)}))
+    return _Split(body, Parsed(body, before, array("Q"), array("Q"), Outline()), text, position, messages, after)
 
 
 def _is_a_flood(body: bytes) -> bool:
@@ -203,15 +216,15 @@ def _separators(text: bytes) -> int:
     return sum(map(text.count, (b",", b"[", b"{")))
 
 
-def _shared_start(parsed: Parsed, body: bytes) -> Parsed | None:
+def _shared_start(parsed: Parsed, body: Rope) -> Parsed | None:
     """The part of a history that a body repeats, if only its newest messages differ."""
-    old, ends = memoryview(parsed.body), parsed.ends
+    old, ends = parsed.body, parsed.ends
     # Strangers share a system prompt, and must not take each other's place.
     first_reply = parsed.outline.roles.find(Role.ASSISTANT)
     stop = max(len(ends) - _REWRITTEN, len(ends) // 2, first_reply + 1)
-    if first_reply < 0 or not body.startswith(old[: ends[stop - 1]]):
+    if first_reply < 0 or not body.agrees(old, 0, ends[stop - 1]):
         return None
-    while stop < len(ends) and body.startswith(old[ends[stop - 1] : ends[stop]], ends[stop - 1]):
+    while stop < len(ends) and body.agrees(old, ends[stop - 1], ends[stop]):
         stop += 1
     return Parsed(parsed.body, parsed.before, parsed.starts[:stop], ends[:stop], parsed.outline.before(stop))
 
@@ -235,8 +248,8 @@ def _grid(length: int) -> Iterator[int]:
         position -= 1
 
 
-def _key(api: Api, body: bytes, position: int) -> _Key:
-    return api.name, position, xxh3_64_intdigest(body[position - 4 * _PROBE : position])
+def _key(api: Api, body: Rope, position: int) -> _Key:
+    return api.name, position, xxh3_64_intdigest(body.part(position - 4 * _PROBE, position))
 
 
 def _stands_at(body: bytes, raw: Raw, position: int, skip: int) -> bool:

@@ -17,6 +17,7 @@ from transom.wire.markers import marked_at_end
 from transom.wire.request import Request
 
 Piece = bytes | memoryview
+_FILLS = frozenset({Quirk.FILL_REASONING, Quirk.FILL_SIGNATURE})
 
 
 def render(request: Request, view: View, model: str) -> list[Piece]:
@@ -43,18 +44,21 @@ def render(request: Request, view: View, model: str) -> list[Piece]:
     elif view.preamble:
         head = _extended_head(request, view.preamble)
     parts = marked_at_end(request, view.parts) if view.has_rounds else view.parts
-    messages = [*head, *(piece for part in parts for piece in _pieces(request, part, view) if len(piece) > 2)]
+    messages: list[Piece] = []
+    for piece in head:
+        messages += piece, b","
+    for part in parts:
+        if isinstance(part, Keep) and _FILLS.isdisjoint(view.quirks):
+            if part.start < part.stop:
+                messages += *request.span_in_pieces(part.start, part.stop), b","
+        else:
+            for piece in _pieces(request, part, view):
+                messages += (piece, b",") if len(piece) > 2 else ()
 
     pieces: list[Piece] = []
     for name, raw in fields.items():
-        pieces.append(b"%b%b:" % (b"," if pieces else b"{", encode(name)))
-        if name != api.history_field:
-            pieces.append(raw)
-            continue
-        pieces.append(b"[")
-        for message in messages:
-            pieces += message, b","
-        pieces[-1] = b"]" if messages else b"[]"
+        pieces += b"," if pieces else b"{", encode(name), b":"
+        pieces += (b"[", *messages[:-1], b"]") if name == api.history_field else (raw,)
     pieces.append(b"}")
     return pieces
 
@@ -85,15 +89,13 @@ def _extended_head(request: Request, preamble: str) -> list[Piece]:
 
 def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
     api, history = request.api, request.history
-    fill = tuple(quirk for quirk in view.quirks if quirk in (Quirk.FILL_REASONING, Quirk.FILL_SIGNATURE))
+    fill = tuple(filter(_FILLS.__contains__, view.quirks))
     plain = Quirk.PLAIN_REPLIES in view.quirks
     match part:
-        case Keep(start, stop) if fill:
+        case Keep(start, stop):
             for index in range(start, stop):
                 is_reply = history.roles[index] == Role.ASSISTANT
                 yield from _pieces(request, Edit(index), view) if is_reply else [request.span(index, index + 1)]
-        case Keep(start, stop):
-            yield request.span(start, stop)
         case Edit(marker=int()):
             yield encode(_edited(request, part, fill))[1:-1]
         case Edit(index):

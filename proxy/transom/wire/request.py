@@ -16,6 +16,7 @@ from transom.lru import Lru
 from transom.window.inputs import Params
 from transom.wire.api import Api
 from transom.wire.codec import Json, as_object, as_text, decode, encode, objects
+from transom.wire.rope import Rope
 
 T = TypeVar("T")
 Fields = dict[str, bytes]
@@ -24,7 +25,7 @@ Fields = dict[str, bytes]
 class Parsed(NamedTuple):
     """What can be used again for a later body that begins with the same bytes."""
 
-    body: bytes
+    body: Rope
     before: Fields
     """The fields that precede the history."""
     starts: "array[int]"
@@ -143,12 +144,14 @@ class Request:
     def tools(self) -> Tools:
         return self.constant("tools", list[dict[str, Any]], _tools)
 
-    def span(self, start: int, stop: int) -> memoryview:
+    def span(self, start: int, stop: int) -> bytes | memoryview:
         """Messages with the commas between them."""
         parsed = self.parsed
-        return (
-            memoryview(parsed.body)[parsed.starts[start] : parsed.ends[stop - 1]] if start < stop else memoryview(b"")
-        )
+        return parsed.body.part(parsed.starts[start], parsed.ends[stop - 1]) if start < stop else b""
+
+    def span_in_pieces(self, start: int, stop: int) -> list[memoryview]:
+        parsed = self.parsed
+        return parsed.body.views(parsed.starts[start], parsed.ends[stop - 1])
 
     def message(self, index: int) -> Json:
         message: Json = decode(self.span(index, index + 1))
@@ -157,7 +160,7 @@ class Request:
 
 def history_of(api: Api, parsed: Parsed, loaded: dict[int, Item]) -> History:
     body, starts, ends = parsed.body, parsed.starts, parsed.ends
-    return History(parsed.outline, lambda index: api.item(decode(body[starts[index] : ends[index]])), loaded)
+    return History(parsed.outline, lambda index: api.item(decode(body.part(starts[index], ends[index]))), loaded)
 
 
 def _tools(tools: list[Json] | None) -> Tools:

@@ -11,16 +11,17 @@ from transom.wire.api import Api
 from transom.wire.codec import decode
 from transom.wire.reader import MAX_FIELDS
 from transom.wire.request import Parsed, Request
+from transom.wire.rope import Rope
 
 _object = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
-def unread_request(api: Api, body: bytes, problem: Problem) -> Request:
+def unread_request(api: Api, body: Rope, problem: Problem) -> Request:
     """It has an empty history, and what fields can be told apart. Raises `problem` if that is of a limit on size."""
     if problem.status == 413:
         raise problem
     try:
-        fields: dict[str, msgspec.Raw] = decode(body, _object)
+        fields: dict[str, msgspec.Raw] = decode(bytes(body), _object)
     except (ValueError, RecursionError):
         fields = {}
     if len(fields) > MAX_FIELDS:
