@@ -6,6 +6,7 @@ from tests.harness import words
 from transom.lru import Lru
 from transom.wire.apis import CHAT
 from transom.wire.reader import Reader
+from transom.wire.rope import Rope
 
 
 def test_an_entry():
@@ -24,4 +25,4 @@ def test_a_body_that_shares_its_bucket():
     )
     for body in small, large:
         reader.read(CHAT, body)
-    assert reader.known_start(CHAT, small) and not reader.known_start(CHAT, large)
+    assert reader.known_start(CHAT, Rope([small])) and not reader.known_start(CHAT, Rope([large]))

@@ -64,7 +64,7 @@ def _unpack(data):
 
 def _read(reader, api, body):
     try:
-        return reader.read(api, body, reader.known_start(api, body))
+        return reader.read(api, body)
     except Problem:
         return None
 

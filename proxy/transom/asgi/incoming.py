@@ -39,8 +39,8 @@ def read_headers(scope: Scope) -> dict[str, str]:
     return headers
 
 
-async def read_body(receive: Receive, headers: Mapping[str, str], settings: Server, share: Share) -> bytes:
-    """A large body takes its `share` of the bound on open ones, once it has shown itself to be large."""
+async def read_body(receive: Receive, headers: Mapping[str, str], settings: Server, share: Share) -> list[bytes]:
+    """The body in pieces. A large one takes its `share` of the bound on open bodies, once it has shown its size."""
     limit, declared = settings.max_body_bytes, int(headers.get("content-length", 0))
     if declared > limit:
         raise _too_large(limit)
@@ -48,13 +48,13 @@ async def read_body(receive: Receive, headers: Mapping[str, str], settings: Serv
     expected = declared if declared and encoding == "identity" else max(declared, min(_GUESSED_BYTES, limit))
     body = await _received(receive, settings, share, expected)
     if encoding != "identity":
-        body = await _decoded(body, encoding, limit, share)
+        body = [await _decoded(b"".join(body), encoding, limit, share)]
     if share.size:
-        share.settle(len(body))
+        share.settle(sum(map(len, body)))
     return body
 
 
-async def _received(receive: Receive, settings: Server, share: Share, expected: int) -> bytes:
+async def _received(receive: Receive, settings: Server, share: Share, expected: int) -> list[bytes]:
     chunks, size, loop = [], 0, asyncio.get_running_loop()
     try:
         async with asyncio.timeout(settings.client_timeout) as deadline:
@@ -71,7 +71,7 @@ async def _received(receive: Receive, settings: Server, share: Share, expected: 
                     deadline.reschedule(None)
                     await share.reserve(max(expected, size), size)
                 if not message.get("more_body"):
-                    return b"".join(chunks)
+                    return chunks
                 if share.size and share.is_in_the_way:
                     raise Problem(408, "request_timeout", "The request's body arrives too slowly, and others wait.")
                 if (deadline.when() or 0) - loop.time() < settings.client_timeout * 0.9:

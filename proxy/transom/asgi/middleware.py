@@ -54,7 +54,7 @@ class TransomMiddleware:
         transom, headers, (api, prefix, count_only) = self.transom, read_headers(scope), place
         recorder, request = _Recorder(receive), None
         try:
-            request = await transom.read(api, await read_body(recorder.record, headers, transom.config.server, share))
+            request = await transom.read(api, *await read_body(recorder.record, headers, transom.config.server, share))
             request = request if is_model_call(request) else None
         except Overloaded as problem:
             # Unmanaged, a long history would reach the model whole.

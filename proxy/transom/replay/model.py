@@ -61,7 +61,7 @@ class ScriptedModel:
         return _Answer(self.answer(b"".join(body)))
 
     def answer(self, body: bytes) -> bytes:
-        request = self._reader.read(self._api, body, self._reader.known_start(self._api, body))
+        request = self._reader.read(self._api, body)
         prompt, messages = pieces_of(request, self._meter), self._script(request)
         shared = takewhile(lambda pair: pair[0] == pair[1], zip(prompt, self._cache, strict=False))
         usage = Usage(

@@ -63,7 +63,7 @@ class Gateway:
                     target, is_reported = trace.aimed(target, request) if trace else target, True
                     await self._transom.handle(request, target, caller, downstream, call.address.path == COUNT_TOKENS)
                 else:
-                    await self._pass(scope, client, caller, body, downstream)
+                    await self._pass(scope, client, caller, b"".join(body), downstream)
         except ClientDisconnect:
             pass
         except Problem as error:
@@ -108,8 +108,8 @@ class Gateway:
         caller.checked_model = client.key.models is not None
         return caller
 
-    async def _read(self, call: ModelCall, body: bytes) -> Request | None:
-        request = await self._transom.read(call.api, body)
+    async def _read(self, call: ModelCall, body: list[bytes]) -> Request | None:
+        request = await self._transom.read(call.api, *body)
         return request if call.is_certain or is_model_call(request) else None
 
     def _aim(self, call: ModelCall, request: Request, client: Client, caller: Caller) -> Target:
