@@ -14,12 +14,18 @@ from tests.harness import Conversation, check_fits, profile, words
 from tests.harness.moves import proceed, roll, use
 from tests.plain import asking, call, eventually
 from tests.stores import FORMATS, RECORDED_CONFIG, ask, opened, restore
+from transom.cost import Tally
 from transom.errors import SetupError
 from transom.history.lineage import Lineage
 from transom.history.steps import Gauge, Note, Reading, Step, Turn, Usage, Window
+from transom.overview import documents
+from transom.overview.texts import search
 from transom.store import database
+from transom.store.rows import Incident
 from transom.store.store import Store
-from transom.store.tables import Entry, Link
+from transom.store.tables import MOST_INCIDENTS, Entry, Link
+from transom.wire.apis import CHAT
+from transom.wire.reader import Reader
 
 MODEL = profile(context_window=8000)
 DAY = 86400
@@ -80,10 +86,14 @@ class TestAnyDatabase:
             assert [step.id for step in await tables.steps("c", after=2)] == [3, 4]
             assert (await tables.response("r4"), await tables.response("r9")) == (4, None)
             assert await tables.chain(4) == [b"1", b"3", b"4"]
-            newest, other = await tables.conversations(10)
+            newest, other = await tables.queries.conversations(10)
             assert (newest.id, newest.started, newest.seen, newest.requests) == ("c", 1000, 2000, 4)
             assert (newest.received, newest.forwarded, newest.cached) == (600, 360, 160)
-            assert [await tables.conversations(10, prefix) for prefix in ("ot", "%", "' OR ''='")] == [[other], [], []]
+            assert [await tables.queries.conversations(10, prefix) for prefix in ("ot", "%", "' OR ''='")] == [
+                [other],
+                [],
+                [],
+            ]
 
     async def test_a_key_that_many_share_does_not_crowd_out_another(self, url):
         async with opened(url) as tables:
@@ -167,6 +177,54 @@ class TestAnyDatabase:
             assert await tables.forget_tenant("ann") == 2
             assert await counts(tables) == [1] * 4
             assert [await tables.rollout(tenant, "child") for tenant in ("ann", "bob")] == [("child", 0), ("root", 5)]
+
+    async def test_incidents_are_bounded_by_kind_and_go_with_what_they_are_about(self, url):
+        flood = {Incident("unmanaged", "Off.", 200, f"t{n}", "m\0"): 1 for n in range(2 * MOST_INCIDENTS)}
+        failures = [Incident("failed", "No.", 500, *whose) for whose in (("ann", "m", "c"), ("bob", "m"), ("cy", "m"))]
+        async with opened(url) as tables:
+            await tables.add([entry(1)])
+            for _ in range(2):
+                spent = {(name, "m", ""): Tally(prompt=2**40) for name in ("c", "gone")}
+                await tables.add_reports(dict.fromkeys(failures, 2), spent, 1000)
+            await tables.add_reports(flood, {}, 2000)
+            assert (await tables.queries.totals())[2] == {("m", ""): Tally(prompt=2**41)}
+            assert [row.times for row in await tables.queries.incidents()] == [1] * MOST_INCIDENTS + [4] * 3
+            await tables.forget_conversation("c")
+            await tables.forget_tenant("bob")
+            assert [row.incident for row in await tables.queries.incidents()][MOST_INCIDENTS:] == failures[2:]
+            await tables.expire(before=3000)
+            assert (await tables.queries.incidents(), await tables.queries.totals()) == ([], (0, 0, {}))
+
+    async def test_excerpts_leave_memory_with_their_conversation(self, url):
+        history = Reader(2**20).read(CHAT, json.dumps(asking("chat")).encode()).history
+        async with opened(url) as tables:
+            await tables.add([entry(1, "idle"), *(entry(n, f"c{n}", time=int(time.time())) for n in (2, 3))])
+            async with keeping(tables) as store, asyncio.timeout(30):
+                for name in ("idle", "c2", "c3"):
+                    store.excerpts.take(name, history, (), False)
+                while set(store.excerpts.all()) != {"c2", "c3"}:
+                    await asyncio.sleep(0.02)
+                await tables.forget_conversation("c2")
+                while set(store.excerpts.all()) != {"c3"}:
+                    await asyncio.sleep(0.02)
+
+    async def test_a_store_of_format_1_has_its_counts_and_titles_and_no_made_up_cost(self, url):
+        recording = json.loads((FORMATS / "1.json").read_text())
+        if "://" not in url:
+            Path(url).parent.mkdir()
+        await restore(url, recording)
+        before = {row[0]: row for row in recording["rows"]["conversations"]}
+        async with opened(url) as tables:
+            requests = sum(row[6] for row in before.values())
+            assert await documents.totals(tables) == {"conversations": 3, "requests": requests, "costs": None}
+            found, _ = await search(tables, ["shed", "recorded"], {}, 10)
+            assert {one.id for one in found} == set(before)
+            for one in found:
+                told = await documents.whole(tables, one)
+                row = told["conversation"]
+                assert (row["title"], row["costs"], row["forwarded"]) == ("Paint the shed.", None, before[one.id][11])
+                assert [window["cause"] for window in told["windows"]] == ["start", "asked"]
+                assert len(told["requests"]) == one.requests and told["notes"] == [("plan", "Use red.")]
 
     def test_forgetting_reaches_a_running_server(self, url, launch, start):
         proxy = launch(args=["--store", url])

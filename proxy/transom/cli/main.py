@@ -2,20 +2,26 @@
 
 import sys
 from io import TextIOWrapper
-from typing import Annotated
+from typing import TYPE_CHECKING
 
-from typer import Exit, Option, Typer
-
-from transom.cli import config, doctor, forget, key, replay, run, serve, show, ui
 from transom.cli.terminal import plain
 from transom.errors import SetupError
 
+if TYPE_CHECKING:
+    from typer import Typer
 
-def make_app() -> Typer:
+_STATUS_OPTIONS = {"--session", "--tenant", "--user", "--config", "--store"}
+
+
+def make_app() -> "Typer":
+    from typer import Typer
+
+    from transom.cli import config, doctor, forget, key, replay, run, serve, show, status, ui, version
+
     app = Typer(
         name="transom",
         help="An OpenAI-compatible reverse proxy that gives any client an endless conversation.",
-        callback=_common,
+        callback=version.common,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -23,8 +29,10 @@ def make_app() -> Typer:
     )
     app.command()(serve.serve)
     app.command(context_settings={"allow_interspersed_args": False})(run.run)
-    for command in (config.config, doctor.doctor, show.show, ui.ui, forget.forget, replay.replay, replay.demo):
+    for command in (config.config, doctor.doctor, show.show, status.status, ui.ui, forget.forget):
         app.command()(command)
+    for keyless in (replay.replay, replay.demo):
+        app.command()(keyless)
     keys = Typer(help="Make keys for clients.", no_args_is_help=True)
     keys.command()(key.new)
     app.add_typer(keys, name="key")
@@ -35,23 +43,18 @@ def main() -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        make_app()(prog_name="transom")
+        _run(sys.argv[1:])
     except SetupError as error:
         print(f"transom: {plain(str(error), lines=True)}", file=sys.stderr)
         sys.exit(2)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
+def _run(arguments: list[str]) -> None:
+    names, values = arguments[1::2], arguments[2::2]
+    if arguments[:1] == ["status"] and len(names) == len(values) and _STATUS_OPTIONS.issuperset(names):
+        # Typer takes longer to start than all of this command. It still reads any other form of it.
+        from transom.cli.statusbar import print_status
 
-        print(f"transom {version('transom')}")
-        raise Exit
-
-
-def _common(
-    version: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
+        print_status(**{name.removeprefix("--"): value for name, value in zip(names, values, strict=True)})
+    else:
+        make_app()(prog_name="transom")

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 if TYPE_CHECKING:
     from transom.config.sources import Settings
@@ -20,6 +20,11 @@ ContextWindow = Annotated[str | None, Option(metavar="N", help="The model's wind
 WorkBudget = Annotated[str | None, Option(metavar="N", help="Tokens that a window may hold beyond its base.")]
 Workers = Annotated[int | None, Option(metavar="N", help="Server processes. Default: 1.")]
 Model = Annotated[str | None, Option(metavar="NAME", help="A model, as clients name it.")]
+ConversationId = Annotated[
+    str | None, Argument(metavar="[ID]", help="The `x-transom-conversation` header of a reply, or its start.")
+]
+Tenant = Annotated[str | None, Option(metavar="NAME", help="Only this tenant's.")]
+User = Annotated[str | None, Option(metavar="NAME", help="Only those whose requests have this `user`.")]
 
 
 def settings_from(file: Path | None, **flags: Any) -> "Settings":

@@ -1,47 +1,98 @@
+import sys
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
-from transom.cli.options import ConfigFile, Store, settings_from
+from transom.cli.options import ConfigFile, ConversationId, Store, Tenant, User, settings_from
 from transom.cli.terminal import open_console, plain
 
 if TYPE_CHECKING:
-    from transom.history.steps import Step
-    from transom.store.tables import Conversation, Tables
+    from transom.store.rows import Conversation
+    from transom.store.tables import Tables
 
 
 def show(
-    conversation: Annotated[
-        str | None, Argument(metavar="[ID]", help="The `x-transom-conversation` header of a reply, or its start.")
-    ] = None,
+    conversation: ConversationId = None,
     limit: Annotated[int, Option(metavar="N", min=1, max=10**9, help="How many conversations to list.")] = 20,
+    tenant: Tenant = None,
+    user: User = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     config: ConfigFile = None,
     store: Store = None,
 ) -> None:
     """Show a conversation's windows, its steps, and all that Transom added.
 
     Each step has the proof by which it was recognised, the tokens used, the limit and its events. A window without a
-    reminder says why. With no ID, the most recent conversations are listed.
+    reminder says why. With no ID, the most recent conversations are listed, and then the failed and unmanaged requests.
     """
-    from transom.cli import story
     from transom.cli.stored import with_store
 
     prefix = plain(conversation or "").strip().lower()
 
-    async def read(tables: "Tables") -> "tuple[list[Conversation], list[Step]]":
-        found = await tables.conversations(max(limit, 2) if prefix else limit, prefix)
-        return found, await tables.steps(found[0].id) if prefix and len(found) == 1 else []
-
-    found, steps = with_store(settings_from(config, store=store).config.store, read)
-    console = open_console()
-    if steps:
-        story.tell(console, found[0], steps)
-    elif not prefix:
-        console.print(story.listing(found) if found else "The store holds no conversation yet.")
-    else:
-        console = open_console(stderr=True)
-        if found:
-            console.print(f"Several ids begin with {prefix}:", story.listing(found))
+    async def run(tables: "Tables") -> bool:
+        found = await tables.queries.conversations(max(limit, 2) if prefix else limit, prefix, tenant or "", user or "")
+        if not prefix:
+            await _list(tables, found, tenant, user, as_json)
+        elif len(found) == 1:
+            await _tell(tables, found[0], as_json)
         else:
-            console.print(f"No conversation's id begins with {prefix}. It may have expired; `transom show` lists them.")
+            await _refuse(tables, prefix, found)
+        return not prefix or len(found) == 1
+
+    if not with_store(settings_from(config, store=store).config.store, run):
         raise Exit(1)
+
+
+async def _list(
+    tables: "Tables", found: "list[Conversation]", tenant: str | None, user: str | None, as_json: bool
+) -> None:
+    from transom.cli import story
+    from transom.overview import documents
+    from transom.overview.lines import lines_of
+
+    # A session may be shared by several users.
+    lines = await lines_of(tables.queries, found, among_themselves=bool(user))
+    ids, everything = {one.id for one in found}, await tables.queries.incidents()
+    incidents = [row for row in everything if tenant in (None, "", row.incident.tenant)]
+    incidents = [row for row in incidents if not user or row.incident.conversation in ids]
+    if as_json:
+        rows = await documents.listing(tables, lines, {})
+        return _print_json({"conversations": rows, "incidents": documents.incidents(incidents)})
+    console, nothing = (
+        open_console(),
+        "No conversation matches." if tenant or user else "The store holds no conversation yet.",
+    )
+    console.print(
+        story.listing(lines, await tables.queries.tallies([line.main.id for line in lines])) if lines else nothing
+    )
+    return story.tell_incidents(console, incidents)
+
+
+async def _tell(tables: "Tables", conversation: "Conversation", as_json: bool) -> None:
+    from transom.cli import story
+    from transom.overview import documents
+
+    if as_json:
+        return _print_json(await documents.whole(tables, conversation))
+    console, tallies = open_console(), await tables.queries.tallies([conversation.id])
+    story.tell(console, conversation, tallies[conversation.id], await tables.steps(conversation.id))
+    return story.tell_incidents(console, await tables.queries.incidents(conversation.id))
+
+
+async def _refuse(tables: "Tables", prefix: str, found: "list[Conversation]") -> None:
+    from transom.cli import story
+    from transom.overview.lines import Line
+
+    console = open_console(stderr=True)
+    if found:
+        tallies = await tables.queries.tallies([one.id for one in found])
+        console.print(f"Several ids begin with {prefix}:", story.listing([Line(one, []) for one in found], tallies))
+    else:
+        console.print(f"No conversation's id begins with {prefix}. It may have expired; `transom show` lists them.")
+
+
+def _print_json(document: object) -> None:
+    from msgspec import json
+
+    # JSON leaves some terminal controls as they are, and reads these escapes of them back.
+    sys.stdout.write(plain(json.format(json.encode(document)).decode(), lines=True) + "\n")

@@ -8,8 +8,13 @@ from rich.table import Table
 from rich.text import Text
 
 from transom.cli.terminal import counted, plain, table
+from transom.cost import total
 from transom.history.steps import Cut, Quirk, Step, Turn, Window
-from transom.store.tables import Conversation
+from transom.overview.lines import Line
+from transom.overview.status import verdict
+from transom.overview.story import what_stays
+from transom.store.queries import Tallies
+from transom.store.rows import Conversation, Incidents
 
 Addition = tuple[str, str]
 """What it is, and its text."""
@@ -20,26 +25,48 @@ _UNRECOGNISED = (
 )
 
 
-def listing(conversations: list[Conversation]) -> Table:
-    columns = ["id", "tenant", "model", "last seen", "requests", "window", "used", "limit"]
+_MOST_INCIDENTS = 10
+_KINDS = {"failed": "failed", "unmanaged": "unmanaged", "handoff": "handoff failed"}
+
+
+def listing(lines: list[Line], tallies: dict[str, Tallies]) -> Table:
+    columns = ["id", "tenant", "model", "last seen", "requests", "window", "used", "limit", "beside it", "cost"]
     return table(
         columns,
         [
-            [one.id, one.tenant, one.model, _time(one.seen), one.requests, one.windows, one.used, one.token_limit]
-            for one in conversations
+            [
+                *(one.id, one.tenant, one.model, _time(one.seen), one.requests, one.windows, one.used, one.token_limit),
+                *(" ".join(side.id[:8] for side in sides[:3]) + " …" * (len(sides) > 3), _verdict(tallies[one.id])),
+            ]
+            for one, sides in lines
         ],
     )
 
 
-def tell(console: Console, conversation: Conversation, steps: list[Step]) -> None:
+def tell_incidents(console: Console, incidents: list[Incidents]) -> None:
+    rows: list[list[str | int | None]] = [
+        [_time(seen), times, _KINDS[one.kind], one.tenant, one.model, one.cause]
+        for one, seen, times in incidents[:_MOST_INCIDENTS]
+    ]
+    if rows:
+        console.print(f"\nFailed and unmanaged, the newest {len(rows)} of {len(incidents)}", style="bold")
+        console.print(table(["last seen", "times", "what", "tenant", "model", "cause"], rows))
+
+
+def tell(console: Console, conversation: Conversation, tallies: Tallies, steps: list[Step]) -> None:
     console.print(f"Conversation {conversation.id}", style="bold")
     console.print(plain(f"Tenant {conversation.tenant}, model {conversation.model}, {conversation.api} API"))
     span = f"{_time(conversation.started)} to {_time(conversation.seen)}"
     console.print(f"{counted(conversation.requests, 'request')}, {span}")
-    console.print(
-        f"Tokens: {conversation.received:,} received, {conversation.forwarded:,} forwarded, "
-        f"{conversation.cached:,} of those cached"
+    tally = total(list(tallies.values()))
+    cached = f"{conversation.cached:,} of those cached"
+    cached = "cache figures not reported" if tally.requests and not tally.with_cache_figures else cached
+    console.print(f"Tokens: {conversation.received:,} received, {conversation.forwarded:,} forwarded, {cached}")
+    figures = (
+        f"{tally.through_transom:,} against {tally.sending_everything:,} for sending everything ({verdict(tally)})"
     )
+    part = f", over the last {counted(tally.requests, 'request')}" * (tally.requests < conversation.requests)
+    console.print(f"Cache-weighted cost: {figures + part if tally.requests else 'not recorded'}")
     if any(step.reading.proof == "unknown" for step in steps):
         console.print(_UNRECOGNISED, style="yellow")
     numbers = {step.id: number for number, step in enumerate(steps, 1)}
@@ -138,9 +165,11 @@ def _in_turn(turn: Turn | None) -> Iterator[Addition]:
 
 
 def _cut(cut: Cut) -> Addition:
-    sizes = {"results": cut.results, "text": cut.text}
-    kept = [f"{size:,} characters of its {part} are kept" for part, size in sizes.items() if size is not None]
-    return f"cut in message #{cut.index}", "\n".join(kept if cut.media else [*kept, "its media is left out"])
+    return f"cut in message #{cut.index}", "\n".join(what_stays(cut))
+
+
+def _verdict(tallies: Tallies) -> str:
+    return verdict(total(list(tallies.values())))
 
 
 def _time(seconds: int) -> str:

@@ -5,10 +5,10 @@ import re
 from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl, urlsplit
 
-from platformdirs import user_state_path
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from transom.config.hosts import api_path, names_an_api
+from transom.store.location import default_store
 from transom.window.settings import Budget, Lower, Natural, Positive, Table
 
 DEFAULT_UPSTREAM = "default"
@@ -122,9 +122,7 @@ class Server(Table):
 
 
 class Store(Table):
-    url: Annotated[str, AfterValidator(_store_url)] = Field(
-        default_factory=lambda: str(user_state_path("transom") / "transom.db")
-    )
+    url: Annotated[str, AfterValidator(_store_url)] = Field(default_factory=default_store)
     """An SQLite file or a `postgresql://` URL. Default: `transom.db` in the user's state folder."""
     retention_days: Annotated[float, Field(gt=0, le=36500), Number] = 30
     """Conversations that have been idle for this long are deleted."""

@@ -25,6 +25,8 @@ class Caller:
     agent: str = ""
     command: str = ""
     """The `x-transom` header."""
+    is_sub_agent: bool = False
+    """It shares its session with the agent that started it."""
     checked_model: bool = False
     """Its model was checked against a list, so the upstream must not find a second `model` in the body."""
     may_reach_stored: bool = True
@@ -49,4 +51,5 @@ def make_caller(tenant: str, headers: Mapping[str, str], query: bytes, withheld:
         headers.get("x-transom-rollout", ""),
         headers.get("x-transom-agent", ""),
         headers.get("x-transom", "").strip().lower(),
+        any(map(headers.get, known.agent_headers)),
     )

@@ -6,7 +6,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from transom.engine import causes
 from transom.engine.background import HEAVY_TOKENS, is_long, maybe_in_thread
+from transom.engine.baseline import Answered, baseline_of
 from transom.engine.caller import Caller
 from transom.engine.calls import Calls, Failure
 from transom.engine.downstream import Downstream
@@ -14,12 +16,14 @@ from transom.engine.handover import Handover
 from transom.engine.recognise import recognise
 from transom.engine.report import Report
 from transom.engine.services import Services
+from transom.engine.stepless import Stepless
 from transom.errors import EmptyAnswer
 from transom.history.canonical import measure
 from transom.history.items import Role
 from transom.history.proofs import Proof
 from transom.history.sources import find_sources
-from transom.history.steps import Prepared, Quirk, Recalled
+from transom.history.steps import Prepared, Quirk, Recalled, Usage
+from transom.store.rows import Origin, Standing
 from transom.store.tables import Entry
 from transom.upstream.backend import JSON, Headers, Target
 from transom.upstream.refusals import read_refusal, refuses_any_tool
@@ -48,6 +52,8 @@ class Exchange:
         caller.headers = [*(header for header in caller.headers if header[0] != "content-type"), JSON]
         self._repairs: tuple[Cause, ...] = ()
         self._delivered = self._takes_no_tools = False
+        self._answers: list[Answered] = []
+        self._refused: Failure | None = None
 
     async def prepare(self, meter: Meter, continues: int, writer: Target | None) -> None:
         """`continues` is the step that a `previous_response_id` names, and `writer` the target of `handoff_model`."""
@@ -73,8 +79,9 @@ class Exchange:
         heavy = history.weight(counted, len(history)) > HEAVY_TOKENS
         self._state = await maybe_in_thread(heavy, partial(WindowState, inputs, match, window))
         self._calls = Calls(request, self._target, caller, self._state, services.rollouts)
+        self._stepless = Stepless(services.store, caller.tenant, params.model, self._conversation, known.listed_as)
         self._handover = Handover(
-            services.handoffs, self._state, self._calls, recognised.sender, writer, self._conversation
+            services.handoffs, self._state, self._calls, recognised.sender, writer, self._stepless
         )
 
     async def run(self, downstream: Downstream) -> None:
@@ -95,6 +102,7 @@ class Exchange:
                 raise
             if isinstance(outcome, Failure):
                 if joiner.spoke_this_round or not self._repair(read_refusal(*outcome)):
+                    self._refused = outcome
                     return await calls.pass_on(outcome, joiner, downstream)
                 self._takes_no_tools |= Quirk.NO_TOOLS in state.quirks and refuses_any_tool(*outcome)
             elif not joiner.spoken and means_overflow(state, outcome) and self._repair(Refusal(Cause.OVERFLOW)):
@@ -134,6 +142,10 @@ class Exchange:
             200, {"input_tokens": state.gauge.read(state.client_base + state.size) if is_part else state.used}
         )
 
+    def give_up(self) -> None:
+        """The request has ended with no step, and its calls are paid for all the same."""
+        self._stepless.tally(self._calls.charges)
+
     def report(self, status: int, error: str = "") -> Report:
         state, calls, history = self._state, self._calls, self._request.history
         received = state.sent - int((state.base - state.client_base) * state.gauge.scale)
@@ -151,6 +163,7 @@ class Exchange:
             rollovers=state.rollovers, repairs=self._repairs, quirks=state.quirks,
             untouched_because=state.untouched_because, compacted=state.compacted,
             waited_for_handoff=self._handover.waited, prepares_handoff=state.prepared_now,
+            cause=causes.of_upstream(self._refused) if self._refused else "",
         )  # fmt: skip
 
     async def _next_view(self, downstream: Downstream | None) -> View:
@@ -201,6 +214,7 @@ class Exchange:
 
     async def _take_in(self, reply: Reply, emptied: bool) -> None:
         state = self._state
+        self._answers.append(Answered(reply.measured or Usage(), state.base + state.size))
         spoken = state.count_reply(reply, stall(state, reply))
         if reply.overflowed and not reply.goes_on:
             # The client has this reply already, so only the next request can make use of what it shows.
@@ -237,17 +251,38 @@ class Exchange:
             services.models.learn_no_tools(self._known, request)
         if state.seems_truncated:
             self._known.found_until = 0
-        self._delivered, reading = True, self.report(200).reading()
+        self._delivered = True
+        reading, origin = (
+            self.report(200).reading(baseline_of(state, self._answers, self._calls.charges)),
+            self._origin(),
+        )
         for echo in joiner.echoes():
             lineage, keys = self._recognised.trace(state.history, echo)
             step, window = state.step(services.store.new_id(), self._conversation, lineage, reading)
             link = None
             if isinstance(joiner, ResponsesJoiner) and joiner.id and request.value("store", bool) is not False:
                 link = await services.chains.link(request, tenant, state.match, step.id, joiner.id, joiner.as_history())
-            entry = Entry(step, keys + self._handover.keys, tenant, request.api.name, int(time.time()), link)
+            entry = Entry(step, keys + self._handover.keys, tenant, request.api.name, int(time.time()), link, origin)
             await services.store.add(entry, window)
             # With several choices, only the first step counts as a request.
             reading = replace(reading, calls=0)
+            recalled = state.turn.recall.passages if state.turn.recall else ()
+            if not origin.departs:
+                services.store.excerpts.take(self._conversation, state.history, recalled, lineage.trimmed)
+
+    def _origin(self) -> Origin:
+        caller, state, parent = self._caller, self._state, self._state.parent
+        before = parent and parent.reading.baseline
+        # Some clients change their system prompt on every request.
+        new_system = state.inputs.system_changed and not (before and before.system_changed)
+        standing = Standing.WITH_TOOLS if state.params.tool_names else Standing.PLAIN
+        return Origin(
+            state.params.user,
+            caller.parent_session or caller.session,
+            Standing.SUB_AGENT if caller.parent_session or caller.is_sub_agent else standing,
+            self._known.listed_as,
+            parent is not None and (parent.model != state.inputs.model or new_system),
+        )
 
     def _headers(self) -> Headers:
         theirs = with_costs(self._calls.headers, self._calls.charges)

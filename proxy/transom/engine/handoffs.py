@@ -52,6 +52,9 @@ class Job:
     charges: list[Charge] = field(default_factory=list)
     """What it has cost that no reply has reported yet."""
 
+    refusal: Failure | None = None
+    """How its newest try ended, if the upstream gave no answer."""
+
     async def wait(self) -> Handoff | None:
         return await asyncio.wrap_future(self.outcome)
 
@@ -135,6 +138,7 @@ class Handoffs:
                     outcome = await calls.hidden_round(ask.view)
                 except Problem as problem:
                     outcome = Failure(problem.status, b"")
+                job.refusal = outcome if isinstance(outcome, Failure) else None
                 if not isinstance(outcome, Failure):
                     if text := asker.check(outcome):
                         self._lengths.put(calls.model_key, attempt.length)

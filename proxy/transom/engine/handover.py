@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from transom.engine.background import is_long, maybe_in_thread
 from transom.engine.calls import Calls
 from transom.engine.handoffs import Handoffs, Job, Outcome
+from transom.engine.stepless import Stepless
 from transom.history.canonical import digest
 from transom.history.items import Role
 from transom.history.proofs import Sender
@@ -34,11 +35,11 @@ class Handover:
         calls: Calls,
         sender: Sender,
         writer: Target | None,
-        conversation: str,
+        stepless: Stepless,
     ) -> None:
         """`writer` is the target of `handoff_model`."""
         self._handoffs, self._state, self._calls, self._sender, self._writer = handoffs, state, calls, sender, writer
-        self._conversation = conversation
+        self._conversation, self._stepless = stepless.conversation, stepless
         self.keys: list[int] = []
         """Further keys for this request's step."""
         self.waited = False
@@ -99,7 +100,10 @@ class Handover:
             handoff = await self._handoffs.ask(job, asker, calls, window, number)
             good, bad = (Outcome.PREPARED, Outcome.PREPARING_FAILED) if is_ahead else (Outcome.WRITTEN, Outcome.FAILED)
             self._handoffs.on_outcome(state.params.model, good if handoff else bad)
-            if handoff and is_ahead:
+            job.charges = self._stepless.tally(job.charges) if is_ahead else job.charges
+            if handoff is None:
+                self._stepless.handoff_failed(job.refusal)
+            elif is_ahead:
                 job.sources = await asyncio.to_thread(
                     find_sources, state.history, state.params.system, words_of(handoff.text)
                 )

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from transom.history.proofs import Proof
-from transom.history.steps import Quirk, Reading, Usage
+from transom.history.steps import Baseline, Quirk, Reading, Usage
 from transom.upstream.backend import Headers
 from transom.upstream.discovery import Found
 from transom.window.inputs import Cause
@@ -12,7 +12,7 @@ from transom.window.state import Event, RolloverCause
 
 
 class Report(Struct, frozen=True, gc=False):
-    """It holds no message text. For a request that was not managed, `conversation` and all after it are empty."""
+    """It holds no message text. For a request that was not managed, `conversation` and all up to `cause` are empty."""
 
     api: str
     tenant: str
@@ -50,6 +50,9 @@ class Report(Struct, frozen=True, gc=False):
     prepares_handoff: bool = False
     """A handoff is being asked for in the background, for a later request."""
 
+    cause: str = ""
+    """Why it failed or was not managed, as a sentence."""
+
     def headers(self) -> Headers:
         headers = [
             ("x-transom-conversation", self.conversation),
@@ -58,8 +61,8 @@ class Report(Struct, frozen=True, gc=False):
         ]
         return [*headers, ("x-transom-events", ", ".join(self.events))] if self.events else headers
 
-    def reading(self) -> Reading:
+    def reading(self, baseline: Baseline | None = None) -> Reading:
         limit = self.limits.limit if self.limits else None
         events = (*self.events, *(f"rollover:{cause}" for cause in self.rollovers))
         counts = self.used, limit, self.received, self.billed, self.calls
-        return Reading(self.window, *counts, self.proof, events, self.untouched_because)
+        return Reading(self.window, *counts, self.proof, events, self.untouched_because, baseline)

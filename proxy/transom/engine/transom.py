@@ -13,25 +13,33 @@ from functools import cache, lru_cache, partial
 from threading import Lock
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from transom.config.routes import route_for
 from transom.config.schema import Config
 from transom.config.sources import Settings, library_settings
+from transom.engine import causes
 from transom.engine.caller import Caller
+from transom.engine.calls import Failure
 from transom.engine.downstream import Downstream
 from transom.engine.exchange import Exchange
 from transom.engine.passthrough import pass_through, refuse_stored
 from transom.engine.report import Report
 from transom.engine.services import Services
 from transom.errors import HostError, Problem, SetupError, invalid
+from transom.history.proofs import Proof
+from transom.store.rows import Incident
 from transom.store.tables import open_tables
 from transom.tokens import load_tokenizer
 from transom.upstream.backend import Target, key_headers, offered_keys
 from transom.window.counting import Meter
 from transom.wire.api import Api
 from transom.wire.apis import RESPONSES
-from transom.wire.request import Request
+from transom.wire.request import Request, model_in
 from transom.wire.rope import Rope
 from transom.wire.unreadable import unread_request
+
+_MODEL_SHOWN = 200
 
 
 class Transom:
@@ -133,20 +141,19 @@ class Transom:
         self, request: Request, target: Target, caller: Caller, downstream: Downstream, count_only: bool = False
     ) -> Report:
         """Answers the request, with its errors in the API's shape. Only the host's own exceptions are raised."""
-        api, exchange, error = request.api, None, ""
+        api, exchange, error, unmanaged = request.api, None, "", ""
         own = (value for name, value in caller.headers if name in self.config.server.session_headers)
         caller.session, caller.key_may_rotate = next(own, caller.session), not self.config.has_client_keys
         try:
             if caller.command not in ("", "off", "rollover"):
                 raise invalid("Invalid 'x-transom' header: it must be off or rollover.", "x-transom")
-            wanted = target.route.settings.enabled and caller.command != "off"
-            managed = wanted and request.is_readable and not api.is_self_managed(request)
+            unmanaged = causes.why_unmanaged(request, target.route.settings.enabled, caller.command)
             request, step = await self._with_chain(request, caller)
             if api.reaches_stored(request):
-                managed = False
+                unmanaged = unmanaged or causes.STORED_UPSTREAM
                 if not caller.may_reach_stored:
                     raise refuse_stored(request)
-            if not managed or not len(request.history):
+            if unmanaged := unmanaged or ("" if len(request.history) else causes.NO_MESSAGES):
                 await pass_through(self.services.rollouts, request, target, caller, downstream, count_only)
             elif count_only:
                 await (await self._exchange(request, target, caller, step)).count_tokens(downstream)
@@ -165,6 +172,10 @@ class Transom:
                 report = exchange.report(downstream.status, error)
             else:
                 report = Report(api.name, caller.tenant, downstream.status, time.perf_counter() - caller.began, error)
+            if not (count_only or report.delivered):
+                if exchange:
+                    exchange.give_up()
+                report = self.note(report, model_in(request.fields), unmanaged)
             try:
                 if self.on_report:
                     self.on_report(report)
@@ -172,6 +183,21 @@ class Transom:
                 # The reply is paid for, and an SDK would take this for a broken connection and ask again.
                 logging.getLogger("transom").exception("on_report failed.")
         return report
+
+    def note(self, report: Report, model: str = "", unmanaged: str = "") -> Report:
+        """Lists a request that left no step for the dashboard, and returns its report with the cause."""
+        status, kind, cause = report.status, "failed", report.cause
+        if report.error:
+            cause = causes.of_problem(status, report.error)
+        elif unmanaged and status < 400:
+            kind, cause = "unmanaged", unmanaged
+        elif unmanaged and status != 499:
+            cause = f"{causes.of_upstream(Failure(status, b''))} It was not managed. {unmanaged}"
+        cause = cause or causes.CLIENT_LEFT
+        # A conversation that failed at its first request was never stored.
+        conversation = "" if report.proof in (Proof.NEW, Proof.UNKNOWN) else report.conversation
+        self.services.store.note(Incident(kind, cause, status, report.tenant, model[:_MODEL_SHOWN], conversation))
+        return replace(report, cause=cause)
 
     async def collect(self, request: Request, target: Target, caller: Caller) -> tuple[Report, bytes]:
         """Handles a request that has no client, with any handoff that it prepares, and returns the reply too."""

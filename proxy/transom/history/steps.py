@@ -291,6 +291,23 @@ class Usage(Struct, frozen=True, array_like=True, gc=False):
         )
 
 
+class Baseline(Struct, frozen=True, array_like=True, gc=False):
+    """How a request compares with sending everything."""
+
+    spent: Usage
+    """Its upstream calls, less a handoff that was prepared ahead. Output that the client asked for is left out."""
+    whole: Usage
+    """What sending everything would have taken."""
+    prompt: int
+    """The size of its last upstream call."""
+    warm: bool
+    """The upstream's cache held the request before."""
+    has_cache_figures: bool
+    too_large: bool
+    """Sent whole, it would not have fitted the model's window."""
+    system_changed: bool
+
+
 class Reading(Struct, frozen=True, array_like=True, gc=False):
     """The part of a request's report that is stored, for `transom show` and the dashboard."""
 
@@ -304,6 +321,8 @@ class Reading(Struct, frozen=True, array_like=True, gc=False):
     proof: str
     events: tuple[str, ...]
     untouched_because: str = ""
+    baseline: Baseline | None = None
+    """Store format 1 has none."""
 
 
 class Step(Record, frozen=True):
@@ -346,6 +365,15 @@ class Step(Record, frozen=True):
     @property
     def holds_something(self) -> bool:
         return self.window is not None or self.turn is not None
+
+    @property
+    def opening(self) -> Opening | None:
+        return self.window.opening if self.window else None
+
+    @property
+    def holds_text(self) -> bool:
+        """An opening, a handoff or a note."""
+        return any(part and (part.handoff or part.notes) for part in (self.window, self.turn)) or bool(self.opening)
 
 
 def fold(steps: list[Step]) -> Window | None:

@@ -1,6 +1,6 @@
-"""The dashboard at `/ui`: a page from the package, and the two JSON routes that it polls."""
+"""The dashboard at `/ui`: a page from the package, and the JSON routes that it polls."""
 
-import hmac
+import asyncio
 from collections.abc import Callable, Coroutine
 from functools import partial
 from importlib.resources import files
@@ -11,32 +11,35 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import BaseRoute, Route
 
 from transom.errors import Problem, invalid
-from transom.history.steps import Step, fold
-from transom.server.guards import Guards, key_digest
-from transom.server.token import dashboard_token
+from transom.overview import documents
+from transom.overview.lines import lines_of
+from transom.overview.texts import search
+from transom.server.signin import SignIn
 from transom.store.database import StoreFailure
+from transom.store.rows import Conversation
 from transom.store.store import Store
-from transom.store.tables import Conversation, Tables
-from transom.upstream.backend import offered_keys
-from transom.wire.codec import Json, encode
+from transom.wire.apis import CHAT
+from transom.wire.codec import encode
 
 MOST_LISTED = 200
+_MOST_WORDS, _LONGEST_QUERY = 8, 200
 
+_SCRIPTS = ("app", "chart", "costs", "detail", "incidents", "list", "text", "windows")
 _ASSETS = {
-    "/ui": ("index.html", "text/html"),
     "/ui/style.css": ("style.css", "text/css"),
     "/ui/icon.svg": ("icon.svg", "image/svg+xml"),
-    **{f"/ui/{name}.js": (f"{name}.js", "text/javascript") for name in ("app", "chart", "detail", "list", "text")},
+    **{f"/ui/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
 }
 # With Trusted Types and no policy, the browser itself refuses to read any string as markup.
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
-    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+    "form-action 'self'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
 )
 _HEADERS = {
     "content-security-policy": _POLICY,
     "x-content-type-options": "nosniff",
-    "referrer-policy": "no-referrer",
+    # With no referrer at all, a form's Origin would be "null", and refused.
+    "referrer-policy": "same-origin",
     "cache-control": "no-store",
 }
 
@@ -44,102 +47,111 @@ _Page = Callable[[Request], Coroutine[Any, Any, Response]]
 
 
 def dashboard_routes(store: Store) -> list[BaseRoute]:
-    token = dashboard_token(store.tables)
-    # A browser shares cookies between ports, so each store's has a name of its own.
-    cookie = f"transom-{key_digest(token)[:8]}"
+    sign_in = SignIn(store.tables)
 
-    def guarded(page: _Page) -> _Page:
-        async def endpoint(request: Request) -> Response:
-            guards: Guards = request.state.guards
-            if guards.has_keys:
-                guards.check_admin(request.state.headers)
-            else:
-                _check_token(request, token, cookie)
-                if "token" in request.query_params and request.scope["path"] in ("/ui", "/ui/"):
-                    return _signed_in(request, token, cookie)
-            try:
-                response = await store.run(page(request))
-            except StoreFailure as error:
-                raise Problem(503, "store_failing", f"The store cannot be read ({error}).") from None
-            response.headers.update(_HEADERS)
-            return response
+    async def guarded(page: _Page, request: Request) -> Response:
+        try:
+            sign_in.check(request)
+        except Problem as problem:
+            # A browser must not get the challenge that would make it put up a prompt of its own.
+            if "text/html" in request.headers.get("accept", "") and request.scope["path"] == "/ui":
+                return sign_in.form(request, problem.status)
+            if "x-transom-page" in request.headers:
+                return _json(CHAT.error(Problem(403, "signed_out", problem.message)), 403)
+            raise
+        try:
+            await store.written()
+            await store.attempt(store.write_reports)
+            return await store.run(page(request))
+        except StoreFailure as error:
+            raise Problem(503, "store_failing", f"The store cannot be read ({error}).") from None
 
-        return endpoint
+    async def front(request: Request) -> Response:
+        return sign_in.from_address(request, "ui") or await _asset("index.html", "text/html", request)
 
     pages: dict[str, _Page] = {
+        "/ui": front,
         **{path: partial(_asset, *asset) for path, asset in _ASSETS.items()},
-        "/ui/": _to_page,
-        "/ui/api/conversations": partial(_listing, store.tables),
-        "/ui/api/conversations/{id}": partial(_detail, store.tables),
+        "/ui/api/totals": partial(_totals, store),
+        "/ui/api/incidents": partial(_incidents, store),
+        "/ui/api/conversations": partial(_listing, store),
+        "/ui/api/conversations/{id}": partial(_detail, store),
+        "/ui/api/conversations/{id}/windows/{number}": partial(_window, store),
     }
-    return [Route(path, guarded(page)) for path, page in pages.items()]
+    return [
+        *(_route(path, partial(guarded, page)) for path, page in pages.items()),
+        _route("/ui/", _to_page),
+        _route("/ui", sign_in.submit, "POST"),
+        _route("/ui/sign-out", sign_in.leave, "POST"),
+    ]
 
 
-def _check_token(request: Request, token: str, cookie: str) -> None:
-    given = request.query_params.get("token", ""), request.cookies.get(cookie, ""), *offered_keys(request.state.headers)
-    if not any(hmac.compare_digest(one.encode(errors="replace"), token.encode()) for one in given):
-        raise Problem(403, "token_needed", "The dashboard needs its token. Run `transom ui`, and open what it prints.")
+def _route(path: str, page: _Page, method: str = "GET") -> Route:
+    async def endpoint(request: Request) -> Response:
+        response = await page(request)
+        for name, value in _HEADERS.items():
+            response.headers.setdefault(name, value)
+        return response
 
-
-def _signed_in(request: Request, token: str, cookie: str) -> Response:
-    """Moves the token from the address bar into a cookie."""
-    response = RedirectResponse("../ui" if request.scope["path"].endswith("/") else "ui", headers=_HEADERS)
-    response.set_cookie(cookie, token, httponly=True, samesite="lax")
-    return response
+    return Route(path, endpoint, methods=[method])
 
 
 async def _asset(name: str, media_type: str, _: Request) -> Response:
     return Response((files("transom.server") / "ui" / name).read_bytes(), media_type=media_type)
 
 
-async def _to_page(_: Request) -> Response:
+async def _to_page(request: Request) -> Response:
     """Relative, like the page's own links, so that it works behind TLS and under a prefix."""
-    return RedirectResponse("../ui")
+    query = request.scope["query_string"].decode("latin-1")
+    return RedirectResponse(f"../ui?{query}" if query else "../ui")
 
 
-async def _listing(tables: Tables, request: Request) -> Response:
-    rows = await _beginning_with(tables, request.query_params.get("prefix", ""), MOST_LISTED + 1)
-    return _json({"conversations": rows[:MOST_LISTED], "more": len(rows) > MOST_LISTED})
+async def _totals(store: Store, _: Request) -> Response:
+    return _json(await documents.totals(store.tables))
 
 
-async def _detail(tables: Tables, request: Request) -> Response:
-    """What has been added since the step `after`. Notes are those of the newest step, and null if there is none."""
-    name, after = request.path_params["id"], request.query_params.get("after", "0")
-    if not (after.isdecimal() and len(after) < 20 and int(after) < 2**63):
-        raise invalid("Invalid 'after': it must be the id of a step.", "after")
-    rows = await _beginning_with(tables, name, 1)
-    if not rows or rows[0].id != name:
+async def _incidents(store: Store, _: Request) -> Response:
+    return _json({"incidents": documents.incidents(await store.tables.queries.incidents())})
+
+
+async def _listing(store: Store, request: Request) -> Response:
+    tables, query, excerpts = store.tables, request.query_params.get("q", ""), store.excerpts.all()
+    words = list(dict.fromkeys(query.replace("\0", " ").lower().split()))
+    if len(query) > _LONGEST_QUERY or len(words) > _MOST_WORDS:
+        raise invalid(f"A search may have {_MOST_WORDS} words and {_LONGEST_QUERY} characters at most.", "q")
+    if words:
+        found, unsearched = await search(tables, words, excerpts, MOST_LISTED + 1)
+    else:
+        found, unsearched = await tables.queries.conversations(MOST_LISTED + 1), False
+    rows = await documents.listing(tables, await lines_of(tables.queries, found[:MOST_LISTED]), excerpts)
+    return _json({"conversations": rows, "more": len(found) > MOST_LISTED, "unsearched": unsearched})
+
+
+async def _detail(store: Store, request: Request) -> Response:
+    """A page that already has the conversation's number of `requests` does not get its course again."""
+    conversation = await _named(store, request)
+    detail = await documents.heading(store.tables, conversation, store.excerpts.all())
+    if request.query_params.get("requests") != str(conversation.requests):
+        detail |= await asyncio.to_thread(documents.course, await documents.story_of(store.tables, conversation))
+    return _json(detail)
+
+
+async def _window(store: Store, request: Request) -> Response:
+    conversation, number = await _named(store, request), request.path_params["number"]
+    story, passages = await documents.story_of(store.tables, conversation), store.excerpts.get(conversation.id).passages
+    if not (number.isdecimal() and len(number) < 10 and (contents := story.contents(int(number), passages))):
+        raise Problem(404, "no_such_window", "The conversation's main line has no such window.")
+    return _json(contents)
+
+
+async def _named(store: Store, request: Request) -> Conversation:
+    found = await store.tables.queries.conversations(2, prefix=request.path_params["id"].lower())
+    if len(found) > 1:
+        raise Problem(404, "no_such_conversation", "Several conversations have an id that begins so.")
+    if not found:
         raise Problem(404, "no_such_conversation", "There is no such conversation. It may have expired.")
-    steps = await tables.steps(name, int(after))
-    window = fold(await tables.line(steps[-1].id)) if steps else None
-    handoffs = (part.handoff for step in steps for part in (step.window, step.turn) if part and part.handoff)
-    return _json(
-        {
-            "conversation": rows[0],
-            # A string, as it is too large for JavaScript's numbers.
-            "after": str(steps[-1].id) if steps else after,
-            "requests": [_request(step) for step in steps if step.reading.calls],
-            "handoffs": list(dict.fromkeys(handoffs)),
-            "notes": list(window.notes.items()) if window else None,
-        }
-    )
+    return found[0]
 
 
-async def _beginning_with(tables: Tables, prefix: str, most: int) -> list[Conversation]:
-    return await tables.conversations(most, prefix) if prefix.isprintable() else []
-
-
-def _request(step: Step) -> Json:
-    how = step.reading
-    return {
-        "time": (step.id >> 11) // 1000,
-        "window": how.window,
-        "used": how.used,
-        "limit": how.limit,
-        "received": how.received,
-        "events": how.events,
-    }
-
-
-def _json(value: Json) -> Response:
-    return Response(encode(value), media_type="application/json")
+def _json(value: object, status: int = 200) -> Response:
+    return Response(encode(value), status, media_type="application/json")

@@ -80,7 +80,8 @@ class Gateway:
             await downstream.refuse(problem, api or (MESSAGES if "anthropic-version" in headers else CHAT))
         if not is_reported:
             seconds, code = time.perf_counter() - began, problem.code if problem else ""
-            self._observer.request(Report(api.name if api else "other", tenant, downstream.status, seconds, code))
+            report = Report(api.name if api else "other", tenant, downstream.status, seconds, code)
+            self._observer.request(self._transom.note(report) if api and problem else report)
 
     def _admit(self, scope: Scope, headers: Mapping[str, str]) -> Client:
         """The checks that need no body."""

@@ -151,6 +151,9 @@ class Guards:
             # Only a 401 makes a browser ask again.
             raise Problem(401 if login else 403, "admin_only", "This needs a key with admin = true.")
 
+    def admin_digests(self) -> list[str]:
+        return [digest for digest, client in self._keys.items() if client.key.admin]
+
     def check_path(self, path: str) -> None:
         if "%2" in path or ("." in path and {".", ".."} & set(path.replace("\\", "/").split("/"))):
             raise Problem(400, "invalid_request", "The path must not have dot segments, or be encoded twice.")

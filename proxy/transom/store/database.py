@@ -16,7 +16,11 @@ class StoreFailure(Exception):
     """The database did not do what it was asked. The message holds no credentials."""
 
 
-class Database(Protocol):
+class Readable(Protocol):
+    async def fetch(self, sql: str, *values: Any) -> Sequence[Row]: ...
+
+
+class Database(Readable, Protocol):
     name: str
     """For people."""
     shared: bool
@@ -24,8 +28,6 @@ class Database(Protocol):
 
     async def open(self) -> None:
         """Connects, and applies the migrations that are due."""
-
-    async def fetch(self, sql: str, *values: Any) -> Sequence[Row]: ...
 
     async def write(self, statements: Sequence[Statement]) -> None:
         """In one transaction."""

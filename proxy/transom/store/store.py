@@ -4,15 +4,18 @@ import asyncio
 import logging
 import random
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Sequence
 from threading import Lock
 from typing import Any, TypeVar
 
+from transom.cost import Tally, total
 from transom.history.steps import Step, Window, fold
 from transom.lru import Lru
 from transom.store.database import StoreFailure
-from transom.store.tables import STEPS_PER_KEY, Entry, Tables
+from transom.store.excerpts import Excerpts
+from transom.store.rows import Incident
+from transom.store.tables import MOST_INCIDENTS, STEPS_PER_KEY, Entry, Tables, TallyKey
 
 T = TypeVar("T")
 log = logging.getLogger("transom")
@@ -20,6 +23,7 @@ log = logging.getLogger("transom")
 _WRITE_DELAY = 0.2
 _CHECK_SECONDS = 1
 _EXPIRY_SECONDS = 600
+_MOST_SPENT = 10_000
 _STEP_BYTES = 1200
 _ID_NOISE_BITS = 11
 
@@ -38,8 +42,12 @@ class Store:
         """Another process may serve the next request, so memory alone is never enough."""
         self.failure: str | None = None
         self._retention = retention_days * 86400
-        self._by_key: Lru[int, tuple[Step, ...]] = Lru(cache_bytes // 2)
-        self._windows: Lru[int, Window] = Lru(cache_bytes // 2)
+        self._by_key: Lru[int, tuple[Step, ...]] = Lru(cache_bytes * 2 // 5)
+        self._windows: Lru[int, Window] = Lru(cache_bytes * 2 // 5)
+        self.excerpts = Excerpts(cache_bytes // 5)
+        self._incidents = Counter[Incident]()
+        self._spent: dict[TallyKey, Tally] = {}
+        """These two wait for `write_reports`."""
         self._unwritten: deque[tuple[Entry, int]] = deque()
         """Entries and their sizes, which stay here until they are committed."""
         self._unwritten_bytes, self._most_unwritten = 0, cache_bytes
@@ -65,6 +73,7 @@ class Store:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.attempt(self.write_reports)
         await self.tables.database.close()
 
     def new_id(self) -> int:
@@ -129,6 +138,32 @@ class Store:
         elif not (self._write_is_due or self.failure):
             self._write_is_due = True
             self._loop.call_soon_threadsafe(self._write_later)
+
+    def note(self, incident: Incident) -> None:
+        """It is written within about a second, and nothing waits for that."""
+        with self._lock:
+            if incident in self._incidents or len(self._incidents) < MOST_INCIDENTS:
+                self._incidents[incident] += 1
+
+    def spend(self, key: TallyKey, tally: Tally) -> None:
+        """For calls that are in no step. It is written like an incident."""
+        with self._lock:
+            if key in self._spent or len(self._spent) < _MOST_SPENT:
+                self._spent[key] = total([self._spent.get(key, Tally()), tally])
+
+    async def write_reports(self) -> None:
+        """Runs on the store's own loop. What cannot be written is lost, as no request depends on it."""
+        with self._lock:
+            incidents, spent, self._incidents, self._spent = self._incidents, self._spent, Counter(), {}
+        if incidents or spent:
+            await self.written()
+            await self.tables.add_reports(incidents, spent, int(time.time()))
+
+    async def _drop_excerpts(self) -> None:
+        """Of conversations that are gone, whichever process deleted them."""
+        if held := set(self.excerpts.all()):
+            await self.written()
+            self.excerpts.drop(held - await self.tables.queries.existing(list(held)))
 
     def _write_later(self) -> None:
         self._timer = self._timer or self._loop.call_later(_WRITE_DELAY, self._wake.set)
@@ -196,6 +231,7 @@ class Store:
                     self._by_key.clear()
                     self._windows.clear()
                     self._on_deletion()
+                    await self._drop_excerpts()
                 if self._unwritten:
                     self._wake.set()
                 elif self.failure:
@@ -205,6 +241,9 @@ class Store:
                 if time.monotonic() >= next_expiry and not self.failure:
                     next_expiry = time.monotonic() + min(_EXPIRY_SECONDS, self._retention / 4)
                     await self.tables.expire(int(time.time() - self._retention))
+                    await self._drop_excerpts()
+                if not self.failure:
+                    await self.write_reports()
             except StoreFailure as error:
                 self._failed(error)
             await asyncio.sleep(_CHECK_SECONDS)

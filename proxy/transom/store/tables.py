@@ -1,17 +1,21 @@
-"""Every query of the store, once for both databases."""
+"""Every query that serving a request needs, once for both databases."""
 
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from transom.config import schema
+from transom.cost import Tally, tally_of, total
 from transom.errors import SetupError
+from transom.history.canonical import digest
 from transom.history.steps import PreparedHandoff, Step
-from transom.store.database import Database, Statement, StoreFailure
+from transom.store.database import Database, Row, Statement, StoreFailure
+from transom.store.queries import Queries, salted
+from transom.store.rows import Incident, Origin
 from transom.store.sqlite import Sqlite
 
 T = TypeVar("T")
@@ -21,6 +25,13 @@ _steps, _handoffs = msgspec.msgpack.Decoder(Step), msgspec.msgpack.Decoder(Prepa
 STEPS_PER_KEY = 16
 _MOST_CANDIDATES = 2000
 _EXPIRED_AT_ONCE = 100
+MOST_INCIDENTS = 300
+_BESIDE = ("rollouts", "incidents")
+"""The tables whose rows do not go with a conversation's."""
+
+
+TallyKey = tuple[str, str, str]
+"""A conversation, a model and its provider."""
 
 
 class Link(NamedTuple):
@@ -39,30 +50,41 @@ class Entry(NamedTuple):
     api: str
     time: int
     link: Link | None = None
+    origin: Origin = Origin()
 
 
-class Conversation(msgspec.Struct):
-    id: str
-    tenant: str
-    model: str
-    api: str
-    started: int
-    seen: int
-    requests: int
-    windows: int
-    used: int
-    token_limit: int | None
-    received: int
-    forwarded: int
-    cached: int
+# A step becomes the head if it goes on from a branch that is newer than the head, or is as deep and does not depart.
+# So a title request leaves the row alone, and an edit or another model takes it over with its second request.
+_OF_THE_HEAD = ("model", "windows", "used", "token_limit", "head", "depth", "end_user", "session", "standing")
+_IF_HEAD = """
+{0} = CASE WHEN $19 > conversations.head OR $20 >= conversations.depth THEN excluded.{0} ELSE conversations.{0} END"""
 
 
-_ADD_CONVERSATION = """
-INSERT INTO conversations VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)
-ON CONFLICT (id) DO UPDATE SET model = excluded.model, seen = excluded.seen, windows = excluded.windows,
-    used = excluded.used, token_limit = excluded.token_limit, requests = conversations.requests + excluded.requests,
-    received = conversations.received + excluded.received, forwarded = conversations.forwarded + excluded.forwarded,
-    cached = conversations.cached + excluded.cached"""
+def _upsert(table: str, columns: int, key: str, sums: Sequence[str], *others: str, rows: str = "VALUES ({})") -> str:
+    rows = rows.format(", ".join(f"${n + 1}" for n in range(columns)))
+    changes = [*others, *(f"{name} = {table}.{name} + excluded.{name}" for name in sums)]
+    return f"INSERT INTO {table} {rows} ON CONFLICT ({key}) DO UPDATE SET {', '.join(changes)}"
+
+
+_SEEN = "seen = excluded.seen"
+_ADD_CONVERSATION = _upsert(
+    "conversations",
+    18,
+    "id",
+    ("requests", "received", "forwarded", "cached"),
+    _SEEN,
+    *map(_IF_HEAD.format, _OF_THE_HEAD),
+)
+_tallying = partial(_upsert, "tallies", 3 + len(Tally._fields), "conversation, model, provider", Tally._fields)
+_ADD_TALLY = _tallying()
+# A conversation may have been forgotten meanwhile, or never have had a reply.
+_ADD_SPENT = _tallying(rows="SELECT {} FROM conversations WHERE id = $1")
+_ADD_INCIDENT = _upsert("incidents", 9, "digest", ("times",), _SEEN)
+# Each kind has a bound of its own, so that a busy unmanaged client does not push the failures out.
+_TRIM_INCIDENTS = f"""
+DELETE FROM incidents WHERE kind = $1 AND digest NOT IN (
+    SELECT digest FROM incidents WHERE kind = $1 ORDER BY seen DESC LIMIT {MOST_INCIDENTS}
+)"""
 # The newest steps of each key, so that one that many share ("hi" and "Hello!") does not crowd out the others.
 _FIND = f"""
 WITH wanted (k) AS (VALUES {{}})
@@ -94,7 +116,7 @@ async def open_tables(settings: schema.Store) -> "Tables":
         await database.open()
         rows = [("salt", secrets.token_hex(16)), ("deletion", "")]
         await database.write([("INSERT INTO meta VALUES ($1, $2) ON CONFLICT DO NOTHING", rows)])
-        return Tables(database, (await database.fetch("SELECT value FROM meta WHERE name = 'salt'"))[0][0])
+        return Tables(database, (await Queries.of(database)).salt)
     except BaseException as error:
         await database.close()
         if isinstance(error, StoreFailure):
@@ -110,28 +132,38 @@ class Tables:
     def __init__(self, database: Database, salt: str) -> None:
         self.database = database
         self.salt = salt
+        self.queries = Queries(database, salt)
 
     async def add(self, entries: Sequence[Entry]) -> None:
-        totals: dict[str, Conversation] = {}
-        for step, _, tenant, api, time, _ in entries:
-            how = step.reading
-            row = totals.setdefault(step.conversation, Conversation(step.conversation, tenant, "", api, time, *[0] * 8))
-            row.model, row.seen = step.model.replace("\0", ""), time
-            row.windows, row.used, row.token_limit = how.window, how.used, how.limit
-            if how.calls:
-                row.requests += 1
-                row.received += how.received
-                row.forwarded += how.billed.prompt or how.used
-                row.cached += how.billed.cached
+        # Replicas lock their rows in one order.
+        rows = [self._row(entry) for entry in sorted(entries, key=lambda entry: entry.step.conversation)]
+        tallies: dict[tuple[str, ...], list[Tally]] = {}
+        for entry in entries:
+            if (tally := tally_of(entry.step.reading)).requests:
+                tallies.setdefault((entry.step.conversation, *map(_text, entry.origin.listed_as)), []).append(tally)
+        holding = (entry.step for entry in entries if entry.step.holds_something and entry.step.holds_text)
+        texts = [(step.id, step.conversation, int(step.opening is not None)) for step in holding]
         steps = [(e.step.id, e.step.conversation, e.step.link, msgspec.msgpack.encode(e.step)) for e in entries]
         proofs = [(key, entry.step.id) for entry in entries for key in entry.keys]
         links = [(entry.step.id, *entry.link) for entry in entries if entry.link]
         await self.database.write(
             [
-                (_ADD_CONVERSATION, [msgspec.structs.astuple(totals[name]) for name in sorted(totals)]),
+                (_ADD_CONVERSATION, rows),
+                (_ADD_TALLY, [(*key, *total(tallies[key])) for key in sorted(tallies)]),
                 ("INSERT INTO steps VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING", steps),
                 ("INSERT INTO proofs VALUES ($1, $2) ON CONFLICT DO NOTHING", proofs),
                 ("INSERT INTO responses VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING", links),
+                ("INSERT INTO texts VALUES ($1, $2, $3) ON CONFLICT DO NOTHING", texts),
+            ]
+        )
+
+    async def add_reports(self, incidents: Mapping[Incident, int], spent: Mapping[TallyKey, Tally], time: int) -> None:
+        rows = [(digest(*one), *one._replace(model=_text(one.model)), time, times) for one, times in incidents.items()]
+        await self.database.write(
+            [
+                (_ADD_SPENT, [(*map(_text, key), *spent[key]) for key in sorted(spent)]),
+                (_ADD_INCIDENT, sorted(rows)),
+                (_TRIM_INCIDENTS, sorted({(one.kind,) for one in incidents})),
             ]
         )
 
@@ -179,20 +211,30 @@ class Tables:
         rows = [(tenant, name, root, tokens if name == root else 0, time) for name in sorted({root, member})]
         await self.database.write([(_SPEND, rows)])
 
-    async def conversations(self, limit: int, prefix: str = "") -> list[Conversation]:
-        """The most recently seen, among those whose id begins with `prefix`."""
-        sql = "SELECT * FROM conversations WHERE substr(id, 1, length($1)) = $1 ORDER BY seen DESC, id LIMIT $2"
-        return [Conversation(*row) for row in await self.database.fetch(sql, prefix, limit)]
-
     async def steps(self, conversation: str, after: int = 0) -> list[Step]:
         sql = "SELECT data FROM steps WHERE conversation = $1 AND id > $2 ORDER BY id"
         return [step for row in await self.database.fetch(sql, conversation, after) if (step := _step(row[0]))]
 
+    async def texts(self, before: int, most: int, wanted: Callable[[bytes], bool]) -> tuple[list[Step], int]:
+        """Of the newest steps with text before that id, those whose bytes are `wanted`. Then the id to go on from."""
+        newest = "SELECT step FROM texts WHERE step < $1 ORDER BY step DESC LIMIT $2"
+        rows = await self.database.fetch(f"SELECT id, data FROM steps WHERE id IN ({newest})", before, most)
+        steps = [step for _, data in rows if wanted(data) and (step := _step(data))]
+        return steps, min(row[0] for row in rows) if len(rows) == most else 0
+
+    async def newest_texts(self, conversations: Sequence[str]) -> list[Step]:
+        """For each, its newest step with an opening, or else with a note."""
+        newest = "SELECT step FROM texts WHERE conversation = c.id ORDER BY opens DESC, step DESC LIMIT 1"
+        sql = f"SELECT data FROM conversations c JOIN steps s ON s.id = ({newest}) WHERE c.id IN ({{}})"
+        return [step for row in await self.queries.among(sql, conversations) if (step := _step(row[0]))]
+
     async def forget_conversation(self, conversation: str) -> int:
-        return await self._forget("id = $1", conversation, [])
+        incidents = "DELETE FROM incidents WHERE conversation = $1", [(conversation,)]
+        return await self._forget("id = $1", conversation, [incidents] if conversation else [])
 
     async def forget_tenant(self, tenant: str) -> int:
-        return await self._forget("tenant = $1", tenant, [("DELETE FROM rollouts WHERE tenant = $1", [(tenant,)])])
+        also: list[Statement] = [(f"DELETE FROM {table} WHERE tenant = $1", [(tenant,)]) for table in _BESIDE]
+        return await self._forget("tenant = $1", tenant, also)
 
     async def expire(self, before: int) -> int:
         """A few at a time, so that requests can write in between. A conversation goes whole or not at all."""
@@ -202,12 +244,22 @@ class Tables:
             total += deleted
         if total:
             await self.database.scrub()
-        await self.database.write([("DELETE FROM rollouts WHERE seen < $1", [(before,)])])
+        await self.database.write([(f"DELETE FROM {table} WHERE seen < $1", [(before,)]) for table in _BESIDE])
         return total
 
     async def last_deletion(self) -> str:
         """Changes whenever conversations are forgotten, so that running servers drop them from memory too."""
         return str((await self.database.fetch("SELECT value FROM meta WHERE name = 'deletion'"))[0][0])
+
+    def _row(self, entry: Entry) -> Row:
+        step, how, origin = entry.step, entry.step.reading, entry.origin
+        counts = (1, how.received, how.billed.prompt or how.used, how.billed.cached) if how.calls else (0, 0, 0, 0)
+        return (
+            step.conversation, entry.tenant, _text(step.model), entry.api, entry.time, entry.time, counts[0],
+            how.window, how.used, how.limit, *counts[1:], step.id, step.lineage.depth,
+            salted(self.salt, origin.user), salted(self.salt, origin.session), int(origin.standing),
+            step.parent, -1 if origin.departs else step.lineage.depth,
+        )  # fmt: skip
 
     async def _forget(self, where: str, value: str, also: list[Statement]) -> int:
         number = await self._delete(where, value, [*also, (_ANNOUNCE_DELETION, [(secrets.token_hex(8),)])])
@@ -230,6 +282,11 @@ class Tables:
             start, data = rows.pop(start)
             line.append(data)
         return line[::-1]
+
+
+def _text(name: str) -> str:
+    """PostgreSQL takes no NUL."""
+    return name.replace("\0", "")
 
 
 def _decoded(decoder: msgspec.msgpack.Decoder[T], data: bytes) -> T | None:

@@ -29,6 +29,8 @@ _TIMEOUTS = {"GET": 5, "POST": 300}
 class ModelFacts:
     """Kept for each tenant, since one tenant's key may have other limits than another's."""
 
+    listed_as: tuple[str, str] = ("", "")
+    """Its name and provider in LiteLLM's table."""
     found: Found | None = None
     found_until: float = 0
     price_tier: int | None = None
@@ -57,7 +59,7 @@ class Models:
         key = tenant, f"{target.route.upstream} {target.server and target.server.base_url}", target.route.model
         known = self._known.get(key)
         if known is None:
-            self._known.put(key, known := ModelFacts())
+            self._known.put(key, known := ModelFacts((_listed_name(target), _provider(target) or "")))
         if known.quirks and known.quirks_until < self._clock():
             known.quirks = ()
         if known.named and known.named_until < self._clock():

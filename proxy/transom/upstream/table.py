@@ -1,4 +1,4 @@
-"""The windows in LiteLLM's model table, read from its wheel: importing litellm takes seconds and calls out."""
+"""The windows and prices in LiteLLM's table, read from its wheel: importing litellm takes seconds and calls out."""
 
 import re
 from functools import cache
@@ -51,10 +51,15 @@ class _Entry(msgspec.Struct):
     input_cost_per_token_above_256k_tokens: object = None
     input_cost_per_token_above_272k_tokens: object = None
     input_cost_per_token_above_512k_tokens: object = None
+    output_cost_per_token: object = None
     tiered_pricing: object = None
     max_input_tokens: object = None
     mode: object = None
     litellm_provider: object = None
+
+    def price(self) -> "Price | None":
+        read, written = self.input_cost_per_token, self.output_cost_per_token
+        return Price(read, written) if isinstance(read, float) and isinstance(written, float) and read > 0 else None
 
     def price_tier(self) -> int | None:
         sizes = (128, 200, 256, 272, 512)
@@ -67,9 +72,17 @@ class _Entry(msgspec.Struct):
         return next((size for (_, low), (size, high) in steps if size >= LEAST_PRICE_TIER and high > low), None)
 
 
+class Price(NamedTuple):
+    """In US dollars a token."""
+
+    input: float
+    output: float
+
+
 class _Listing(NamedTuple):
     window: int
     price_tier: int | None
+    price: Price | None
 
 
 def litellm_file(relative: str) -> Path:
@@ -92,6 +105,11 @@ def listed_window(model: str, provider: str | None = None) -> Found | None:
 def listed_price_tier(model: str, provider: str | None) -> int | None:
     hosts = _hosts(model)
     return next((hosts[name].price_tier for name in (provider, *_MAKERS) if name in hosts), None)
+
+
+def listed_price(model: str, provider: str | None) -> Price | None:
+    hosts = _hosts(model)
+    return next((hosts[name].price for name in (provider, *_MAKERS) if name in hosts), None)
 
 
 def under_input_cap(found: Found, model: str) -> Found:
@@ -123,5 +141,6 @@ def _listings() -> dict[str, dict[object, _Listing]]:
             tokens = _INPUT_SHARE.get(tokens, tokens) if _SPLIT_WINDOW_FAMILY.search(name) else tokens
             hosts, provider = listings.setdefault(name, {}), str(entry.litellm_provider)
             if provider not in hosts or hosts[provider].window < tokens:
-                hosts[provider] = _Listing(tokens, entry.price_tier() if tokens > LEAST_PRICE_TIER else None)
+                tier = entry.price_tier() if tokens > LEAST_PRICE_TIER else None
+                hosts[provider] = _Listing(tokens, tier, entry.price())
     return listings

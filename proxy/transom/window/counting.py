@@ -1,6 +1,8 @@
 """Unscaled estimates of tokens, each made once."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
+from operator import not_, sub
 
 from transom.history.canonical import MESSAGE_OVERHEAD
 from transom.history.history import History
@@ -52,6 +54,13 @@ class Meter:
             return sum(filter(None, sizes)) + sum(self.message(history, at) for at in missing)
         cut_at = {cut.index: cut for cut in cuts}
         return sum(self.message(history, index, cut_at.get(index)) for index in indexes)
+
+    def roughly(self, history: History, start: int) -> int:
+        """The messages from `start` on, with its weight for each that has not been counted."""
+        sizes = list(map(self._known.get, history.outline.fingerprints[start:]))
+        weights = history.outline.weights
+        each = map(sub, weights[start + 1 :], weights[start:])
+        return sum(filter(None, sizes)) + sum(compress(each, map(not_, sizes)))
 
     def fragments(self, texts: tuple[str | None, ...]) -> int:
         return sum(MESSAGE_OVERHEAD + self.constant(text) for text in texts if text)

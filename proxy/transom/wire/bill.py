@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from transom.history.steps import Usage
-from transom.wire.codec import Json, as_count
+from transom.wire.codec import Json, as_count, as_object
 
 # Prices, as OpenRouter, xAI and DeepInfra give them, and the counts of hosted tools that are paid for by the use.
 _COST_FIELD = re.compile(r"cost|^server_tool_use|server_side_tool|^num_sources_used$|^num_search_queries$")
@@ -23,6 +23,8 @@ class Charge(NamedTuple):
     reported: Json
     """Its `usage` object."""
     headers: Sequence[tuple[str, str]]
+    tallied: bool = False
+    """The conversation's costs have it already."""
 
 
 class Bill(NamedTuple):
@@ -45,6 +47,14 @@ class Bill(NamedTuple):
 
 def total_of(charges: Sequence[Charge]) -> Usage:
     return charges[0].usage if len(charges) == 1 else sum((charge.usage for charge in charges), Usage())
+
+
+def has_cache_figures(charge: Charge) -> bool:
+    """A zero counts, and a missing field does not."""
+    usage = charge.reported
+    details = as_object(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    figures = details.get("cached_tokens"), usage.get("cache_read_input_tokens"), usage.get("prompt_cache_hit_tokens")
+    return figures != (None, None, None)
 
 
 def with_costs(headers: Sequence[tuple[str, str]], charges: Sequence[Charge]) -> Sequence[tuple[str, str]]:

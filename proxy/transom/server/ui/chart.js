@@ -3,13 +3,6 @@
 import { byId, clock, exact, short } from "./text.js";
 
 const MARGIN = { left: 44, right: 10, top: 14, bottom: 24 };
-const CAUSES = {
-  asked: "asked for by the model",
-  limit: "at the limit",
-  overflow: "after an overflow",
-  "max-tokens": "to leave space for thinking",
-  compacted: "as the client compacted",
-};
 const MARKS = {
   rollover: (x, _, { top, bottom }) => `M${x} ${top}V${bottom}`,
   reminder: (x, y, { size }) => `M${x - size} ${y}a${size} ${size} 0 1 0 ${2 * size} 0a${size} ${size} 0 1 0 ${-2 * size} 0`,
@@ -22,6 +15,7 @@ let scales = null;
 let pointed = null;
 
 export function showChart(all) {
+  if (all === requests) return;
   requests = all;
   draw();
 }
@@ -31,7 +25,7 @@ function draw() {
   if (!width || !requests.length) return chart.replaceChildren();
   const whole = byId("whole").checked;
   const [left, right, top, bottom] = [MARGIN.left, width - MARGIN.right, MARGIN.top, height - MARGIN.bottom];
-  const highest = requests.reduce((most, r) => Math.max(most, r.used, r.limit ?? 0, whole ? r.received : 0), 10) * 1.05;
+  const highest = requests.reduce((most, r) => Math.max(most, r.used, r.limit ?? 0, whole ? r.history : 0), 10) * 1.05;
   const pitch = (right - left) / Math.max(1, requests.length - 1);
   const x = (index) => round(left + index * pitch);
   const y = (tokens) => round(bottom - ((bottom - top) * tokens) / highest);
@@ -69,7 +63,7 @@ function draw() {
     shape("path", { class: "area", d: `${line("used")}V${bottom}H${left}z` }),
     marks[0],
     shape("path", { class: "limit", d: line("limit") }),
-    shape("path", { class: "received", d: whole ? line("received") : "" }),
+    shape("path", { class: "received", d: whole ? line("history") : "" }),
     shape("path", { class: "used", d: line("used") }),
     ...marks.slice(1),
     shape("circle", { class: "cursor", r: 3.5 }),
@@ -80,17 +74,14 @@ function draw() {
 
 // Reads out one request, or with null the newest.
 function point(index) {
-  if (!chart.lastChild) return;
+  if (!chart.lastChild || !requests.length) return;
   const at = Math.max(0, Math.min(index ?? Infinity, requests.length - 1));
-  const { time, window, used, received, events } = requests[at];
+  const { time, window, used, history, events } = requests[at];
   pointed = index === null ? null : at;
   chart.lastChild.setAttribute("cx", scales.x(at));
   chart.lastChild.setAttribute("cy", scales.y(used));
-  const happened = events.filter((event) => event !== "rollover").map((event) => {
-    const [name, cause] = event.split(":");
-    return cause ? `${name} ${CAUSES[cause] ?? `(${cause})`}` : name;
-  });
-  const sizes = `${exact(used)} tokens in window ${window}, about ${short(received)} in the history`;
+  const happened = events.filter((event) => !event.startsWith("rollover:"));
+  const sizes = `${exact(used)} tokens in window ${window}, about ${short(history)} in the history`;
   byId("readout").textContent = [`Request ${exact(at + 1)}`, clock(time), sizes, ...happened].join(" · ");
 }
 

@@ -1,49 +1,60 @@
-// One conversation: its figures, chart, handoffs and notes.
+// One conversation: its figures, chart, windows, notes and side requests.
 
 import { showChart } from "./chart.js";
-import { byId, clock, count, element, exact, percent, short } from "./text.js";
+import { cacheFigure, costFigures, costRemarks, showFigures, showRemarks } from "./costs.js";
+import { showIncidents } from "./incidents.js";
+import { byId, clock, count, element, exact, link, modelName, short, sync, whose, write } from "./text.js";
+import { showWindows } from "./windows.js";
 
-export function showDetail({ conversation, requests, handoffs, notes }) {
-  const { id, model, tenant, api, started, used, token_limit: limit, received, forwarded, cached } = conversation;
-  const saved = received - forwarded;
-  byId("title").textContent = model || "(no model)";
-  byId("about").textContent = `${id} · tenant ${tenant} · ${api} · since ${clock(started * 1000)}`;
-  byId("figures").replaceChildren(
-    figure("Window", exact(conversation.windows), `after ${count(conversation.requests, "request")}`),
-    figure("In the window", short(used), limit ? `of a limit of ${short(limit)}` : "no known limit"),
-    figure("Cache share", percent(cached, forwarded), `of ${short(forwarded)} forwarded`),
-    saved >= 0
-      ? figure("Tokens saved", short(saved), `${percent(saved, received)} of about ${short(received)}`)
-      : figure("Tokens saved", "0", `${short(-saved)} added so far`),
-  );
+const MOST_SIDE_REQUESTS = 20;
+const NOTES_OPEN = 3;
+
+export function showDetail(detail, loadWindow) {
+  const { conversation, side_of: main, incidents, requests, windows, notes } = detail;
+  const { id, title, model, tenant, api, started, used, token_limit: limit, costs } = conversation;
+  write(byId("title"), title ?? "Untitled");
+  write(byId("about"), `${modelName(model)} · ${whose(tenant)} · ${api} API · ${id} · since ${clock(started * 1000)}`);
+  byId("side-of").hidden = !main;
+  byId("side-of").querySelector("a").href = `#${main}`;
+  const [cost] = costFigures("Cost", costs);
+  const against = costs && `${exact(costs.transom)} against ${exact(costs.everything)} weighted tokens`;
+  showFigures(byId("figures"), [
+    cost,
+    cacheFigure(conversation),
+    ["Window", exact(conversation.windows), `after ${count(conversation.requests, "request")}`],
+    ["Tokens in it", short(used), limit ? `of a limit of ${short(limit)}` : "no known limit"],
+  ]);
+  const untitled = !title && "No title: until the first rollover, only the running server that saw it has its text.";
+  showRemarks(byId("remarks"), [against && `${against}.`, ...costRemarks(costs), untitled].filter(Boolean));
   showChart(requests);
-  const written = handoffs.map(({ window, text }) => [`From window ${window}`, text]);
-  showEntries(byId("handoffs"), written.reverse(), 1);
-  showEntries(byId("notes"), notes, 3);
+  showWindows(id, windows, loadWindow);
+  showNotes(id, notes);
+  showSides(detail);
+  byId("trouble").hidden = !incidents.length;
+  showIncidents(byId("own-incidents"), incidents, false);
 }
 
-function figure(name, value, remark) {
-  return element("div", "card", element("dt", "", name), element("dd", "value", value), element("dd", "quiet", remark));
+function showNotes(id, notes) {
+  const make = (note) => {
+    const details = element("details", "", element("summary", "", note[0]), element("pre"));
+    return Object.assign(details, { open: notes.indexOf(note) < NOTES_OPEN });
+  };
+  sync(byId("notes"), notes, make, ([name]) => `${id} ${name}`, (details, [, text]) => write(details.lastChild, text));
 }
 
-const shown = new WeakMap();
-
-// Entries that have not changed stay as the reader left them: open or closed, and selected.
-function showEntries(holder, entries, numberOpen) {
-  const before = shown.get(holder) ?? new Map();
-  const now = new Map();
-  entries.forEach(([name, text], position) => {
-    const key = JSON.stringify([name, text]);
-    now.set(key, before.get(key) ?? entry(name, text, position < numberOpen));
+function showSides({ conversation: { sides, side_conversations: number }, side_requests: forks }) {
+  const begun = sides.map(({ id, title, model, requests, sub_agent: isAgent }) => {
+    return [id, title ?? id.slice(0, 8), `${isAgent ? "Sub-agent" : "Same session"} · ${modelName(model)} · ${count(requests, "request")}`];
   });
-  if (now.size !== before.size || [...now.keys()].some((key) => !before.has(key))) {
-    holder.replaceChildren(...now.values());
-  }
-  shown.set(holder, now);
-}
-
-function entry(name, text, open) {
-  const details = element("details", "", element("summary", "", name), element("pre", "", text));
-  details.open = open;
-  return details;
+  const newest = forks.slice(-MOST_SIDE_REQUESTS).reverse();
+  const branched = newest.map(({ time, model, after, cost }) => {
+    const about = [modelName(model), cost !== null && `${exact(cost)} weighted tokens`, clock(time)];
+    return [null, after ? `Branched off after request ${exact(after)}` : "On another branch", about.filter(Boolean).join(" · "), time];
+  });
+  sync(byId("sides"), [...begun, ...branched], ([id, name, about]) => {
+    return element("li", "", element("p", "", id ? link(id, name) : name), element("p", "quiet", about));
+  });
+  const unlisted = number - sides.length + forks.length - newest.length;
+  write(byId("more-sides"), unlisted ? `And ${exact(unlisted)} older.` : "");
+  byId("beside").hidden = !number && !forks.length;
 }

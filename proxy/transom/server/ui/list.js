@@ -1,43 +1,70 @@
-// The list of conversations. Rows are kept between polls, so that focus and a click in progress survive.
+// The list of main lines. It is one stop for the Tab key, and the arrow keys move within it.
 
-import { ago, byId, count, element, short } from "./text.js";
+import { verdict } from "./costs.js";
+import { ago, byId, count, element, link, modelName, short, shortTenant, sync, write } from "./text.js";
 
-let rows = new Map();
+const list = byId("list");
+const PARTS = ["title", "seen", "model", "id", "size", "verdict"];
 
-export function showList({ conversations, more }, selected) {
-  const list = byId("list");
-  const kept = new Map(conversations.map(({ id }) => [id, rows.get(id) ?? newRow(id)]));
-  for (const [id, row] of rows) if (!kept.has(id)) row.remove();
-  rows = kept;
-  conversations.forEach((conversation, position) => {
-    const row = rows.get(conversation.id);
+export function showList({ conversations, more, unsearched }, selected, isSearch) {
+  sync(list, conversations, newRow, ({ id }) => id, (row, conversation) => {
     fill(row.firstChild, conversation);
-    row.firstChild.ariaCurrent = conversation.id === selected ? "true" : null;
-    if (list.children[position] !== row) list.insertBefore(row, list.children[position] ?? null);
+    const isOpen = selected && [conversation, ...conversation.sides].some(({ id }) => id.startsWith(selected));
+    row.firstChild.ariaCurrent = isOpen ? "true" : null;
   });
-  const note = more ? `These are the newest ${conversations.length}. Find others by id.` : "";
-  byId("list-note").textContent = conversations.length ? note : "No conversation has an id that begins so.";
-}
-
-function newRow(id) {
-  const parts = ["model", "seen", "size", "id"].map((name) => element("span", name));
-  const link = element("a", "", ...parts, element("span", "gauge", element("span")));
-  link.href = `#${encodeURIComponent(id)}`;
-  return element("li", "", link);
-}
-
-function fill(link, conversation) {
-  const texts = [
-    conversation.model || "(no model)",
-    ago(conversation.seen),
-    `Window ${conversation.windows} · ${count(conversation.requests, "request")}`,
-    conversation.id.slice(0, 8),
+  const stop = list.querySelector("a:focus") ?? currentRow() ?? list.querySelector("a");
+  if (stop) makeStop(stop);
+  const none = isSearch ? "No conversation matches." : "No conversation has had a reply yet.";
+  const notes = [
+    !conversations.length && none,
+    more && "These are the newest. Search to find others.",
+    unsearched && !more && "The text of older conversations was not searched.",
   ];
-  texts.forEach((text, position) => {
-    if (link.children[position].textContent !== text) link.children[position].textContent = text;
-  });
-  const { used, token_limit: limit } = conversation;
-  const gauge = link.lastChild;
+  write(byId("list-note"), notes.filter(Boolean).join(" "));
+}
+
+export const currentRow = () => list.querySelector("[aria-current]");
+
+function makeStop(row) {
+  for (const other of list.querySelectorAll("[tabindex='0']")) other.tabIndex = -1;
+  row.tabIndex = 0;
+}
+
+function newRow({ id }) {
+  const row = link(id, ...PARTS.map((name) => element("span", name)), element("span", "gauge", element("span")));
+  return element("li", "", Object.assign(row, { className: "", tabIndex: -1 }));
+}
+
+function fill(row, conversation) {
+  const { title, model, tenant, windows, requests, used, token_limit: limit, side_conversations: sides } = conversation;
+  const [cost, tone] = verdict(conversation.costs);
+  const texts = [
+    title ?? "Untitled",
+    ago(conversation.seen),
+    `${modelName(model)} · ${shortTenant(tenant)}`,
+    conversation.id.slice(0, 8),
+    `Window ${windows} · ${count(requests, "request")}${sides ? ` · +${sides} side` : ""}`,
+    conversation.costs ? cost : "",
+  ];
+  texts.forEach((text, position) => write(row.children[position], text));
+  row.firstChild.classList.toggle("unknown", !title);
+  row.children[5].className = `verdict ${tone}`;
+  const gauge = row.lastChild;
   gauge.title = limit ? `${short(used)} of ${short(limit)} tokens used` : `${short(used)} tokens used; no known limit`;
   gauge.firstChild.style.width = `${limit ? Math.min(100, (100 * used) / limit) : 0}%`;
 }
+
+list.addEventListener("focusin", ({ target }) => makeStop(target));
+list.addEventListener("keydown", (event) => {
+  const item = event.target.parentNode;
+  const moves = { ArrowDown: item.nextSibling, ArrowUp: item.previousSibling, Home: list.firstChild, End: list.lastChild };
+  if (!(event.key in moves)) return;
+  event.preventDefault();
+  (moves[event.key]?.firstChild ?? (event.key === "ArrowUp" ? byId("filter") : null))?.focus();
+});
+byId("filter").addEventListener("keydown", (event) => {
+  if (event.key === "Enter") list.querySelector("a")?.click();
+  if (event.key !== "ArrowDown") return;
+  event.preventDefault();
+  list.querySelector("a")?.focus();
+});

@@ -1,0 +1,82 @@
+"""What a request would have cost had the client sent it straight to the upstream.
+
+It is counted as the upstream counts, and it gets the cache hits that the upstream really gave: where the cache had
+expired, or the client sets no cache markers, sending everything would have missed too.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from transom.cost import sent_whole
+from transom.engine.background import HEAVY_TOKENS
+from transom.history.steps import Baseline, Usage
+from transom.window.state import WindowState
+from transom.wire.bill import Charge, has_cache_figures, total_of
+
+# A report this near to the estimate differs by the framing of Transom's additions, and not by the tokenizer.
+_SAME_TOKENIZER = 0.02
+
+
+class Answered(NamedTuple):
+    """One upstream call of the window's own."""
+
+    usage: Usage
+    estimate: int
+    """Transom's count of its prompt."""
+
+
+def baseline_of(state: WindowState, answers: Sequence[Answered], charges: Sequence[Charge]) -> Baseline:
+    last, parent, prompt = answers[-1], state.parent, state.sent
+    before = parent.reading.baseline if parent and parent.model == state.inputs.model else None
+    ratio = prompt / max(1, last.estimate)
+    ratio = 1 if abs(ratio - 1) < _SAME_TOKENIZER else ratio
+    if len(answers) == 1 and not (state.has_additions or (state.window.cuts and not state.as_sent)):
+        whole, warm = sent_whole(prompt, last.usage.cached), last.usage.cached > 0
+    else:
+        size, new = _size(state, before, ratio, len(answers))
+        warm, unchanged = _cached(state, before, answers[0].usage.cached, size - new)
+        whole = sent_whole(size, max(0, unchanged))
+    paid = total_of([charge for charge in charges if not charge.tallied])
+    spent_prompt = paid.prompt or prompt * len(answers)
+    spent = Usage(spent_prompt, min(spent_prompt, paid.cached), paid.completion - charges[-1].usage.completion)
+    too_large = whole.prompt > (state.context_window or whole.prompt)
+    reported = has_cache_figures(charges[-1])
+    return Baseline(spent, whole, prompt, warm, reported, too_large, state.inputs.system_changed)
+
+
+def _size(state: WindowState, before: Baseline | None, ratio: float, rounds: int) -> tuple[int, int]:
+    """The tokens of the whole request, and those of them that the request before did not have."""
+    match = state.match
+    if not (match and before):
+        size = round((state.client_base + _tokens_from(state, state.history.head)) * ratio)
+        return size, round(_tokens_from(state, match.echo.start) * ratio) if match else size
+    is_appended = match.exact and not state.inputs.system_changed
+    if is_appended and rounds == 1 and not (state.rewritten or match.step.turn) and state.window is state.settled:
+        # Transom has added nothing since, so the upstream's own counts say how much the history has grown.
+        growth = state.sent - before.prompt
+        return max(1, before.whole.prompt + growth), max(0, growth)
+    new = round(_tokens_from(state, match.echo.start) * ratio)
+    if is_appended:
+        return before.whole.prompt + new, new
+    return round((state.client_base + _tokens_from(state, state.history.head)) * ratio), new
+
+
+def _cached(state: WindowState, before: Baseline | None, cached: int, old: int) -> tuple[bool, int]:
+    """Whether the cache held the request before, and how many of the `old` tokens it would have held."""
+    base = int(state.base * state.window.scale)
+    of_the_base = cached - int((state.base - state.client_base) * state.window.scale)
+    if before is None:
+        return cached > 0, old if state.parent and cached > base + (state.sent - base) // 2 else of_the_base
+    if state.rollovers:
+        # This miss is Transom's own doing.
+        return before.warm, old if before.warm and not state.inputs.system_changed else of_the_base
+    warm = cached >= before.prompt or cached > base + max(0, before.prompt - base) // 10
+    return warm, old - max(0, before.prompt - cached) if warm else of_the_base
+
+
+def _tokens_from(state: WindowState, start: int) -> int:
+    """A long run of messages is not worth tokenizing for a report."""
+    history, meter = state.history, state.meter
+    if history.weight(start, len(history)) > HEAVY_TOKENS:
+        return meter.roughly(history, start)
+    return meter.messages(history, range(start, len(history)), ())

@@ -1,0 +1,1 @@
+"""What Transom did, put together for people: the dashboard, `transom show` and `transom status` read this."""

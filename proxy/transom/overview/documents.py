@@ -1,0 +1,85 @@
+"""The JSON that the dashboard and `transom show --json` share. Times are seconds since 1970, unless they say."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import asdict
+
+from transom.overview.costs import costs_of
+from transom.overview.lines import Line, lines_of
+from transom.overview.story import Story
+from transom.overview.texts import titles_of
+from transom.store.excerpts import Excerpt
+from transom.store.queries import Tallies
+from transom.store.rows import Conversation, Incidents, Standing
+from transom.store.tables import Tables
+from transom.wire.codec import Json
+
+MOST_SIDES = 20
+_SHOWN = ("id", "tenant", "model", "api", "started", "seen", "requests", "windows", "used", "token_limit")
+_COUNTS = ("received", "forwarded", "cached")
+
+
+async def totals(tables: Tables) -> Json:
+    conversations, requests, tallies = await tables.queries.totals()
+    costs = await asyncio.to_thread(costs_of, tallies, requests)
+    return {"conversations": conversations, "requests": requests, "costs": costs}
+
+
+async def listing(tables: Tables, lines: Sequence[Line], excerpts: Mapping[str, Excerpt]) -> list[Json]:
+    ids = [one.id for line in lines for one in (line.main, *line.sides[:MOST_SIDES])]
+    titles, tallies = await titles_of(tables, ids, excerpts), await tables.queries.tallies(ids)
+
+    def rows() -> list[Json]:
+        return [
+            _row(line.main, titles, tallies)
+            | {"side_conversations": len(line.sides)}
+            | {"sides": [_row(one, titles, tallies) for one in line.sides[:MOST_SIDES]]}
+            for line in lines
+        ]
+
+    return await asyncio.to_thread(rows)
+
+
+async def heading(tables: Tables, conversation: Conversation, excerpts: Mapping[str, Excerpt]) -> Json:
+    """All of a conversation that needs none of its steps."""
+    [line] = await lines_of(tables.queries, [conversation])
+    is_main = line.main.id == conversation.id
+    [row] = await listing(tables, [Line(conversation, line.sides if is_main else [])], excerpts)
+    return {
+        "conversation": row,
+        "side_of": None if is_main else line.main.id,
+        "incidents": incidents(await tables.queries.incidents(conversation.id)),
+    }
+
+
+async def story_of(tables: Tables, conversation: Conversation) -> Story:
+    return await asyncio.to_thread(Story, conversation.head, await tables.steps(conversation.id))
+
+
+def course(story: Story) -> Json:
+    return {
+        "requests": story.requests(),
+        "side_requests": story.sides(),
+        "windows": story.windows(),
+        "notes": list(story.notes().items()),
+    }
+
+
+async def whole(tables: Tables, conversation: Conversation) -> Json:
+    story = await story_of(tables, conversation)
+    windows = [asdict(one) | {"contents": story.contents(one.number, {})} for one in story.windows()]
+    return await heading(tables, conversation, {}) | course(story) | {"windows": windows}
+
+
+def incidents(rows: Sequence[Incidents]) -> list[Json]:
+    return [{**row.incident._asdict(), "seen": row.seen, "times": row.times} for row in rows]
+
+
+def _row(one: Conversation, titles: Mapping[str, str], tallies: Mapping[str, Tallies]) -> Json:
+    return {
+        **{name: getattr(one, name) for name in (*_SHOWN, *_COUNTS)},
+        "title": titles.get(one.id) or None,
+        "sub_agent": one.standing == Standing.SUB_AGENT,
+        "costs": costs_of(tallies[one.id], one.requests),
+    }

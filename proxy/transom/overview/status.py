@@ -1,0 +1,38 @@
+"""The line of `transom status`. It holds no text of a user's, and no control character."""
+
+from collections.abc import Mapping
+
+from transom.cost import Tally, total
+from transom.overview.lines import lines_of
+from transom.store.queries import Queries
+
+NOTHING_YET = "Transom: no conversation yet"
+_CANDIDATES = 50
+
+
+async def status_line(queries: Queries, filters: Mapping[str, str]) -> str:
+    found = await queries.conversations(_CANDIDATES, words=(), **filters)
+    if not found:
+        return NOTHING_YET
+    main = found[0] if filters["prefix"] else (await lines_of(queries, found[:1]))[0].main
+    used, limit = main.used, main.token_limit
+    parts = [
+        f"Transom: window {main.windows}",
+        f"{_short(used)} of {_short(limit)} ({used / limit:.0%})" if limit else f"{_short(used)}, no known limit",
+        verdict(total(list((await queries.tallies([main.id]))[main.id].values()))),
+    ]
+    # Only what no reply has followed.
+    recent = {row.incident.kind for row in await queries.incidents(main.id) if row.seen >= main.seen}
+    parts += [text for kind, text in (("handoff", "handoff failed"), ("failed", "request failed")) if kind in recent]
+    return " · ".join(parts)
+
+
+def verdict(tally: Tally) -> str:
+    if tally.saving is None:
+        return "cost not recorded"
+    percent = round(100 * tally.saving)
+    return f"saved {percent}%" if percent > 0 else f"cost {-percent}% more" if percent else "same cost"
+
+
+def _short(tokens: int) -> str:
+    return f"{tokens / 1e6:.3g}M" if tokens >= 999_500 else f"{tokens / 1e3:.3g}k" if tokens >= 1000 else str(tokens)

@@ -1,0 +1,61 @@
+// Cost against sending everything, for one conversation or for all.
+
+import { count, dollars, element, exact, percent, short, sync } from "./text.js";
+
+export function verdict(costs) {
+  if (!costs || costs.saving === null) return ["Not recorded", "unknown"];
+  const share = Math.round(100 * costs.saving);
+  if (!share) return ["Same cost", ""];
+  return share > 0 ? [`${share}% less`, "gain"] : [`${-share}% more`, "loss"];
+}
+
+// Each figure is its name, its value, a remark, and the value's class.
+export function costFigures(name, costs) {
+  const [value, tone] = verdict(costs);
+  if (!costs) return [[name, value, "These requests are from before Transom kept costs.", tone]];
+  const money = costs.dollars;
+  const net = money && `about ${dollars(Math.abs(money.saved))} ${money.saved < 0 ? "lost" : "saved"}`;
+  const priced = (part) => (money ? `about ${dollars(money[part])}` : "weighted tokens");
+  return [
+    [name, value, `than sending everything${net ? `; ${net}` : ""}`, tone],
+    ["Through Transom", exact(costs.transom), money ? `weighted tokens, ${priced("transom")}` : priced()],
+    ["Sending everything", exact(costs.everything), money ? `weighted tokens, ${priced("everything")}` : priced()],
+  ];
+}
+
+export function cacheFigure({ costs, cached, forwarded }) {
+  if (costs?.cached === null) return ["From the cache", "Not reported", "The upstream gives no cache figures.", "unknown"];
+  if (!costs && !cached) return ["From the cache", "Not recorded", "No cache reads are on record.", "unknown"];
+  const [part, whole] = costs ? [costs.cached, costs.input] : [cached, forwarded];
+  return ["From the cache", percent(part, whole), `of ${short(whole)} input tokens`];
+}
+
+export const WEIGHTS =
+  "Sending everything is the whole history on every request, with no Transom. " +
+  "An input token weighs 0.1 when read from the upstream's cache, and 1.25 otherwise.";
+
+// What the figures leave out or assume.
+export function costRemarks(costs) {
+  if (!costs) return [];
+  const { requests, written, dollars: money } = costs;
+  const some = (number) => (number === requests ? (number === 1 ? "the request" : "all requests") : count(number, "request"));
+  const output = `Handoffs and Transom's tools also took ${count(written, "output token")}`;
+  return [
+    money && `Dollars are at list prices${money.requests < requests ? `, for the ${some(money.requests)} to models that have one` : ""}.`,
+    written && (money ? `${output}: about ${dollars(money.written)}, counted in the dollars saved or lost.` : `${output}.`),
+    costs.too_large && `Sent whole, ${some(costs.too_large)} would not have fitted the model, and are weighed as if they had.`,
+    costs.without_cache_figures && `The upstream reported no cache figures for ${some(costs.without_cache_figures)}, so both sides count as uncached there.`,
+    costs.not_recorded && `The cost of ${count(costs.not_recorded, "earlier request")} is not recorded.`,
+  ].filter(Boolean);
+}
+
+export function showFigures(holder, figures) {
+  sync(holder, figures, ([name, value, remark, tone]) => {
+    const parts = [element("dt", "name", name), element("dd", `value ${tone ?? ""}`, value), element("dd", "quiet", remark)];
+    return element("div", "figure", ...parts);
+  });
+}
+
+export function showRemarks(holder, remarks) {
+  sync(holder, remarks, (remark) => element("span", "", `${remark} `));
+}

@@ -1,0 +1,103 @@
+// A conversation's windows, newest first. What one holds is fetched when it is opened.
+
+import { byId, clock, count, element, exact, short, sync, write } from "./text.js";
+
+const AT_ONCE = 20;
+const HANDOFFS = { cut: "handoff cut", older: "older handoff", none: "no handoff" };
+const holder = byId("windows");
+
+let shown = { id: null };
+
+// `load` gives the contents of the window with a number.
+export function showWindows(id, windows, load) {
+  const isNew = shown.id !== id;
+  // Once shown, a window stays, however many come after it.
+  const oldest = isNew ? (windows.at(-AT_ONCE)?.number ?? 0) : shown.oldest;
+  shown = { id, windows, load, oldest };
+  const newest = windows.filter(({ number }) => number >= oldest).reverse();
+  const make = (summary) => newWindow(summary, isNew && summary === newest[0]);
+  sync(holder, newest, make, ({ number }) => `${id} ${number}`, fill);
+  byId("older").hidden = newest.length === windows.length;
+}
+
+byId("older").addEventListener("click", () => {
+  shown.oldest = shown.windows.filter(({ number }) => number < shown.oldest).at(-AT_ONCE)?.number ?? 0;
+  showWindows(shown.id, shown.windows, shown.load);
+});
+
+function newWindow({ number }, open) {
+  const parts = [element("b", "", `Window ${number}`), element("span", "cause"), element("span", "badges"), element("span", "quiet")];
+  const details = element("details", "window", element("summary", "", ...parts), element("div", "contents"));
+  details.addEventListener("toggle", () => refresh(details));
+  return Object.assign(details, { open });
+}
+
+function fill(details, summary) {
+  const { first_request: first, requests, peak, handoff, recalls } = summary;
+  const [, cause, badges, size] = details.firstChild.children;
+  const span = requests > 1 ? `Requests ${exact(first)}–${exact(first + requests - 1)}` : `Request ${exact(first)}`;
+  write(cause, summary.explanation);
+  write(size, `${span} · up to ${short(peak)} tokens · ${clock(summary.time)}`);
+  const marks = [[HANDOFFS[handoff], "handoff"], [recalls && count(recalls, "recall"), ""]].filter(([text]) => text);
+  sync(badges, marks, ([text, tone]) => element("span", `badge ${tone}`, text));
+  details.summary = summary;
+  refresh(details);
+}
+
+async function refresh(details) {
+  const { summary } = details;
+  const version = JSON.stringify(summary);
+  if (!details.open || details.loaded === version) return;
+  details.loaded = version;
+  const parts = await shown.load(summary.number).then((contents) => partsOf(summary, contents), (error) => {
+    // The next poll tries again.
+    details.loaded = null;
+    return details.lastChild.firstChild ? null : [["Not loaded", error.message, []]];
+  });
+  if (!parts || (details.loaded && details.loaded !== version)) return;
+  const make = ([name, meaning]) => element("section", "", element("h4", "", name), element("p", "quiet", meaning), element("div"));
+  sync(details.lastChild, parts, make, ([name, meaning]) => name + meaning, (section, [, , entries]) => {
+    sync(section.lastChild, entries, entry);
+  });
+}
+
+// Each part is a name, what that means, and its entries: a line, a text, and whether the text is folded away.
+function partsOf(summary, { opening, handoff, handoff_given: given, left_out: gaps, tail, shortened, recalled, calls }) {
+  const ranges = gaps.map(([first, last]) => (first === last ? `#${first}` : `#${first}–#${last}`));
+  const handoffs = {
+    whole: [[null, given]],
+    older: [["No new handoff was had, so the model got that of an earlier window.", given]],
+    cut: [["It was cut to fit. The model got this:", given], ["As it was written", handoff, true]],
+    none: [["The window opened without one."]],
+  };
+  const passage = ({ request, message, start, stop, text }) => [
+    `For request ${request}: message #${message}, characters ${exact(start)}–${exact(stop)}${text === null ? ". Its text is not stored." : ""}`,
+    text,
+  ];
+  const parts = [
+    ["Untouched", "Transom added no tools and no reminder.", summary.untouched_because ? [[`The reason: ${summary.untouched_because}.`]] : []],
+    ["Handoff", "The model's own summary of the window before.", handoffs[summary.handoff] ?? []],
+    ["Opening", "The message that stands for the earlier history, exactly as the model got it.", opening === null ? [] : [[null, opening]]],
+    [
+      "Left out",
+      "The model does not see this, though the opening may name it and a search can find it.",
+      [
+        ...(ranges.length ? [[`${ranges.join(", ")}. From #${tail} on, the history is in the window.`]] : []),
+        ...shortened.map(({ message, kept }) => [`Message #${message} is cut: ${kept}.`]),
+      ],
+    ],
+    ["Recalled", "Passages from outside the window that Transom put before a question about them.", recalled.map(passage)],
+    [
+      "Hidden calls",
+      "The model's calls of Transom's tools, such as its own searches. The client never saw them.",
+      calls.map(({ request, name, arguments: given, result }) => [`Request ${request}: ${name}`, `${given}\n\n${result}`, true]),
+    ],
+  ].filter(([, , entries]) => entries.length);
+  return parts.length ? parts : [["The whole history", "Nothing is left out of this window, and nothing was recalled.", []]];
+}
+
+function entry([line, text, folded]) {
+  const quoted = text ? [Object.assign(element("pre", "", text), { tabIndex: 0 })] : [];
+  if (folded) return element("details", "", element("summary", "", line), ...quoted);
+  return element("div", "", ...(line ? [element("p", "", line)] : []), ...quoted);
+}

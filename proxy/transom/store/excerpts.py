@@ -1,0 +1,82 @@
+"""Users' text that the dashboard shows and the store must not hold. It lives in one process's memory alone."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from threading import Lock
+
+from cachetools import LRUCache
+
+from transom.history.history import History
+from transom.history.items import Role
+from transom.history.kinds import Kind, text_of
+from transom.history.steps import Recalled
+
+TASK_CHARACTERS = 1000
+# Agents put their instructions and environment before the task, as user messages too.
+_MOST_BEFORE_TASK = 8
+_MOST_PASSAGES = 40
+
+
+@dataclass(frozen=True, slots=True)
+class Excerpt:
+    task: str = ""
+    """The start of the first message that the user typed."""
+    at: int = 0
+    digest: int = 0
+    passages: dict[Recalled, str] = field(default_factory=dict)
+    """The newest that were recalled."""
+
+    def size(self) -> int:
+        return 400 + sum(100 + len(text.encode()) for text in (self.task, *self.passages.values()))
+
+
+class Excerpts:
+    def __init__(self, capacity: int) -> None:
+        self._held = LRUCache[str, Excerpt](capacity, Excerpt.size)
+        self._lock = Lock()
+
+    def get(self, conversation: str) -> Excerpt:
+        with self._lock:
+            return self._held.get(conversation) or _NONE
+
+    def all(self) -> dict[str, Excerpt]:
+        with self._lock:
+            # Reading through the cache's own method would count as a use of each.
+            return {name: super(LRUCache, self._held).__getitem__(name) for name in self._held}
+
+    def drop(self, conversations: Iterable[str]) -> None:
+        with self._lock:
+            for name in conversations:
+                self._held.pop(name, None)
+
+    def take(self, conversation: str, history: History, recalled: Iterable[Recalled], trimmed: bool) -> None:
+        """What the client has edited or removed goes. Only a client that drops its oldest messages keeps its task."""
+        held = self.get(conversation)
+        task, at, digest, digests = held.task, held.at, held.digest, history.digests
+        if not (digest and (trimmed or (at < len(digests) and digests[at] == digest))):
+            task, at, digest = _task(history)
+        passages = held.passages and {
+            one: text for one, text in held.passages.items() if one.at < len(digests) and digests[one.at] == one.digest
+        }
+        for one in recalled:
+            passages = {one: history[one.at].transcript()[one.start : one.stop].strip(), **passages}
+        if digest != held.digest or passages != held.passages:
+            excerpt = Excerpt(task, at, digest, dict(islice(passages.items(), _MOST_PASSAGES)))
+            with self._lock:
+                self._held.pop(conversation, None)
+                if excerpt.size() <= self._held.maxsize:
+                    self._held[conversation] = excerpt
+
+
+_NONE = Excerpt()
+
+
+def _task(history: History) -> tuple[str, int, int]:
+    at = -1
+    for _ in range(_MOST_BEFORE_TASK):
+        if (following := history.roles.find(Role.USER, at + 1)) < 0:
+            return "", 0, 0
+        if typed := text_of(history[at := following], Kind.TYPED).lstrip()[:TASK_CHARACTERS]:
+            break
+    return typed, at, history.digests[at]

@@ -1,0 +1,7 @@
+"""Where the store is by default. It is apart from the settings, which `transom status` has no time to load."""
+
+from platformdirs import user_state_path
+
+
+def default_store() -> str:
+    return str(user_state_path("transom") / "transom.db")

@@ -1,0 +1,67 @@
+"""What the store is told, and gives back, for people to read."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import msgspec
+
+
+class Standing(IntEnum):
+    """Of the conversations in one session, the higher is the likelier to be its main line."""
+
+    SUB_AGENT = 0
+    PLAIN = 1
+    WITH_TOOLS = 2
+
+
+class Origin(NamedTuple):
+    """Whose a request is. `user` and `session` reach the database only as salted digests."""
+
+    user: str = ""
+    session: str = ""
+    standing: Standing = Standing.PLAIN
+    listed_as: tuple[str, str] = ("", "")
+    """The model and its provider, as LiteLLM's table names them."""
+    departs: bool = False
+    """It has another model or system prompt than the step that it continues."""
+
+
+class Conversation(msgspec.Struct):
+    id: str
+    tenant: str
+    model: str
+    api: str
+    started: int
+    seen: int
+    requests: int
+    windows: int
+    used: int
+    token_limit: int | None
+    received: int
+    forwarded: int
+    cached: int
+    head: int
+    depth: int
+    end_user: str
+    session: str
+    standing: int
+
+
+class Incident(NamedTuple):
+    """A request that failed or went unmanaged, or a handoff that failed. It holds no text of a user's."""
+
+    kind: str
+    """`failed`, `unmanaged` or `handoff`."""
+    cause: str
+    status: int
+    tenant: str
+    model: str
+    conversation: str = ""
+
+
+class Incidents(NamedTuple):
+    """Those that are alike."""
+
+    incident: Incident
+    seen: int
+    times: int
