@@ -64,7 +64,7 @@ def test_claude_code(run):
         "Compactions by the client, undone: 1.",
         "Failed or aborted replies, left out: 1.",
         "Calls with no result, answered as interrupted: 1.",
-        "The file lacks the system prompt and the tool schemas, so the real requests were larger.",
+        "The file lacks the system prompt and the tool schemas, so real requests may have been larger.",
     ]
     assert "The provider counted 12,403 tokens in the first" in result.stderr
 
@@ -175,6 +175,22 @@ def test_a_session_that_is_still_being_written(run, name):
     assert cut.replace(f"Lines that are unfinished or damaged, left out: {len(entries) + 1}.\n", "") == whole != cut
 
 
+@pytest.mark.parametrize(
+    ("name", "field", "kind"),
+    [
+        ("claude_code", "type", "assistant"),
+        ("codex", "role", "assistant"),
+        ("codex", "type", "response_item"),
+        ("codex", "type", "message"),
+        ("pi", "type", "message"),
+    ],
+)
+def test_a_message_of_an_unknown_kind_is_reported(run, name, field, kind):
+    old, new = (f'"{field}": "{value}"'.encode() for value in (kind, "new"))
+    content = lines(getattr(saved, name)()).replace(old, new, 1)
+    assert "unknown kind, left out: 'new' (1)." in run(content).stdout
+
+
 def test_a_line_lost_in_a_crash_does_not_lose_what_came_before(run):
     result = run(lines(saved.pi()[:2]) + b'{"type": "mess\n' + lines(saved.pi()[3:]), "--show", 1)
     assert sent(result) == ["user: First", "user: Tried that", "user: $ ls\na b"]
@@ -220,7 +236,7 @@ def looped():
 def test_a_damaged_chat_does_not_spoil_the_others(run):
     export = [looped(), saved.chatgpt(), None]
     assert run(export).stdout.count("unreadable") == 2
-    assert "Turns: 3." in run(export, "--chat", 2).stdout
+    assert "Chat 2 of 3: Garden" in run(export, "--chat", 2).stdout
     assert "chat 1: its parent links form a cycle" in str(run(export, "--chat", 1).exception)
 
 
@@ -247,6 +263,8 @@ def declaring(size):
         (b"SQLite format 3\0", "it is a database"),
         (json.dumps(CHATS).encode()[:-40], "the file ends too soon"),
         (lines(saved.pi()).replace(b"Two", b"Tw\xf6"), "not UTF-8"),
+        (lines(saved.codex()).replace(b'turns": 1', b'turns": "1"'), "num_turns of a rollback is '1'"),
+        (lines(rollout(("response_item", {"role": "user", "type": "message", "content": 1}))), "1} is malformed: its"),
         (lines(saved.pi()[:1]), "no user message"),
         (lines([{"session_id": "1", "text": "Hi"}]), "its keys are session_id, text. Give a session of"),
         ([{**saved.chatgpt(), "current_node": "gone"}], "its current message, 'gone', is not among"),

@@ -135,13 +135,17 @@ def _settings(config: Path | None, context_window: str | None, budget: str | Non
 
 def _pick(file: Path, wanted: str | None, model: str | None) -> "Chat":
     from transom.replay.files.forms import chats_in, open_chat
-    from transom.replay.picking import listing, matching
+    from transom.replay.picking import listing, matching, title_of
 
     chats = chats_in(file)
     found = matching(chats, wanted)
     if len(found) == 1:
-        [(number, chat)] = found.items()
-        return open_chat(chat, f"{file}: chat {number}" if len(chats) > 1 else str(file), model)
+        [(number, listed)] = found.items()
+        if len(chats) == 1:
+            return open_chat(listed, str(file), model)
+        chat = open_chat(listed, f"{file}: chat {number}", model)
+        chat.notes.picked = f"Chat {number} of {len(chats):,}: {title_of(listed)}"
+        return chat
     if not found:
         raise SetupError(f"{file} holds {counted(len(chats), 'chat')}, and none is {wanted!r}. Leave out --chat.")
     print("\n".join(map(plain, listing(found))), flush=True)

@@ -30,9 +30,12 @@ def listing(chats: dict[int, Listed]) -> list[str]:
     for (size, messages), number, chat in sorted((_size(chat), number, chat) for number, chat in chats.items()):
         day = datetime.fromtimestamp(chat.updated, UTC).date() if 0 < chat.updated < _LATEST_DATE else ""
         figures = f"{messages:>8,}  {ceil(size / 1000):>7,}" if messages else f"{'unreadable':>17}"
-        title = " ".join(chat.title[:_TITLE_CHARACTERS].split())
-        lines.append(f"{number:>6}  {figures}  {day!s:10}  {title}".rstrip())
+        lines.append(f"{number:>6}  {figures}  {day!s:10}  {title_of(chat)}".rstrip())
     return lines
+
+
+def title_of(chat: Listed) -> str:
+    return " ".join(chat.title[:_TITLE_CHARACTERS].split())
 
 
 def _size(chat: Listed) -> tuple[int, int]:

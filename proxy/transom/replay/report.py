@@ -55,7 +55,7 @@ def totals(comparison: Comparison) -> Group:
 def budgets(comparisons: Mapping[str, Comparison]) -> Group:
     """A row for each work budget. It has only the columns that fit a terminal of 80."""
     first = next(iter(comparisons.values()))
-    columns = "Limit", "Windows", "Turns each", "Cut", "Cost", "Gain", "Too large"
+    columns = "Limit", "Windows", "Turns", "Cut", "Cost", "Gain", "Too large"
     table = _table(Column("Work budget", no_wrap=True), *columns)
     _, _, price, gain, _, too_large = _figures(first.everything, first)
     table.add_row("Send everything", "", "", "", "", price, gain, too_large)
@@ -65,13 +65,13 @@ def budgets(comparisons: Mapping[str, Comparison]) -> Group:
         each = median_low(Counter(turn.window for turn in turns).values())
         counts = comparison.limit, turns[-1].window, each, sum("cut" in turn.events for turn in turns)
         table.add_row(name, *(f"{count:,}" for count in counts), price, gain, too_large)
-    terms = "Turns each is the median for a window. Cut counts the turns with a cut."
+    terms = "Turns is the median in a window. Cut counts the turns with a cut."
     return Group(_conversation(first), "", table, "", Text(f"{terms}\n{_COST}\n{_SCRIPTED}", "dim"))
 
 
 def differences(notes: Notes, comparison: Comparison) -> list[str]:
     """How what was replayed differs from the file, and from what the client sent."""
-    lines = [f"Read as {notes.form}."] if notes.form else []
+    lines = [line for line in (notes.form and f"Read as {notes.form}.", notes.picked) if line]
     counts = {
         "Messages off the main branch, left out": notes.other_branches,
         "Compactions by the client, undone": notes.compactions,
@@ -82,13 +82,13 @@ def differences(notes: Notes, comparison: Comparison) -> list[str]:
     }
     lines += [f"{what}: {count:,}." for what, count in counts.items() if count]
     if notes.unknown:
-        roles = [f"{role!r:.40} ({count:,})" for role, count in notes.unknown.items()]
-        lines.append(f"Messages of an unknown role, left out: {_some(roles)}.")
+        kinds = [f"{kind!r:.40} ({count:,})" for kind, count in notes.unknown.items()]
+        lines.append(f"Messages of an unknown kind, left out: {_some(kinds)}.")
     if notes.damaged_lines:
         lines.append(f"Lines that are unfinished or damaged, left out: {_some(list(map(str, notes.damaged_lines)))}.")
     if notes.lacks:
         lacks = " and ".join(filter(None, (", ".join(notes.lacks[:-1]), notes.lacks[-1])))
-        lines.append(f"The file lacks {lacks}, so the real requests were larger.")
+        lines.append(f"The file lacks {lacks}, so real requests may have been larger.")
         if notes.first_prompt > (ours := comparison.everything[0].prompt):
             lines.append(f"The provider counted {notes.first_prompt:,} tokens in the first, and this replay {ours:,}.")
     return lines + notes.remarks

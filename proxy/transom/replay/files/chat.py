@@ -16,6 +16,8 @@ class Notes:
 
     form: str = ""
     lacks: list[str] = field(default_factory=list)
+    picked: str = ""
+    """Which chat it is, if the file has several."""
     first_prompt: int = 0
     """The tokens of the first request as the provider counted them, if the file says."""
     other_branches: int = 0

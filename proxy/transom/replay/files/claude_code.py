@@ -36,6 +36,7 @@ def read(lines: list[Json]) -> Chat:
     replies = [_message(entry) for entry in branch if entry.get("type") == "assistant" and not _failed(entry)]
     notes.failed_replies = sum(map(_failed, branch))
     notes.compactions = sum(entry.get("subtype") == "compact_boundary" for entry in branch)
+    notes.unknown.update(as_text(entry.get("type")) for entry in branch if _message(entry) and not _speaks(entry))
     fields = _fields(lines, own, as_text(replies[-1].get("model")) if replies else "")
     notes.lack(*(part for name, part in (("system", SYSTEM_PROMPT), ("tools", TOOLS)) if name not in fields))
     if not any(entry.get("rendered") for entry in own):

@@ -11,7 +11,9 @@ from transom.replay.recording import Recording
 from transom.wire.apis import RESPONSES
 from transom.wire.codec import Json, as_count, as_object, as_text, objects
 
-_CONTEXT = re.compile(r"\s*(?:# AGENTS\.md instructions|<([\w ]+)[^<>]*>.*</\1>\s*\Z)", re.DOTALL)
+_CONTEXT = re.compile(r"\s*(?:# AGENTS\.md instructions|<([\w ]{1,40})[^<>]*>.*</\1>\s*\Z)", re.DOTALL)
+_ROLES = ("system", "developer", "user", "assistant")
+_WITH_A_ROLE = ("message", "additional_tools")
 _NEVER_SENT = ("ghost_snapshot", "other")
 
 
@@ -34,8 +36,12 @@ def read(lines: list[Json]) -> Chat:
     for line in lines:
         payload = _payload(line)
         match line.get("type"), payload.get("type"):
-            case "response_item", kind if kind not in _NEVER_SENT:
-                if not as_object(line.get("metadata")).get("compaction_output"):
+            case "response_item", _ if payload.get("role", "user") not in _ROLES:
+                notes.unknown[as_text(payload["role"])] += 1
+            case "response_item", kind if "role" in payload and kind not in _WITH_A_ROLE:
+                notes.unknown[as_text(kind)] += 1
+            case "response_item", kind:
+                if kind not in _NEVER_SENT and not as_object(line.get("metadata")).get("compaction_output"):
                     items.append({name: value for name, value in payload.items() if not name.startswith("internal_")})
             case "turn_context", _:
                 model = as_text(payload.get("model")) or model
@@ -43,10 +49,12 @@ def read(lines: list[Json]) -> Chat:
                 notes.compactions += 1
                 _drop_summary(items, as_text(payload.get("message")))
             case "event_msg", "thread_rolled_back":
-                notes.other_branches += _roll_back(items, as_count(payload.get("num_turns")))
+                notes.other_branches += _roll_back(items, payload.get("num_turns"))
             case "event_msg", "token_count" if not notes.first_prompt:
                 usage = as_object(as_object(payload.get("info")).get("last_token_usage"))
                 notes.first_prompt = as_count(usage.get("input_tokens"))
+            case kind, _ if kind != "event_msg" and "content" in payload:
+                notes.unknown[as_text(kind)] += 1
     prompt = as_text(as_object(_payload(lines[0]).get("base_instructions")).get("text"))
     if not prompt:
         notes.lack(SYSTEM_PROMPT)
@@ -67,11 +75,13 @@ def _drop_summary(items: list[Json], summary: str) -> None:
             items.pop()
 
 
-def _roll_back(items: list[Json], turns: int) -> int:
+def _roll_back(items: list[Json], turns: object) -> int:
     """Returns how many items it took away. A turn begins with a message that the user typed."""
+    if not isinstance(turns, int):
+        raise ValueError(f"the num_turns of a rollback is {turns!r:.40}, which is no whole number.")
     before = keep = len(items)
     for index in reversed(range(before)):
-        if not turns:
+        if turns <= 0:
             break
         if items[index].get("role") == "user" and not any(map(_CONTEXT.match, _texts(items[index]))):
             keep, turns = index, turns - 1

@@ -52,10 +52,11 @@ def open_chat(listed: Listed, where: str, model: str | None) -> Chat:
 
 
 def _chats(file: Path, found: Values) -> list[Listed]:
+    values = list(map(decode, found.values[:1]))
     for form in (chatgpt, open_webui):
-        if not found.fault and any(form.is_chat(as_object(decode(raw))) for raw in found.values[:1]):
+        if not found.fault and any(map(form.is_chat, objects(values))):
             return [_listed(raw, form.read) for raw in found.values]
-    values = list(map(decode, found.values))
+    values += map(decode, found.values[1:])
     if (entries := objects(values)) and (chat := _session(file, entries)):
         chat.notes.damaged_lines += found.damaged_lines
         return [Listed(lambda: chat)]

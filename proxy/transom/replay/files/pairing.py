@@ -4,7 +4,7 @@ from transom.history.items import Call, Role
 from transom.replay.files.chat import Notes
 from transom.wire.api import Api
 from transom.wire.apis import RESPONSES
-from transom.wire.codec import Json
+from transom.wire.codec import Json, as_text
 
 _NO_RESULT = "Interrupted."
 
@@ -25,7 +25,10 @@ def paired(api: Api, messages: list[Json], notes: Notes) -> list[Json]:
         held.clear()
 
     for message in messages:
-        item = api.item(message)
+        try:
+            item = api.item(message)
+        except ValueError as error:
+            raise ValueError(f"the message {as_text(message):.80} is malformed: {error}.") from None
         goes_on, replying = replying and api is RESPONSES, item.role in (Role.ASSISTANT, Role.ASIDE)
         answered = next((call for call in waiting for result in item.results if call.id == result.call_id), None)
         if answered:

@@ -30,6 +30,8 @@ def read(entries: list[Json]) -> Chat:
                 transcript.user(as_text(entry.get("summary")), [])
             case "compaction":
                 transcript.notes.compactions += 1
+            case kind if "message" in entry:
+                transcript.notes.unknown[as_text(kind)] += 1
     return transcript.finish()
 
 
