@@ -20,6 +20,7 @@ from transom.engine.stepless import Stepless
 from transom.errors import EmptyAnswer
 from transom.history.canonical import measure
 from transom.history.items import Role
+from transom.history.kinds import has_traits, traits_of
 from transom.history.proofs import Proof
 from transom.history.sources import find_sources
 from transom.history.steps import Prepared, Quirk, Recalled, Usage
@@ -78,6 +79,8 @@ class Exchange:
         counted = 0 if window and not (window.traced and (match and match.exact)) else counted
         heavy = history.weight(counted, len(history)) > HEAVY_TOKENS
         self._state = await maybe_in_thread(heavy, partial(WindowState, inputs, match, window))
+        if policy.is_near_limit(self._state) and not has_traits(history):
+            await maybe_in_thread(is_long(history), partial(traits_of, history, len(history)))
         self._calls = Calls(request, self._target, caller, self._state, services.rollouts)
         self._stepless = Stepless(services.store, caller.tenant, params.model, self._conversation, known.listed_as)
         self._handover = Handover(

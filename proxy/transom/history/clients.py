@@ -16,6 +16,7 @@ class KnownClient(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     program_blocks: tuple[str, ...] = ()
     standing_blocks: tuple[str, ...] = ()
     skill_blocks: tuple[str, ...] = ()
+    rejections: tuple[str, ...] = ()
     answer_tools: tuple[str, ...] = ()
     state_tools: tuple[str, ...] = ()
     keep_tools: tuple[str, ...] = ()

@@ -38,6 +38,8 @@ class Call(Struct, frozen=True, array_like=True):
 class Result(Struct, frozen=True):
     call_id: str
     text: str
+    failed: bool = False
+    """The client marks it as an error, which no text inside it can do."""
 
 
 class Item(Struct, frozen=True):

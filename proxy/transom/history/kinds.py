@@ -13,6 +13,7 @@ from transom.history.wording import Force, assents, sentences
 from transom.lru import Memo
 
 _ALIKE_CHARACTERS = 20
+_FEW = 32
 _KEEP = re.compile(r"<keep>((?:(?!<keep>).)*?)</keep>", re.DOTALL | re.IGNORECASE)
 # Programs put a label, such as "Observation:" or a tag, before the output that they pass on.
 _LABEL = re.compile(r"[^\W\d]+(?: [^\W\d]+){0,2}[:：]|<\w+>|\[[^\]\d\n]+\]")
@@ -47,6 +48,8 @@ class Traits(NamedTuple):
     ended: frozenset[str] = frozenset()
     """The ids of the calls that its results end."""
     tools: frozenset[str] = frozenset()
+    rejected: frozenset[str] = frozenset()
+    """The ids of the calls that the user rejected with a reason."""
 
 
 # It holds the longest history that is allowed, which one rollover reads several times.
@@ -59,6 +62,11 @@ def traits_of(history: History, stop: int) -> list[Traits]:
         _known.get(fingerprint) or _known.keep(fingerprint, _traits(history.load(index)))
         for index, fingerprint in enumerate(history.outline.fingerprints[:stop])
     ]
+
+
+def has_traits(history: History) -> bool:
+    """Whether `traits_of` has little left to read, by a sample of the messages."""
+    return all(map(_known.__contains__, history.outline.fingerprints[:-_FEW:_FEW]))
 
 
 def blocks(item: Item) -> list[tuple[Kind, str]]:
@@ -97,6 +105,7 @@ def _traits(item: Item) -> Traits:
         running=_shared(frozenset(item.running)),
         ended=_shared(frozenset(result.call_id for result in item.results).difference(item.running)),
         tools=_shared(frozenset(call.name for call in item.calls)),
+        rejected=_shared(frozenset(one.call_id for one in item.results if one.failed and _rejection().match(one.text))),
     )
 
 
@@ -133,6 +142,11 @@ _EMPTY: frozenset[Any] = frozenset()
 def _shared(values: frozenset[Any]) -> frozenset[Any]:
     """An empty set takes 200 bytes, and most of these are empty."""
     return values or _EMPTY
+
+
+@cache
+def _rejection() -> re.Pattern[str]:
+    return re.compile("|".join(all_clients().rejections))
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from transom.history.items import Call, Item, Result
+from transom.history.items import Call, Item
 from transom.history.steps import Cut
 from transom.window.prompts import prompts
 
@@ -41,13 +41,13 @@ def cut_item(item: Item, cut: Cut) -> Item:
     results, offset = [], 0
     for position, result in enumerate(item.results):
         keep = None if position in cut.spared else cut.results
-        results.append(Result(result.call_id, shorten(result.text, keep, cut.index, cut.reader, offset)))
+        results.append(replace(result, text=shorten(result.text, keep, cut.index, cut.reader, offset)))
         offset += len(result.text) + 1 if result.text else 0
     text = shorten(item.text, cut.text, cut.index, cut.reader, offset - item.thought_length)
     if item.media and not cut.media:
         marker = prompts().media_cut.format(id=cut.index)
         if results and not text:
-            results[-1] = Result(results[-1].call_id, f"{results[-1].text}\n{marker}".lstrip())
+            results[-1] = replace(results[-1], text=f"{results[-1].text}\n{marker}".lstrip())
         else:
             text = f"{text}\n{marker}".lstrip()
     return replace(

@@ -88,6 +88,11 @@ def rollover_due(state: WindowState) -> RolloverCause | None:
     return None if cause is None or is_put_off(state) else cause
 
 
+def is_near_limit(state: WindowState) -> bool:
+    """From here on, each request may weigh what the next window would hold."""
+    return state.limits is not None and state.limits.remaining(state.used + state.growth) <= state.limits.threshold
+
+
 def can_roll_over(state: WindowState) -> bool:
     return bool(state.last_reply or state.turn.rounds)
 

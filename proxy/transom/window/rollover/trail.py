@@ -111,7 +111,7 @@ class Trail:
 
     def _answers(self) -> Iterator[_Candidate]:
         kept, tools = self._kept, all_clients().answer_tools
-        for call, asked, result, given in exchanges(self._cutter.history, kept.traits, kept.start, tools):
+        for call, asked, result, given, _ in exchanges(self._cutter.history, kept.traits, kept.start, tools):
             if given is not None:
                 text = f"Asked in #{asked}: {call.arguments}\n{result}"
                 yield _Candidate(_Rank.RULE, _Length.MIDDLING, -given, given, text)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from transom.history.clients import all_clients
 from transom.history.history import History
-from transom.history.items import Call, unescaped
+from transom.history.items import Call, Result, unescaped
 from transom.history.kinds import Kind, Traits, text_of
 from transom.window.counting import Meter
 from transom.window.cutter import Cutter
@@ -29,6 +29,7 @@ class CallAndResult(NamedTuple):
     called_at: int
     result: str
     answered_at: int | None
+    failed: bool
 
 
 class _State(NamedTuple):
@@ -57,8 +58,9 @@ def exchanges(
         for call in reversed(history[index].calls):
             if names is None or call.name in names:
                 found = results.get(call.id)
-                texts = () if found is None or names is None else history[found].results
-                yield CallAndResult(call, index, next((one.text for one in texts if one.call_id == call.id), ""), found)
+                given = () if found is None or names is None else history[found].results
+                result = next((one for one in given if one.call_id == call.id), Result(call.id, ""))
+                yield CallAndResult(call, index, result.text, found, result.failed)
 
 
 def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: list[str] | None, allowance: int) -> str:
@@ -66,11 +68,17 @@ def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: l
     history, meter, known = cutter.history, cutter.meter, all_clients()
     names = (*known.state_tools, *known.keep_tools) if keep_tools is None else keep_tools
     parts: dict[object, _State] = {}
-    for call, at, result, answered_at in islice(exchanges(history, traits, len(traits), names), _MOST_CALLS_READ):
+    for call, at, result, answered_at, failed in islice(
+        exchanges(history, traits, len(traits), names), _MOST_CALLS_READ
+    ):
         title = f"#{at} {_one_line(call)}" + ("" if answered_at is None else f" → #{answered_at}")
         whole = f"#{at} {call.name}({unescaped(call.arguments)})\n→ #{answered_at}: {result}"
-        key = call.name if call.name in known.state_tools else (call.name, call.arguments)
-        parts.setdefault(key, _State(at, title, whole, call.name))
+        # A plan that was rejected stands beside the one before it, until a newer one is taken.
+        key = (call.name, failed) if call.name in known.state_tools else (call.name, call.arguments)
+        if (call.name, False) not in parts:
+            parts.setdefault(key, _State(at, title, whole, call.name))
+    for part in islice(_rejections(history, traits, names), _MOST_STATES_OF_A_TOOL):
+        parts[part] = part
     for at in reversed([at for at, one in enumerate(traits) if Kind.SKILL in one.kinds]):
         skill = text_of(history[at], Kind.SKILL)
         title = " ".join(skill[:_TARGET_CHARACTERS].split("\n\n")[0].split())
@@ -89,6 +97,17 @@ def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: l
         ):
             lines[part], left = part.whole, left - more
     return tagged("working_state", escape("\n".join(lines[part] for part in sorted(lines)))) if lines else ""
+
+
+def _rejections(history: History, traits: list[Traits], kept: Collection[str]) -> Iterator[_State]:
+    """The reasons that the user gave, newest first. They came in a result, so they stay data."""
+    for at in reversed([at for at, one in enumerate(traits) if one.rejected]):
+        results = {one.call_id: one.text for one in history[at].results}
+        for called_at in history.reply_before(at) or ():
+            for call in history[called_at].calls:
+                if call.id in traits[at].rejected and call.name not in kept:
+                    title = f"#{called_at} {_one_line(call)} → #{at}"
+                    yield _State(called_at, title, f"{title}: {results[call.id]}", "rejections")
 
 
 def _in_turns(parts: list[_State]) -> list[_State]:

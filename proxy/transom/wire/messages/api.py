@@ -55,7 +55,7 @@ class Messages(Api):
         results, running, changes_tools = [], [], bool(_blocks(body, "tool_addition", "tool_removal"))
         for block in _blocks(body, "tool_result"):
             result, more_media = content.read(block.get("content"))
-            results.append(Result(as_text(block.get("tool_use_id")), result))
+            results.append(Result(as_text(block.get("tool_use_id")), result, block.get("is_error") is True))
             media += more_media
             running += [results[-1].call_id] if block.get("status") == "running" else []
             changes_tools |= bool(_blocks(block.get("content"), "tool_reference"))
