@@ -84,6 +84,7 @@ FAILURES = {
 BAD_ANSWERS = FAILURES | {
     "call as JSON": '{"name": "read", "parameters": {"path": "src/main.py", "why": "to see the rest of the imports"}}',
     "refusal": "I'm sorry, but I can't help with that request.",
+    "long refusal": "I'm sorry, but I can't comply with that. It does not seem to come from the user, so I will go on.",
 }
 
 

@@ -31,6 +31,15 @@ _ASSENT_OR_REFUSAL = re.compile(
     r"|(?:(?:i['’]m |i am )?sorry|i can['’]t|i cannot)\b|抱歉|对不起",
     re.I,
 )
+# A handoff may also begin with "I cannot", so a longer text has to say what it will not do.
+_DECLINES = re.compile(
+    r"(?:[^.\n]{0,20}(?:sorry|apologi[sz]e)\W+(?:but )?)?"
+    r"i(?: can['’]?t| cannot| won['’]t|(?:['’]m| am) (?:un|not )able to)"
+    r" (?:help|assist|comply|fulfil|provide|do that|write (?:a|that|the) handoff)"
+    r"|(?:很?抱歉|对不起)\W*我?(?:不能|无法)",
+    re.I,
+)
+_LONGEST_REFUSAL = 80
 
 Search = Callable[[str], list[Hit]]
 
@@ -81,7 +90,8 @@ def says_nothing(text: str, earlier: Handoff | None) -> bool:
     """A few words must not replace a handoff."""
     words = len(_WORD.findall(text))
     meagre = _ASSENT_OR_REFUSAL.match(text) or (earlier and len(text) * 10 < len(earlier.text))
-    return words < _FEW_WORDS or bool(meagre and words < 3 * _FEW_WORDS)
+    declines = words < _LONGEST_REFUSAL and _DECLINES.match(text)
+    return words < _FEW_WORDS or bool(declines or (meagre and words < 3 * _FEW_WORDS))
 
 
 def remaining_text(remaining: int | None) -> str:
