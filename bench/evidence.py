@@ -4,7 +4,6 @@ The model is scripted: it gives the recorded replies, calls none of Transom's to
 The data is other people's, and is not supplied. bench/recall.py credits its authors.
 """
 
-import argparse
 import json
 import random
 import re
@@ -19,10 +18,10 @@ from typing import NamedTuple
 
 import httpx2
 
-from bench.recall import CHINESE, CONVERSATIONS, ENGLISH, Bm25, beam, conversation, load, locomo, realmem
+from bench.recall import CHINESE, ENGLISH, Bm25, beam, conversation, load, locomo, read_options, realmem
 from tests.harness import Call, Proxy, Reply, Server, count
-from transom.history.items import Role
 from transom.cost import CACHE_READ, CACHE_WRITE
+from transom.history.items import Role
 from transom.tokens import load_tokenizer
 
 CODING = ["pi-refactor", "cc-log-viewer", "cc-sound-recorder", "openhands-ponyc-4588"]
@@ -218,14 +217,7 @@ def report_speed(rig, process, folder):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--conversations", type=Path, default=CONVERSATIONS, help="the public conversations' folder")
-    parser.add_argument("--locomo", type=Path, help="LoCoMo's data/locomo10.zip")
-    parser.add_argument("--beam", type=Path, help="BEAM's folder chats/100K")
-    parser.add_argument("--only", nargs="+", choices=WINDOWS, default=WINDOWS, help="some of the reports")
-    given = parser.parse_args()
-    if not given.conversations.is_dir():
-        parser.error(f"there are no conversations in {given.conversations}")
+    given = read_options(__doc__, nargs="+", choices=WINDOWS, default=WINDOWS, help="some of the reports")
     with ExitStack() as stack:
         server = stack.enter_context(Server())
         proxy = stack.enter_context(Proxy(server.url, Path(stack.enter_context(TemporaryDirectory())), CONFIG))

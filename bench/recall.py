@@ -275,15 +275,21 @@ def report_speed(folder):
         print(f"  {label:8} indexing {cold:.0f}; {'; '.join(figures)}; {size / 1e6:.1f} MB")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def read_options(description, **only):
+    """The places of the data, and `--only`."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--conversations", type=Path, default=CONVERSATIONS, help="the public conversations' folder")
     parser.add_argument("--locomo", type=Path, help="LoCoMo's data/locomo10.zip")
     parser.add_argument("--beam", type=Path, help="BEAM's folder chats/100K")
-    parser.add_argument("--only", choices=["questions", "strings", "speed"], help="one report of the three")
+    parser.add_argument("--only", **only)
     given = parser.parse_args()
     if not given.conversations.is_dir():
         parser.error(f"there are no conversations in {given.conversations}")
+    return given
+
+
+def main():
+    given = read_options(__doc__, choices=["questions", "strings", "speed"], help="one report of the three")
     if given.only in (None, "questions"):
         sets = ("RealMem", realmem, given.conversations), ("LoCoMo", locomo, given.locomo), ("BEAM", beam, given.beam)
         report_questions({name: list(read(path)) for name, read, path in sets if path})

@@ -16,22 +16,42 @@ from transom.search.words import fold, is_unspaced, lists, words
 
 _QUERY_END = 500
 """Of a long query, this many characters at each end count."""
-_MAX_TERMS, _MAX_USES = 24, 3000
+_MAX_TERMS = 24
+_MAX_USES = 3000
 """What one query may read. The commonest words cost most and say least, so they are left out."""
 _CONTENDERS = 60
-_MIN_STEM, _MAX_KIN, _MIN_PREFIX, _MAX_COMPLETIONS = 3, 100, 5, 8
 _LANGUAGE_MARKERS = 3
 
-_RARITY_POWER = 1.5
-_MAX_TOPICALITY, _PRIOR_USES, _PRIOR_MESSAGES = 3, 4, 2
-_CODE_WEIGHT = 4
+# The other forms of a word.
+_MIN_STEM = 3
+_MAX_KIN = 100
+_MIN_PREFIX = 5
+_MAX_COMPLETIONS = 8
 _RARE_FORM = 2
+
+# The weight of a term.
+_RARITY_POWER = 1.5
+_MAX_TOPICALITY = 3
+_PRIOR_USES = 4
+_PRIOR_MESSAGES = 2
+_CODE_WEIGHT = 4
 _CODE = re.compile(r"\b(?=[\w.]*?(?:[a-z][A-Z]|\w_\w|[A-Za-z]{2}\.[a-z]))[A-Za-z0-9]\w*(?:\.\w+)*", re.ASCII)
-_CONTEXT, _CONTEXT_WEIGHT, _SATURATION = 2, 3.0, 1.2
+
+# The score of a passage.
+_CONTEXT = 2
+"""The messages on each side that count toward it."""
+_CONTEXT_WEIGHT = 3.0
+_SATURATION = 1.2
 _BYSTANDER = 0.75
-_LENGTH_PENALTY, _MAX_LENGTH = 0.3, 12
-_RECENT, _DECAY = 20, 0.1
-_WORDY, _SPREAD, _SPREAD_FLOOR = 4, 12, 0.2
+_LENGTH_PENALTY = 0.3
+_MAX_LENGTH = 12
+_RECENT = 20
+_DECAY = 0.1
+
+# Among more than `_WORDY` passages, a hit lowers those within `_SPREAD` messages.
+_WORDY = 4
+_SPREAD = 12
+_SPREAD_FLOOR = 0.2
 
 
 class Term(NamedTuple):

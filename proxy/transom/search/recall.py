@@ -16,25 +16,52 @@ from transom.search.words import fold, is_unspaced, lists, words
 
 LABEL_TOKENS = 10
 
-_ASKED, _GUESSED, _CLEAR = 0.2, 0.12, 0.5
-"""How much of a message, by rarity, one passage must hold for a request, for a guess, and for a clear guess."""
-_STATEMENT_WEIGHT, _MAX_ASKED_WORDS, _UNSPACED_WORD = 0.22, 14, 0.3
-"""A request is brief, and a statement counts for less than a question. Unspaced scripts yield more words."""
+# How much of a message, by rarity, one passage must hold.
+_ASKED = 0.2
+_GUESSED = 0.12
+_CLEAR = 0.5
+
+# A request is brief, and a statement counts for less than a question. Unspaced scripts yield more words.
+_MAX_ASKED_WORDS = 14
+_STATEMENT_WEIGHT = 0.22
+_UNSPACED_WORD = 0.3
+
 _GUESS_RARITY = 1.8
 """The least that a guess must match unless it is clear, counted in words that occur once."""
-_GUESS_EXCHANGES, _GUESS_SHARE, _MIN_GUESS, _CLEAR_TOKENS = 0.55, 0.3, 80, 110
-"""A guess may spend the lesser of two shares, if that holds a passage. A clear one always has space for one."""
-_GUESS_DISTANCE, _BYTES_PER_TOKEN = 2, 4
-_FLOOR, _LEADING, _VIEW_MARGIN = 0.1, 0.7, 0.3
-"""Shares of the best score: to be recalled, to lead, and, of the best score in view, to be considered at all."""
-_STRONGEST, _LEADERS, _MAX_PASSAGES, _MAX_MISFITS = 20, 3, 24, 3
-_CORRECTED, _SOON = 5, 4
-"""Corrections are sought for this many of the best passages. They need no word in common within this many messages."""
-_SOON_LINK, _MIN_LINK, _LINK_BYTES, _MAX_LINK_WORDS, _MAX_LINK_USES = 2.0, 0.3, 120, 16, 100
-"""A link is counted in shared words that occur once. A correction needs one for every so many of its bytes."""
+_GUESS_EXCHANGES = 0.55
+_GUESS_SHARE = 0.3
+"""A guess may spend the lesser of these: a part of a usual exchange, and a part of the allowance."""
+_MIN_GUESS = 80
+_CLEAR_TOKENS = 110
+"""A clear guess always has space for one passage."""
+_GUESS_DISTANCE = 2
+_BYTES_PER_TOKEN = 4
+
+_FLOOR = 0.1
+"""The share of the best score that a passage needs."""
+_LEADING = 0.7
+_VIEW_MARGIN = 0.3
+"""Nothing is recalled below this share of the best score in view."""
+_STRONGEST = 20
+_LEADERS = 3
+_MAX_PASSAGES = 24
+_MAX_MISFITS = 3
+
+_CORRECTED = 5
+"""Corrections are sought for this many of the best passages."""
+_SOON = 4
+"""Within this many messages, a correction needs no word in common."""
 _OPENING_CHARACTERS = 24
 """A message that follows soon and has its cue this early is a correction at any length."""
-_JUDGED_END, _LONGEST_QUESTION = 1000, 300
+# A link is counted in shared words that occur once. A correction needs one for every `_LINK_BYTES` of it.
+_LINK_BYTES = 120
+_SOON_LINK = 2.0
+_MIN_LINK = 0.3
+_MAX_LINK_WORDS = 16
+_MAX_LINK_USES = 100
+
+_JUDGED_END = 1000
+_LONGEST_QUESTION = 300
 _TAG = r"</?[A-Za-z][\w-]{0,40}(?: [^<>\n]{0,200})?>"
 _FENCE = re.compile(rf"^(?:```.*|{_TAG})|{_TAG}$", re.MULTILINE)
 _SENTENCE = re.compile(r".+?(?:[.!?]+(?:\s|$)|[\n。！？؟]|$)", re.DOTALL)
