@@ -11,6 +11,7 @@ import pytest
 
 from tests.cli import ROOT, wait_for
 from tests.harness import APIS, free_port
+from tests.harness.checks import STREAM_CHECKS
 
 MASTER_KEY = "sk-test-master"
 WINDOW = 4000
@@ -80,6 +81,19 @@ def running_gateway(server, tmp_path_factory):
         finally:
             process.kill()
     assert "Application shutdown complete" in log.read_text()
+
+
+@pytest.fixture
+def litellms_usage_chunk(monkeypatch):
+    """LiteLLM's own streams end with a usage chunk that has one empty choice, where OpenAI's has none."""
+    strict = STREAM_CHECKS["chat"]
+
+    def check(chunks):
+        *rest, usage, done = chunks
+        assert [(choice["delta"], choice.get("finish_reason")) for choice in usage["choices"]] == [({}, None)]
+        strict([*rest, {**usage, "choices": []}, done])
+
+    monkeypatch.setitem(STREAM_CHECKS, "chat", check)
 
 
 @pytest.fixture

@@ -7,23 +7,11 @@ import pytest
 
 from tests.cli import wait_for
 from tests.harness import Conversation, check_promises, words
-from tests.harness.checks import STREAM_CHECKS
 from tests.harness.moves import chat_until, roll, tokens_left, use
 
 from .conftest import MASTER_KEY, WINDOW
 
-
-@pytest.fixture(autouse=True)
-def litellms_usage_chunk(monkeypatch):
-    """LiteLLM's own streams end with a usage chunk that has one empty choice, where OpenAI's has none."""
-    strict = STREAM_CHECKS["chat"]
-
-    def check(chunks):
-        *rest, usage, done = chunks
-        assert [(choice["delta"], choice.get("finish_reason")) for choice in usage["choices"]] == [({}, None)]
-        strict([*rest, {**usage, "choices": []}, done])
-
-    monkeypatch.setitem(STREAM_CHECKS, "chat", check)
+pytestmark = pytest.mark.usefixtures("litellms_usage_chunk")
 
 
 def test_litellm_meters_every_call_of_a_chat_through_three_rollovers(gateway, api, stream):
