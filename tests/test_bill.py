@@ -91,6 +91,15 @@ def test_a_prepared_handoff_that_is_never_used_is_billed_too(start):
     eventually(lambda: talk.say("Go on.") and sum(t.prompt_tokens for t in talk.turns) == upstream_total(talk.model), 5)
 
 
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_reasoning_inside_the_completion_is_counted_once(start, api):
+    """So OpenAI counts it, and xAI on Responses."""
+    talk, details = start(LAST, api), {"chat": "completion_tokens_details", "responses": "output_tokens_details"}[api]
+    replies = replace(calls("get_context_remaining"), usage=(600, 500)), Reply("Yes.", usage=(700, 500))
+    talk.model.queue(*(with_usage(talk.model, reply, **{details: {"reasoning_tokens": 400}}) for reply in replies))
+    assert talk.say("One").body["usage"]["transom"]["completion_tokens"] == 1000
+
+
 def test_reasoning_beside_the_completion_is_spent(start, launch):
     limited = launch({"rollout": {"limit_tokens": 50_000}})
     forms = {

@@ -69,7 +69,7 @@ def with_costs(headers: Sequence[tuple[str, str]], charges: Sequence[Charge]) ->
 
 
 def usage_of(prompt: Any, cached: Any, completion: Any, reasoning: Any, total: Any) -> Usage:
-    """xAI and Gemini count reasoning beside the completion, which shows in the total."""
+    """On chat, xAI and Gemini count reasoning beside the completion, which shows in the total."""
     prompt, cached, completion, reasoning = map(as_count, (prompt, cached, completion, reasoning))
     beside = as_count(total) - prompt - completion if prompt else 0
     # Some gateways add the cached tokens to the total a second time.
