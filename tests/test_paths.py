@@ -227,11 +227,19 @@ async def test_a_clients_own_key_in_that_header_is_a_key_like_any_other(before, 
     assert [headers.get("x-gateway-key") for _, _, headers, _ in other.other_requests] == [None]
 
 
-async def test_a_servers_own_route_keeps_its_escapes(before, upstream):
-    path = "/bedrock/model/arn%3Aaws%3Abedrock%3Aprofile%2Fone/converse"
+async def test_a_passed_route_keeps_its_escapes(before, upstream):
+    native = "/bedrock/model/arn%3Aaws%3Abedrock%3Aprofile%2Fone/converse"
+    paths = {
+        native: native,
+        "/v1/models/maker%2Fname": "/v1/models/maker%2Fname",
+        "/v1/models/maker/name": "/v1/models/maker/name",
+        "/files/a%2Fb%20c/content/": "/v1/files/a%2Fb%20c/content",
+        "/v1%2Ffiles/one": "/v1/files/one",
+    }
     async with before("/v1") as client:
-        await client.post(path, json={})
-    assert upstream.paths == [path]
+        for path in paths:
+            await client.get(path)
+    assert upstream.paths == [*paths.values()]
 
 
 @pytest.mark.parametrize("path", ["", "/openai", "/openai/v1"])

@@ -3,7 +3,6 @@
 import asyncio
 import re
 from contextlib import suppress
-from urllib.parse import quote
 
 from transom.config.schema import DEFAULT_UPSTREAM
 from transom.engine.caller import Caller
@@ -38,11 +37,10 @@ async def pass_other_route(
         return await downstream.answer(200, answer)
     is_json = "multipart" not in dict(caller.headers).get("content-type", "").lower()
     target, body = _aim(pool, client, body, is_json, address.model)
-    server, path = pool.server(target.route.upstream, provider), quote(path, safe="/:@") + caller.query
+    server, path = pool.server(target.route.upstream, provider), address.escaped + caller.query
     if not target.server:
         response = await caller.traced(target.backend).send(method, path, caller.headers, [body])
     elif address.is_native:
-        path = quote(address.raw, safe="/:@%") + caller.query if address.raw else path
         response = await server.call(method, server.native_url(path), caller.headers, [body])
     else:
         server = server.under(address.prefix, target.route.model) if address.prefix else server

@@ -2,6 +2,7 @@
 
 import re
 from typing import NamedTuple
+from urllib.parse import quote, unquote
 
 from transom.upstream.http import DEPLOYMENT
 from transom.wire.api import Api
@@ -29,7 +30,15 @@ class Address(NamedTuple):
     is_native: bool = False
     """It is a server's own route, such as Ollama's `/api/tags`, and `path` follows the server's root."""
     raw: bytes = b""
-    """The whole path as the client escaped it. A server's own route may have `%2F` inside a segment."""
+    """The whole path as the client escaped it."""
+
+    @property
+    def escaped(self) -> str:
+        """`path` as it goes upstream. A `%2F` inside a segment, as in a model's name, stays one."""
+        whole = quote(self.raw if self.is_native else self.raw.rstrip(b"/"), safe="/:@%")
+        skipped = unquote(whole).count("/") - self.path.count("/")
+        ending = "/" + whole.split("/", skipped + 1)[-1]
+        return ending if unquote(ending) == self.path else quote(self.path, safe="/:@")
 
 
 class ModelCall(NamedTuple):
