@@ -68,6 +68,8 @@ def base(url):
 
 
 OPENAI, ANTHROPIC = variable("OPENAI_BASE_URL"), variable("ANTHROPIC_BASE_URL")
+MINI = lambda launched: launched.command[-1].removeprefix("model.model_kwargs.api_base=")  # noqa: E731
+FLOW = f"model: {{model_kwargs: {{drop_params: true, api_base: {OWN}}}}}"
 CODEX = lambda launched: after(launched, "openai_base_url=")  # noqa: E731
 PLACES = [
     ("agent", {}, {"OPENAI_API_BASE": OWN}, OPENAI),
@@ -93,15 +95,23 @@ PLACES = [
     ("aider", {"project/.env": f'export OPENAI_API_BASE="{OWN}" # ours'}, {"OPENAI_API_BASE": OTHER}, OPENAI),
     ("aider", {".aider.conf.yml": f"#openai-api-base: {OTHER}\nopenai-api-base: {OWN}\n"}, {}, OPENAI),
     ("aider", {".aider.conf.yml": f"set-env:\n  - OPENAI_API_BASE={OWN}\n"}, {}, OPENAI),
+    ("aider -c my.conf", {"project/my.conf": f"{{openai-api-base: {OWN}}}", ".aider.conf.yml": "# none"}, {}, OPENAI),
+    ("aider", {"project/.env": f"OPENAI_API_BASE={OTHER}"}, {"AIDER_SET_ENV": f"[A=b, OPENAI_API_BASE={OWN}]"}, OPENAI),
+    ("aider --set-env A=b", {".aider.conf.yml": f"set-env: OPENAI_API_BASE={OTHER}"}, {"OPENAI_API_BASE": OWN}, OPENAI),
     ("aider --env-file keys", {"project/keys": f"OPENAI_API_BASE={OWN}"}, {}, OPENAI),
     (f"aider --openai-api-base={OWN}", {}, {}, OPENAI),
     (f"aider --set-env GROQ_API_BASE={OWN}", {}, {}, lambda launched: after(launched, "GROQ_API_BASE=")),
     ("mini", {".config/mini-swe-agent/.env": f"ANTHROPIC_BASE_URL='{OWN}'"}, {}, variable("ANTHROPIC_API_BASE")),
+    ("mini -c my.yaml", {"project/my.yaml": f"model:\n  model_kwargs:\n    api_base: {OWN}\n"}, {}, MINI),
+    ("mini -c my.yaml", {"project/my.yaml": f"\ufeff{FLOW}\r\nagent:\r\n  text: |\r\n    api_base: {OTHER}"}, {}, MINI),
+    ("mini -c mini.yaml -c my", {"project/my.yaml": f"{{{FLOW}}}"}, {}, MINI),
+    ("mini -c my.yaml", {"c/my.yaml": FLOW}, {"MSWEA_CONFIG_DIR": "../c"}, MINI),
+    ("mini", {"my.yaml": FLOW}, {"MSWEA_MINI_CONFIG_PATH": "../my.yaml"}, MINI),
     (
-        "mini -c my.yaml",
-        {"project/my.yaml": f"model:\n  model_kwargs:\n    api_base: {OWN}\n"},
+        f"mini -c model.model_kwargs.base_url={OWN}",
         {},
-        lambda launched: launched.command[-1].removeprefix("model.model_kwargs.api_base="),
+        {},
+        lambda launched: after(launched, "model.model_kwargs.base_url="),
     ),
 ]
 
@@ -168,9 +178,18 @@ def test_a_pasted_image_in_claude_codes_file_takes_little_memory(launch):
         tracemalloc.stop()
 
 
-def test_aider_keeps_a_configured_list_of_variables(launch):
-    assert "--set-env" in launch("aider").command
-    assert "--set-env" not in launch("aider", {".aider.conf.yml": "set-env:\n  - A=b\n"}).command
+def test_aider_keeps_a_configured_list_of_variables_and_transoms_address_comes_after_it(launch):
+    own = ["KEY=secret, with a comma", f"OPENAI_BASE_URL={OWN}"]
+    launched = launch("aider", {".aider.conf.yml": f"set-env:\n  - {own[0]}\n  - {own[1]}\n"})
+    assert json.loads(launched.variables["AIDER_SET_ENV"])[:3] == [*own, f"OPENAI_BASE_URL={OPENAI(launched)}"]
+    assert leads_to(launched, OPENAI(launched)) == OWN
+    assert "--set-env" not in launched.command and "secret" not in f"{launched.command} {launched.line}"
+
+
+def test_mini_keeps_the_default_config_that_the_user_chose(launch, tmp_path):
+    launched = launch("mini", {"my.yaml": FLOW}, {"MSWEA_MINI_CONFIG_PATH": str(tmp_path / "my.yaml")})
+    assert launched.command[1:4] == ["-c", str(tmp_path / "my.yaml"), "-c"]
+    assert launch("mini").command == ["mini"]
 
 
 @pytest.mark.parametrize(
@@ -181,6 +200,8 @@ def test_aider_keeps_a_configured_list_of_variables(launch):
         ("claude", {".claude/settings.json": '{"env": '}, {}, "settings.json may name the provider"),
         ("claude --settings typo.json", {}, {}, "--settings: typo.json is not a file"),
         ("claude --setting-sources=", {".claude/settings.json": {"env": {"ANTHROPIC_BASE_URL": OWN}}}, {}, "leave"),
+        ("aider", {".aider.conf.yml": "set-env: [A=b"}, {}, "conf.yml may name the provider"),
+        ("aider", {"project/.env": "AIDER_SET_ENV=A=b"}, {}, "AIDER_SET_ENV"),
         ("qwen", {}, {"OPENAI_API_KEY": "key"}, "Cannot tell"),
         (
             "qwen",

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 from pydantic import ValidationError
 
-from transom.cli.lookup import Keys, Setup, flag_values, keys_of, named, put
+from transom.cli.lookup import Keys, Setup, flag_values, keys_of, listed, named, put
 from transom.cli.switch import Way
 from transom.config.schema import Config, Upstream
 from transom.errors import SetupError
@@ -32,7 +32,7 @@ class Step(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """From a target to its value. `{@address}` is where the provider is, and `{@url}` its address at Transom.
 
     A target is `$NAME`, `--flag`, `--flag:key` for `--flag key=value`, `--flag:` to add one more use of a flag, or
-    `overlay:a.b`. `unless LOOKUP` may follow it.
+    `overlay:a.b`. `$NAME:key` and `$NAME:` add to a list in a variable. `unless LOOKUP` may follow a target.
     """
     when: tuple[str, ...] = ()
     """Conditions that must all hold."""
@@ -57,6 +57,8 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     steps: tuple[Step, ...]
     commands: tuple[str, ...] = ()
     files: dict[str, tuple[str, ...]] = {}
+    yaml: tuple[str, ...] = ()
+    """The groups whose files are YAML, whatever their names."""
     overlay: str = ""
     """The group that the overlay takes the place of, and so begins as. The overlay is JSON for this run only."""
     script: str = ""
@@ -84,7 +86,7 @@ class Launch:
         """By the path that leads to each."""
         self._address, self._is_named = address, "url" in config.upstream.model_fields_set
         self._client, recipe = recipe_for(command[0])
-        self._setup = Setup(recipe.files, command, environment, Path.cwd())
+        self._setup = Setup(recipe.files, recipe.yaml, command, environment, Path.cwd())
         self._setup.facts["upstream"] = self._is_named
         self._overlay = deepcopy(self._setup.group(recipe.overlay)) if recipe.overlay else {}
         self._done: set[tuple[str, Keys]] = set()
@@ -164,6 +166,9 @@ class Launch:
         keys = keys_of(path, bound)
         if where == "overlay":
             put(self._overlay, keys, value)
+        elif where.startswith("$") and keyed:
+            items = listed(self.variables.get(where[1:])) + listed(f"{path}={value}" if path else value)
+            self.variables[where[1:]] = json.dumps(items)
         elif where.startswith("$"):
             self.variables[where[1:]] = str(value)
         elif any("." in str(key) for key in keys):

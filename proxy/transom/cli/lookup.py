@@ -12,7 +12,8 @@ A group lists its sources, the strongest first:
 
     path         with {lookups} in it. `/.../` is every folder up to the repository's root. JSON stands for itself
     !path        the same, for a file that must be there if it is named
-    -c --config  the values of that flag, each `key=value` or a path
+    -c --config  the values of that flag, each `key=value` or a path. After `as`, the paths that one may stand for
+    =LOOKUP      a list of `key=value`
     @group       another group, which `unless LOOKUP` may follow
 """
 
@@ -20,12 +21,15 @@ import json
 import re
 import shutil
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from itertools import pairwise
+from os.path import splitext
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from transom.errors import SetupError
 
@@ -37,14 +41,19 @@ _STRING = r'("(?:[^"\\]++|\\.)*+")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])")
 _LINE_COMMENT = re.compile(r"(?:^|\s)#.*", re.MULTILINE)
-_YAML_KEY = re.compile(r"""^[ \t]*["']?([\w-]+)["']?:(?:[ \t]+["']?([^\s"']*)|$)""", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"""(?:^|[\s"'\[,])([A-Z]\w*)[ \t]*=[ \t]*["']?((?:\[[\w:]+\]|[^\s"',\]])*)""")
 
 
 class Setup:
     def __init__(
-        self, groups: Mapping[str, Sequence[str]], command: Sequence[str], environment: Mapping[str, str], cwd: Path
+        self,
+        groups: Mapping[str, Sequence[str]],
+        yaml: Collection[str],
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        cwd: Path,
     ) -> None:
+        self._yaml = yaml
         self._groups, self._command, self._environment, self._cwd = groups, command, environment, cwd
         self._home = Path(environment.get("HOME") or Path.home())
         self._read: dict[str, dict[str, Any]] = {}
@@ -88,7 +97,9 @@ class Setup:
         if name not in self._read:
             merged: dict[str, Any] = {}
             for source in reversed(list(self._sources(name))):
-                _merge(merged, _load(source) if isinstance(source, Path) else source)
+                if isinstance(source, Path):
+                    source = _load(source, ".yaml" if name in self._yaml else source.suffix)
+                _merge(merged, source)
             self._read[name] = merged
         return self._read[name]
 
@@ -114,14 +125,23 @@ class Setup:
                 other, _, unless = entry[1:].partition(" unless ")
                 yield from () if unless and self.holds(unless) else self._sources(other)
             elif entry.startswith("-"):
-                for _, given in reversed(flag_values(self._command, entry)):
-                    yield from [_assigned(given)] if "=" in given else self._paths(given)
+                spellings, _, patterns = entry.partition(" as ")
+                for _, given in reversed(flag_values(self._command, spellings)):
+                    yield from [_assigned(given)] if "=" in given else self._meant(given, patterns)
+            elif entry.startswith("="):
+                yield from map(_assigned, reversed(listed(self.find(entry[1:]))))
             elif (text := str(self.fill(entry.removeprefix("!")) or "").strip()).startswith("{"):
                 yield _parse(text, ".json", entry.strip("!{}"))
             elif text:
                 if not (paths := self._paths(text)) and entry.startswith("!"):
                     raise SetupError(f"{entry.strip('!{}')}: {text} is not a file. Correct its path.")
                 yield from paths
+
+    def _meant(self, given: str, patterns: str) -> list[Path]:
+        """The first that exists. In a pattern, `*` is the given path without its suffix."""
+        filled = filter(None, map(self.fill, patterns.split()))
+        names = [pattern.replace("*", splitext(given)[0]) for pattern in filled] or [given]
+        return next(filter(None, map(self._paths, names)), [])
 
     def _paths(self, text: str) -> list[Path]:
         start, upward, name = text.partition("/.../")
@@ -150,6 +170,16 @@ def flag_values(command: Sequence[str], spellings: str) -> list[tuple[slice, str
         elif argument[:2] in spellings.split() and argument[2:]:
             found.append((slice(at, at + 1), argument[2:]))
     return found
+
+
+def listed(value: Any) -> list[str]:
+    """A variable holds a list as JSON, as `[a, b]`, or as its one item."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            value = [item.strip() for item in value[1:-1].split(",")]
+    return [str(item) for item in (value if isinstance(value, list) else [value]) if item]
 
 
 def put(document: Any, keys: Keys, value: Any) -> None:
@@ -186,24 +216,24 @@ def _assigned(text: str) -> dict[str, Any]:
     return document
 
 
-def _load(path: Path) -> dict[str, Any]:
+def _load(path: Path, suffix: str) -> dict[str, Any]:
     try:
-        return _parse(path.read_text("utf-8-sig", "replace"), path.suffix, str(path))
+        return _parse(path.read_text("utf-8-sig", "replace"), suffix, str(path))
     except OSError as error:
         raise SetupError(f"{path} may name the provider, and cannot be read: {error.strerror}.") from None
 
 
 def _parse(text: str, suffix: str, origin: str) -> dict[str, Any]:
-    """Of YAML and .env files only the flat keys are read, which is all that the table asks of them."""
     try:
+        if suffix == ".yaml":
+            return dict(msgspec.yaml.decode(text) or {})
         if suffix == ".toml":
             return tomllib.loads(text)
         if suffix in (".json", ".jsonc") or text.lstrip().startswith("{"):
             return dict(json.loads(_LAST_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text)).strip() or "{}"))
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError, msgspec.DecodeError):
         raise SetupError(f"{origin} may name the provider, and is not valid. Correct it.") from None
-    text = _LINE_COMMENT.sub("", text)
-    return {key: value or True for key, value in _YAML_KEY.findall(text)} | dict(_ASSIGNMENT.findall(text))
+    return dict(_ASSIGNMENT.findall(_LINE_COMMENT.sub("", text)))
 
 
 def _exists(path: Path) -> bool:
