@@ -19,6 +19,7 @@ from .windows import check_new_windows, rollovers
 
 TASK, RULE, GO = "Survey the files in order.", "From now on, never push to the remote.", "Carry on with the survey."
 MODEL = "scripted-model"
+MINI = INSTALLED / "mini-swe-agent/bin/mini"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Agent:
     set_up: Callable  # from a Scratch, the upstream's URL and its key to the runs, each a command and what is typed
     window: int
     read: Callable | None
+    reads_per_reply: int = 1
 
 
 def one_run_each(start, resume):
@@ -39,15 +41,15 @@ def claude(home, url, key):
 
 
 def codex_config(home, *lines, flags=()):
-    home.write(".codex/config.toml", "\n".join([*(f"{name} = false" for name in CODEX_OFF), *lines]))
+    lines = [*(f"{name} = false" for name in CODEX_OFF), "model_auto_compact_token_limit = 15000", *lines]
+    home.write(".codex/config.toml", "\n".join(lines))
     return one_run_each([NPM / ".bin/codex", "exec", "--skip-git-repo-check", *flags], ["resume", "--last"])
 
 
 def codex(home, url, key):
     home.env |= {"MY_KEY": key}
     provider = f'model_providers.mine = {{ name = "Mine", base_url = "{url}", env_key = "MY_KEY" }}'
-    limit = "model_auto_compact_token_limit = 15000"
-    return codex_config(home, f'model = "{MODEL}"', provider, limit, flags=["-c", "model_provider=mine"])
+    return codex_config(home, f'model = "{MODEL}"', provider, flags=["-c", "model_provider=mine"])
 
 
 def codex_login(home, url, key):
@@ -92,19 +94,20 @@ def qwen(home, url, key):
 
 def qwen_variables(home, url, key):
     home.write(".qwen/.env", f"OPENAI_BASE_URL={url}\nOPENAI_API_KEY={key}\nOPENAI_MODEL={MODEL}\n")
+    home.write(".qwen/settings.json", {"$version": 4, "model": {"generationConfig": {"contextWindowSize": 40_000}}})
     return one_run_each([NPM / ".bin/qwen"], ["-c"])
 
 
 def aider(home, url, key):
     home.write("project/.env", f"OPENAI_API_BASE={url}\nOPENAI_API_KEY={key}\n")
-    command = [AIDER, "--model", f"openai/{MODEL}", "--no-git", "--no-show-model-warnings"]
+    command = [AIDER, "--model", f"openai/{MODEL}", "--no-git", "--no-show-model-warnings", "--yes-always"]
     return [(command, "\n".join([TASK, RULE, *(f"Carry on, part {n}." for n in range(20)), ""]))]
 
 
 def mini(home, url, key):
     settings = f"OPENAI_API_BASE={url}\nOPENAI_API_KEY={key}\nMSWEA_CONFIGURED=true\nMSWEA_COST_TRACKING=ignore_errors"
     home.write(".config/mini-swe-agent/.env", settings)
-    command = [INSTALLED / "mini-swe-agent/bin/mini", "--yolo", "--model", f"openai/{MODEL}", "--task", TASK]
+    command = [MINI, "--yolo", "--model", f"openai/{MODEL}", "--task", TASK]
     return [(command, f"{RULE}\n{GO}\n\n")]
 
 
@@ -115,6 +118,8 @@ def _cat(path):
 AGENTS = {
     "claude": Agent(claude, 48_000, lambda path: Call("Read", {"file_path": path})),
     "codex": Agent(codex, 24_000, _cat),
+    # Before a window this large, only the work budget keeps it from compacting.
+    "codex-large": Agent(codex, 400_000, _cat, reads_per_reply=6),
     "codex-login": Agent(codex_login, 24_000, _cat),
     "opencode": Agent(opencode, 24_000, lambda path: Call("read", {"filePath": path})),
     "pi": Agent(pi, 16_000, lambda path: Call("read", {"path": path})),
@@ -139,12 +144,14 @@ def test_three_rollovers(name, server, tmp_path):
             sides.append(request)
             return "A survey"
         if agent.read is None:
-            return words(1500 if "Carry on" in request.last.text[:20] else 80, seed=len(model.requests))
+            # aider summarises only after an edit.
+            text = words(1500 if "Carry on" in request.last.text[:20] else 80, seed=len(model.requests))
+            return f"{text}\n\nsurvey.txt\n```\nStep {len(model.requests)}\n```"
         # It reads two files for each of the first two prompts, so that there is something to compact between them.
         wanted = 80 if GO in request.text else 4 if RULE in request.text else 2
         if len(read) < wanted and rollovers(model) < 3:
             read.append(str(home.project / f"file{len(read)}.txt"))
-            return Reply(calls=[agent.read(read[-1])])
+            return Reply(calls=[agent.read(read[-1]) for _ in range(agent.reads_per_reply)])
         return FINISH if name == "mini" else f"Read {len(read)} files."
 
     model.script = script
@@ -161,6 +168,7 @@ def test_three_rollovers(name, server, tmp_path):
     sizes = [record["received"] for record in served if record["conversation"] == served[-1]["conversation"]]
     assert sizes == sorted(sizes) and sizes[-1] > agent.window
     assert all(asks_for_title(request) for request in sides)
+    assert len(served) - len(sizes) <= len(sides), "it asked for something beside the conversation, such as a summary"
     assert "failed" not in home.stderr.partition("transom: Tokens")[2]
     if name == "codex-login":
         assert {request.headers["chatgpt-account-id"] for request in model.requests} == {"account-1"}
@@ -173,6 +181,28 @@ def test_a_named_upstream_stands_in_for_a_built_in_provider(command, server, tmp
     flags = ["--model", "anthropic/claude-sonnet-4-5", TASK]
     assert "Surveyed." in home.run([TRANSOM, "run", "--upstream", server.url, "--", *command, *flags])
     assert {(request.api, bool(request.identity)) for request in model.requests} == {("messages", True)}
+
+
+def test_an_address_in_aiders_list_of_variables_leads_through_transom(server, tmp_path):
+    model, home = server.model(script="Surveyed."), Scratch(tmp_path)
+    home.write(".aider.conf.yml", f"set-env:\n  - OPENAI_BASE_URL={server.url}\n  - OPENAI_API_KEY={model.key}\n")
+    run_once(home, [AIDER, "--model", f"openai/{MODEL}", "--no-git", "--no-show-model-warnings", "-m", TASK], server)
+    assert {bool(request.identity) for request in model.requests} == {True}
+
+
+@pytest.mark.parametrize("key", ["api_base", "base_url"])
+def test_an_address_in_minis_own_config_leads_through_transom(key, server, tmp_path):
+    model, home = server.model(script=FINISH), Scratch(tmp_path)
+    home.env |= {"OPENAI_API_KEY": model.key, "MSWEA_CONFIGURED": "true", "MSWEA_COST_TRACKING": "ignore_errors"}
+    home.write("project/my.yaml", f"model: {{model_name: openai/{MODEL}, model_kwargs: {{{key}: {server.url}}}}}")
+    run_once(home, [MINI, "-c", "mini", "-c", "my", "--yolo", "--exit-immediately", "--task", TASK], server)
+    assert {bool(request.identity) for request in model.requests} == {True}
+
+
+def run_once(home, command, server):
+    home.env["PYTHONPATH"] = str(ROOT / "proxy")
+    check_provider_is_found(home, command, server.url)
+    home.run([TRANSOM, "run", "--", *command])
 
 
 def check_provider_is_found(home, command, url):
