@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 import aiohttp
 import uvloop
 
-from bench import capacity, cold, doors, rewritten, streams, turns
+from bench import capacity, cold, doors, endurance, rewritten, streams, turns
 from bench.contenders import PEERS, Invalid, Stage
 from bench.traffic import APIS
 
@@ -32,6 +32,7 @@ PARTS = {
     "streams": streams.open_streams,
     "conversations": capacity.live_conversations,
     "store": capacity.store,
+    "endurance": endurance.endurance,
 }
 _PART_SECONDS = 1200
 
@@ -47,6 +48,7 @@ def read_options():
     ):
         parser.add_argument(flag, nargs="+", choices=choices, default=choices, help=meaning)
     parser.add_argument("--times", type=int, choices=range(1, 101), default=1, metavar="N", help="N times the requests")
+    parser.add_argument("--requests", type=int, default=200_000, metavar="N", help="in `endurance`")
     parser.add_argument("--no-peers", action="store_true", help="leave LiteLLM and Portkey out")
     parser.add_argument("--profile", type=Path, metavar="FOLDER", help="write Transom's stacks there, with py-spy")
     options = parser.parse_args()

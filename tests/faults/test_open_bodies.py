@@ -1,0 +1,55 @@
+"""Many large bodies at once, under a memory cap and the default settings, get an answer or a 503."""
+
+import gzip
+import json
+import re
+import resource
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.faults.test_huge_input import MEMORY_CAP, MIB, PLAIN
+from tests.harness import Proxy, check_no_traceback, words
+from tests.plain import call
+
+SIZE, AT_ONCE = 22_000_000, 16
+TEXT = words(1000)
+
+
+def history(number):
+    turns = range(SIZE // len(TEXT))
+    return [{"role": ("user", "assistant")[turn % 2], "content": f"{number} {turn} {TEXT}"} for turn in turns]
+
+
+def paste(number):
+    """One emoji makes Python hold four bytes for each character."""
+    text = f"{number} 😀 " + TEXT * (SIZE // len(TEXT))
+    return [{"role": role, "content": said} for role, said in (("user", "Hi"), ("assistant", "Hello"), ("user", text))]
+
+
+FORMS = {
+    "plain": lambda body: (body, {}),
+    "chunked": lambda body: ((body[at : at + MIB] for at in range(0, len(body), MIB)), {}),
+    "gzip": lambda body: (gzip.compress(body, 1), {"content-encoding": "gzip"}),
+}
+
+
+@pytest.mark.parametrize(("messages", "form"), [(paste, "plain"), *((history, form) for form in FORMS)])
+def test_sixteen_bodies_of_22_mb(rude, tmp_path, messages, form):
+    def ask(number):
+        body = json.dumps({"model": "any", "messages": [*messages(number), {"role": "user", "content": "Go on."}]})
+        return FORMS[form](body.encode())
+
+    rude.answer = b"HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(PLAIN), PLAIN)
+    rude.resets, requests = False, list(map(ask, range(AT_ONCE)))
+    with Proxy(f"http://127.0.0.1:{rude.server_address[1]}", tmp_path, args=["--context-window", "128k"]) as proxy:
+        resource.prlimit(proxy.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+        with ThreadPoolExecutor(AT_ONCE) as threads:
+            answers = list(threads.map(lambda one: call(proxy, "chat", one[0], headers=one[1]), requests))
+        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{proxy.process.pid}/status").read_text())[1]
+        statuses = Counter(answer.status for answer in answers)
+        print(f"{dict(statuses)}, peak {int(peak) // 1024} MiB")
+        check_no_traceback(proxy.log)
+        assert statuses[200] and all(one.status == 200 or "max_open_bytes" in one.error() for one in answers)
