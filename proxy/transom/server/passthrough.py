@@ -41,7 +41,7 @@ async def pass_other_route(
     if not target.server:
         response = await caller.traced(target.backend).send(method, path, caller.headers, [body])
     elif address.is_native:
-        response = await server.call(method, server.native_url(path), caller.headers, [body])
+        response = await caller.traced(server).call(method, server.native_url(path), caller.headers, [body])
     else:
         server = server.under(address.prefix, target.route.model) if address.prefix else server
         response = await caller.traced(server).send(method, path, caller.headers, [body])
