@@ -5,6 +5,7 @@ import re
 import sqlite3
 import time
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from importlib.resources import files
 
 import httpx2
@@ -14,7 +15,7 @@ import pytest
 from tests.cli import transom
 from tests.harness import Error, Raw, Reply, calls, profile, words
 from tests.harness.moves import chat_until, roll, use
-from tests.plain import eventually
+from tests.plain import asking, call, eventually
 from tests.stores import ask
 from transom import Config, Transom
 from transom.cost import cost
@@ -199,11 +200,22 @@ def test_failed_and_unmanaged_requests_have_causes_that_quote_nobody(door, start
     }
 
 
+def test_odd_names_of_models_are_listed_as_text(get, proxy):
+    for model in ("nul\0", "half \ud800", "long" * 120):
+        call(proxy, "chat", asking("chat", f"odd-{model}"), "sk-odd", {"x-transom": "off"})
+
+    def listed():
+        return {one["model"] for one in get("incidents")["incidents"] if one["model"].startswith("odd-")}
+
+    eventually(lambda: len(listed()) == 3)
+    assert "odd-nul" in listed() and max(map(len, listed())) == 200
+
+
 def test_conversations_are_found_by_words_in_memory_and_in_the_store(get, proxy, start):
     young, old = start(SMALL), start(PRICED)
     young.say("<system-reminder>Be brief.</system-reminder>\nRepaint the Ärmelkanal lighthouse, 100%.")
     old.say("Tune the harpsichord.")
-    use(old, "context_notes", action="write", name="plan", text="Order QUILLS.")
+    use(old, "context_notes", action="write", name="plan", text="Order QUILLS from Zürich, Ангарск and 東京.")
     roll(old, "The soundboard is cracked.")
 
     def found(query):
@@ -212,7 +224,7 @@ def test_conversations_are_found_by_words_in_memory_and_in_the_store(get, proxy,
     tenant = get(f"conversations/{name_of(young)}")["conversation"]["tenant"]
     for query in ("äRMELKANAL", "lighthouse repaint", tenant, f"{SMALL.name} lighthouse"):
         assert found(query) == [name_of(young)], query
-    for query in ("harpsichord", "quills", "soundboard quills", "Sonnet harpsichord"):
+    for query in ("harpsichord", "quills", "ZÜRICH", "ангарск", "東京", "soundboard quills", "Sonnet harpsichord"):
         assert found(query) == [name_of(old)], query
     for query in ("lighthouse harpsichord", "sonnet lighthouse", "%_!", "harpsichord context_opening"):
         assert found(query) == [], query
@@ -256,6 +268,24 @@ async def test_the_costs_are_those_of_replay(tmp_path):
     ]
     assert costs.too_large == sum(request.prompt > 8000 for request in replayed.everything) > 0
     assert costs.dollars is None
+
+
+def test_a_cache_miss_is_put_down_to_sending_everything_only_if_transom_cannot_have_caused_it(detail, start):
+    talk = start(SMALL)
+    talk.model.script = lambda request: Reply("Fine.", cached=talk.turns[-1].request.tokens if talk.turns else 0)
+
+    def cached_if_sent_whole(*answers):
+        before = detail(talk)["conversation"]["costs"]["everything_cached"]
+        talk.model.queue(*answers)
+        talk.say(words(50))
+        return detail(talk)["conversation"]["costs"]["everything_cached"] - before
+
+    talk.say(words(500))
+    assert cached_if_sent_whole() > 500
+    assert cached_if_sent_whole(Reply("The cache has expired.")) == 0
+    talk.say("Again.")
+    assert cached_if_sent_whole(replace(calls("get_context_remaining"), cached=talk.turns[-1].request.tokens)) > 500
+    assert cached_if_sent_whole(Reply("The hidden round has cost the cache.")) > 500
 
 
 def without_cache_figures(talk):

@@ -51,9 +51,9 @@ def test_status_is_about_the_main_line_of_the_session_on_stdin_and_loads_little(
     given = json.dumps({"session_id": SESSION, "cwd": "/", "model": {"id": "m"}})
     env = environment(TRANSOM_STORE=str(shared_proxy.store), PYTHONPROFILEIMPORTTIME="1")
     done = subprocess.run([TRANSOM, "status"], input=given, env=env, capture_output=True, text=True, check=True)
-    found = re.fullmatch(r"Transom: window 2 · (\d+) of ([\d.]+)k \((\d+)%\) · cost \d+% more\n", done.stdout)
+    found = re.fullmatch(r"Transom: window 2 · (\d+) of ([\d.]+)k \((\d+)%\) · cost [\d.]+x as much\n", done.stdout)
     assert float(found[2]) * 1000 - int(found[1]) == pytest.approx(talks[0].turns[-1].left, abs=5)
-    assert not set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE)) & {"pydantic", "aiosqlite", "rich", "tiktoken"}
+    assert not set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE)) & {"pydantic", "asyncio", "typer", "tiktoken"}
 
 
 def test_status_takes_filters_and_never_falls_back_to_another_conversation(talks, run, tmp_path):

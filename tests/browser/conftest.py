@@ -1,8 +1,12 @@
 """Real Chromium, driven by Playwright."""
 
 import os
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -49,3 +53,18 @@ def snap(request, tmp_path):
         page.screenshot(path=Path(os.environ.get("SCREENSHOTS", tmp_path)) / f"{name}{suffix}.png")
 
     return snap
+
+
+@pytest.fixture(scope="session")
+def demo():
+    """The dashboard's `url` once the demo's conversation is over, and what it has `printed`."""
+    command, printed = [sys.executable, "-u", "-m", "transom", "demo", "--keep"], ""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            while not (found := re.search(r"http://\S+/ui\S+", printed)):
+                line = process.stdout.readline()
+                assert line, printed
+                printed += line
+            yield SimpleNamespace(url=found[0], printed=printed)
+        finally:
+            process.terminate()

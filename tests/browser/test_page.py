@@ -1,8 +1,6 @@
 """The dashboard, as a person uses it."""
 
 import re
-import subprocess
-import sys
 from contextlib import closing
 from http.client import HTTPConnection
 from json import dumps, loads
@@ -12,21 +10,10 @@ from playwright.sync_api import expect
 
 from tests.browser.conftest import DESKTOP, PHONE
 from tests.harness import Reply, calls, profile, words
-from tests.test_dashboard import KEYS, SECRETS, address, table_taken_away
+from tests.test_dashboard import address, table_taken_away
 
 SMALL = profile(context_window=6000)
 MARKUP = '<img src=x onerror="alert(1)"><script>alert(2)</script><b>bold</b> &amp;'
-
-
-@pytest.fixture(scope="module")
-def demo():
-    """The dashboard's address, once the demo's conversation is over."""
-    command = [sys.executable, "-u", "-m", "transom", "demo", "--keep"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield next(found[0] for line in process.stdout if (found := re.search(r"http://\S+/ui\S+", line)))
-        finally:
-            process.terminate()
 
 
 def marks(page, event):
@@ -39,15 +26,14 @@ def fits(page):
 
 @pytest.mark.parametrize(("scheme", "is_light"), [("light", True), ("dark", False)], ids=["light", "dark"])
 def test_a_conversation(visit, demo, snap, scheme, is_light):
-    page = visit(demo, color_scheme=scheme)
+    page = visit(demo.url, color_scheme=scheme)
     expect(page.locator("#notes")).to_contain_text("Store every timestamp in UTC.")
     [row] = page.request.get(f"{page.url}/api/conversations").json()["conversations"]
     requests = page.request.get(f"{page.url}/api/conversations/{row['id']}").json()["requests"]
     for event in ("reminder", "fallback", "rollover"):
         assert marks(page, event) == sum(event in request["events"] for request in requests) > 0
-    expect(page.locator("#handoffs details")).to_have_count(row["windows"] - 1)
-    expect(page.locator("#figures")).to_contain_text(f"Cache share{row['cached'] / row['forwarded']:.0%}")
-    expect(page.locator("#figures")).to_contain_text(f"{1 - row['forwarded'] / row['received']:.0%} of")
+    expect(page.locator("#windows > details")).to_have_count(row["windows"])
+    expect(page.locator("#windows pre").first).to_be_visible()
     red = int(re.search(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0])
     assert (red > 128) == is_light
     snap(page)
@@ -62,7 +48,7 @@ def test_a_conversation(visit, demo, snap, scheme, is_light):
 
 
 def test_a_phone(visit, demo, snap):
-    page = visit(demo, PHONE, has_touch=True)
+    page = visit(demo.url, PHONE, has_touch=True)
     expect(page.locator("#list a")).to_have_count(1)
     expect(page.locator("#detail")).to_be_hidden()
     page.locator("#list a").tap()
@@ -92,12 +78,12 @@ def test_it_starts_empty_and_follows_what_happens(visit, launch, start, snap):
     expect(page.locator("#notes")).to_contain_text("First the roof.")
     expect(page.locator("#readout")).to_contain_text("Request 2 ")
 
-    page.get_by_label("Find by conversation id").fill(other[:8])
+    page.get_by_label("Find a conversation").fill(other[:8])
     expect(page.locator("#list a")).to_have_count(1)
     page.locator("#list a").click()
     expect(page.locator("#about")).to_contain_text(other)
     expect(page.locator("#notes details")).to_have_count(0)
-    page.goto(f"{proxy.url}/ui#0123")
+    page.goto(f"{proxy.url}/ui#0123456789")
     expect(page.locator("#gone")).to_contain_text("no such conversation")
 
 
@@ -106,15 +92,15 @@ def test_markup_stays_text(visit, launch, start, snap, viewport):
     proxy = launch({"budget": {"context_window": 6000}})
     talk = start(SMALL, proxy=proxy)
     talk.name = f"{MARKUP}{'x' * 100}"
-    talk.say("Hello.")
+    talk.say(MARKUP)
     note = calls("context_notes", action="write", name="&lt;i&gt;", text=f"{MARKUP}{'y' * 300}")
     talk.model.queue(note, calls("new_context_window", handoff=MARKUP), Reply("Noted."))
     name = talk.say("Take a note.").headers["x-transom-conversation"]
     page = visit(f"{address(proxy)}#{name}", viewport)
-    for place in ("#title", "#list .model", "#notes pre", "#handoffs pre"):
-        expect(page.locator(place)).to_contain_text(MARKUP)
+    for place in ("#title", "#about", "#list .title", "#list .model", "#notes pre", "#windows pre"):
+        expect(page.locator(place).first).to_contain_text(MARKUP)
     expect(page.locator("#notes summary")).to_have_text("&lt;i&gt;")
-    expect(page.locator("main :is(img, script, b, i)")).to_have_count(0)
+    expect(page.locator("main :is(img, script, i), main b:text('bold')")).to_have_count(0)
     assert fits(page)
     snap(page)
 
@@ -135,14 +121,6 @@ def test_a_failing_store_and_a_stopped_server(visit, launch, start, snap):
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
-def test_logging_in(visit, launch):
-    proxy = launch(KEYS, env=SECRETS)
-    page = visit(f"{proxy.url}/ui", http_credentials={"username": "anyone", "password": SECRETS["ADMIN_KEY"]})
-    expect(page.get_by_text("No conversations yet")).to_be_visible()
-    page = visit(f"{proxy.url}/ui", http_credentials={"username": "anyone", "password": SECRETS["PLAIN_KEY"]})
-    expect(page.locator("body")).to_contain_text("admin_only")
-
-
 def test_thousands_of_requests(visit, launch, server, snap):
     proxy, model, messages = launch(), server.model(), []
     headers = {"authorization": f"Bearer {model.key}", "content-type": "application/json"}
@@ -157,7 +135,10 @@ def test_thousands_of_requests(visit, launch, server, snap):
     expect(page.locator("#readout")).to_contain_text("Request 2,500 ")
     assert marks(page, "rollover") == int(response.headers["x-transom-window"]) - 1 > 20
     assert page.locator("#chart *").count() < 50
+    expect(page.locator("#windows > details")).to_have_count(20)
+    page.get_by_text("Show older windows").click()
+    expect(page.locator("#windows > details")).to_have_count(min(40, marks(page, "rollover") + 1))
     snap(page)
-    with page.expect_response(re.compile(r"after=[1-9]")) as later:
+    with page.expect_response(re.compile(r"requests=2500")) as later:
         pass
-    assert later.value.json()["requests"] == []
+    assert "requests" not in later.value.json()

@@ -1,6 +1,5 @@
-"""`transom status` itself. A status bar runs it several times a second, so it loads neither typer nor the settings."""
+"""`transom status` itself. A status bar runs it several times a second, so it loads no typer, settings or asyncio."""
 
-import asyncio
 import os
 from contextlib import closing, suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ from transom.overview.status import NOTHING_YET, status_line
 from transom.store.database import StoreFailure
 from transom.store.location import default_store
 from transom.store.queries import Queries
-from transom.store.readonly import ReadOnly
+from transom.store.readonly import ReadOnly, finished
 
 _STDIN_SECONDS = 0.5
 _MOST_STDIN_BYTES = 1024**2
@@ -33,7 +32,7 @@ def print_status(
             from transom.cli.stored import with_store
 
             return print(with_store(settings, lambda tables: status_line(tables.queries, filters)))
-    return print(asyncio.run(_from_file(Path(os.path.expanduser(url or default_store())), filters)))
+    return print(finished(_from_file(Path(os.path.expanduser(url or default_store())), filters)))
 
 
 async def _from_file(path: Path, filters: dict[str, str]) -> str:

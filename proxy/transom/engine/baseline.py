@@ -68,10 +68,20 @@ def _cached(state: WindowState, before: Baseline | None, cached: int, old: int) 
     if before is None:
         return cached > 0, old if state.parent and cached > base + (state.sent - base) // 2 else of_the_base
     if state.rollovers:
-        # This miss is Transom's own doing.
         return before.warm, old if before.warm and not state.inputs.system_changed else of_the_base
     warm = cached >= before.prompt or cached > base + max(0, before.prompt - base) // 10
+    if (warm or before.warm) and _may_have_caused_a_miss(state):
+        return True, old
     return warm, old - max(0, before.prompt - cached) if warm else of_the_base
+
+
+def _may_have_caused_a_miss(state: WindowState) -> bool:
+    """The client has only appended, and Transom has done more than that. Such a miss is never put down to both."""
+    if not (state.match and state.match.exact) or state.inputs.system_changed:
+        return False
+    step = state.match.step
+    asked_since = step.prepared is not None and step.prepared.at == step.lineage.at
+    return state.rewritten or asked_since or step.turn is not None or state.quirks != step.quirks
 
 
 def _tokens_from(state: WindowState, start: int) -> int:

@@ -7,14 +7,13 @@ from transom.overview.lines import lines_of
 from transom.store.queries import Queries
 
 NOTHING_YET = "Transom: no conversation yet"
-_CANDIDATES = 50
 
 
 async def status_line(queries: Queries, filters: Mapping[str, str]) -> str:
-    found = await queries.conversations(_CANDIDATES, words=(), **filters)
+    found = await queries.conversations(1, words=(), **filters)
     if not found:
         return NOTHING_YET
-    main = found[0] if filters["prefix"] else (await lines_of(queries, found[:1]))[0].main
+    main = found[0] if filters["prefix"] else (await lines_of(queries, found))[0].main
     used, limit = main.used, main.token_limit
     parts = [
         f"Transom: window {main.windows}",
@@ -31,6 +30,8 @@ def verdict(tally: Tally) -> str:
     if tally.saving is None:
         return "cost not recorded"
     percent = round(100 * tally.saving)
+    if percent <= -100:
+        return f"cost {1 - tally.saving:.1f}x as much"
     return f"saved {percent}%" if percent > 0 else f"cost {-percent}% more" if percent else "same cost"
 
 

@@ -13,7 +13,7 @@ MOST_SEARCHED = 10_000
 
 _AT_ONCE = 200
 _TITLE_CHARACTERS = 140
-_QUOTE = re.compile(r'^<user_message id="\d+"[^>\n]*>\n(.*?)\n</user_message>$', re.DOTALL | re.MULTILINE)
+_QUOTE = re.compile(r'^<user_message id="\d+"[^>\n]*>\n((?:[^<]++|<(?!/user_message>))*+)', re.MULTILINE)
 
 
 async def titles_of(tables: Tables, ids: Sequence[str], excerpts: Mapping[str, Excerpt]) -> dict[str, str]:
@@ -39,8 +39,7 @@ async def search(
 
     for name, excerpt in excerpts.items():
         read(name, excerpt.task)
-    # Bytes know letter case only in ASCII.
-    needles = [word.encode() if word.isascii() else b"" for word in words]
+    needles = list(map(_needle, words))
 
     def may_match(data: bytes) -> bool:
         return any(map(data.lower().__contains__, needles))
@@ -60,6 +59,12 @@ async def search(
         if all(word in in_text[one.id] or word in names or one.id.startswith(word) for word in words):
             rows[one.id] = one
     return sorted(rows.values(), key=lambda one: (one.seen, one.head), reverse=True)[:most], bool(before)
+
+
+def _needle(word: str) -> bytes:
+    """Its longest part that can be looked for in bytes, which know letter case only in ASCII."""
+    parts = "".join(letter if letter.isascii() or letter == letter.upper() else " " for letter in word).split()
+    return max(parts, key=len, default="").encode()
 
 
 def _texts_in(step: Step) -> list[str]:

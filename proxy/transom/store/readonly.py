@@ -1,11 +1,13 @@
 """An SQLite store for a reader that runs many times a minute: it takes no write lock and migrates nothing."""
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from transom.store.database import Row, StoreFailure
+
+T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 1
 
@@ -25,3 +27,13 @@ class ReadOnly:
 
     def close(self) -> None:
         self._connection.close()
+
+
+def finished(work: Coroutine[Any, Any, T]) -> T:
+    """Runs work that awaits only a `ReadOnly`. That never suspends, so it needs no event loop."""
+    try:
+        work.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    raise RuntimeError("It awaited something else.")

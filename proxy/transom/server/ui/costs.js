@@ -6,6 +6,7 @@ export function verdict(costs) {
   if (!costs || costs.saving === null) return ["Not recorded", "unknown"];
   const share = Math.round(100 * costs.saving);
   if (!share) return ["Same cost", ""];
+  if (share <= -100) return [`${(1 - costs.saving).toFixed(share > -900 ? 1 : 0)}× as much`, "loss"];
   return share > 0 ? [`${share}% less`, "gain"] : [`${-share}% more`, "loss"];
 }
 
@@ -15,11 +16,12 @@ export function costFigures(name, costs) {
   if (!costs) return [[name, value, "These requests are from before Transom kept costs.", tone]];
   const money = costs.dollars;
   const net = money && `about ${dollars(Math.abs(money.saved))} ${money.saved < 0 ? "lost" : "saved"}`;
-  const priced = (part) => (money ? `about ${dollars(money[part])}` : "weighted tokens");
+  const scope = money?.requests < costs.requests ? " on priced models" : "";
+  const priced = (part) => `weighted tokens${money ? `, about ${dollars(money[part])}${scope}` : ""}`;
   return [
-    [name, value, `than sending everything${net ? `; ${net}` : ""}`, tone],
-    ["Through Transom", exact(costs.transom), money ? `weighted tokens, ${priced("transom")}` : priced()],
-    ["Sending everything", exact(costs.everything), money ? `weighted tokens, ${priced("everything")}` : priced()],
+    [name, value, `${value.endsWith("less") || value.endsWith("more") ? "than" : "as"} sending everything${net ? `; ${net}` : ""}`, tone],
+    ["Through Transom", exact(costs.transom), priced("transom")],
+    ["Sending everything", exact(costs.everything), priced("everything")],
   ];
 }
 
@@ -41,6 +43,7 @@ export function costRemarks(costs) {
   const some = (number) => (number === requests ? (number === 1 ? "the request" : "all requests") : count(number, "request"));
   const output = `Handoffs and Transom's tools also took ${count(written, "output token")}`;
   return [
+    costs.saving < 0 && "Transom's tools, guidance and rollovers cost tokens, which only a long history earns back.",
     money && `Dollars are at list prices${money.requests < requests ? `, for the ${some(money.requests)} to models that have one` : ""}.`,
     written && (money ? `${output}: about ${dollars(money.written)}, counted in the dollars saved or lost.` : `${output}.`),
     costs.too_large && `Sent whole, ${some(costs.too_large)} would not have fitted the model, and are weighed as if they had.`,
