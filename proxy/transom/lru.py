@@ -1,41 +1,56 @@
 """Bounded caches that the event loop and its worker threads may share."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
-from operator import itemgetter
 from threading import Lock
 from typing import Generic, TypeVar
-
-from cachetools import LRUCache
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 T = TypeVar("T")
 
+_MOST_ENTRIES, _FEWEST_ENTRIES = 20_000, 100
+
 
 class Lru(Generic[K, V]):
-    """Forgets the least recently used values once their sizes add up to more than `capacity`."""
+    """Forgets the least recently used values once their sizes add up to more than `capacity`, or they are too many.
 
-    def __init__(self, capacity: int) -> None:
-        self._entries = LRUCache[K, tuple[V, int]](capacity, itemgetter(1))
+    Small values cost more than their sizes say, and are quickly made again. So a cache holds only as many as it would
+    of the `typical` size, and a stream of short conversations does not fill what is meant for long ones.
+    """
+
+    def __init__(self, capacity: int, typical: int = 0) -> None:
+        self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
+        self._capacity, self._size = capacity, 0
+        self._most = max(capacity // typical, _FEWEST_ENTRIES) if typical else _MOST_ENTRIES
         self._lock = Lock()
 
     def get(self, key: K) -> V | None:
+        if (entry := self._entries.get(key)) is None:
+            return None
         with self._lock:
-            return self._entries[key][0] if key in self._entries else None
+            if key in self._entries:
+                self._entries.move_to_end(key)
+        return entry[0]
 
     def put(self, key: K, value: V, size: int = 1) -> None:
         """A value that is larger than the whole cache is not kept."""
+        if size > self._capacity:
+            self.pop(key)
+            return
         with self._lock:
-            if size <= self._entries.maxsize:
-                self._entries[key] = value, size
-            else:
-                self._entries.pop(key, None)
+            entries = self._entries
+            self._size += size - (entries[key][1] if key in entries else 0)
+            entries[key] = value, size
+            entries.move_to_end(key)
+            while self._size > self._capacity or len(entries) > self._most:
+                self._size -= entries.popitem(last=False)[1][1]
 
     def put_bucket(self: "Lru[K, tuple[T, ...]]", key: K, values: Iterable[T], size_of: Callable[[T], int]) -> None:
         """Keeps those that fit, in their order, so that one that is too large does not take the others with it."""
         kept, total = [], 0
         for value in values:
-            if total + (size := size_of(value)) <= self._entries.maxsize:
+            if total + (size := size_of(value)) <= self._capacity:
                 kept.append(value)
                 total += size
         if kept:
@@ -45,11 +60,14 @@ class Lru(Generic[K, V]):
 
     def pop(self, key: K) -> V | None:
         with self._lock:
-            return self._entries.pop(key, (None, 0))[0]
+            value, size = self._entries.pop(key, (None, 0))
+            self._size -= size
+            return value
 
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
+            self._size = 0
 
 
 class Memo(dict[K, V]):

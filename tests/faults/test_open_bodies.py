@@ -1,4 +1,4 @@
-"""Many large bodies at once, under a memory cap and the default settings, get an answer or a 503."""
+"""Many large bodies at once, under a memory cap and the default bound, get an answer or a 503."""
 
 import gzip
 import json
@@ -19,8 +19,8 @@ TEXT = words(1000)
 
 
 def history(number):
-    turns = range(SIZE // len(TEXT))
-    return [{"role": ("user", "assistant")[turn % 2], "content": f"{number} {turn} {TEXT}"} for turn in turns]
+    texts = (text for turn in range(SIZE // len(TEXT)) for text in (f"Part {turn}?", f"{number} {turn} {TEXT}"))
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
 
 
 def paste(number):
@@ -44,7 +44,8 @@ def test_sixteen_bodies_of_22_mb(rude, tmp_path, messages, form):
 
     rude.answer = b"HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(PLAIN), PLAIN)
     rude.resets, requests = False, list(map(ask, range(AT_ONCE)))
-    with Proxy(f"http://127.0.0.1:{rude.server_address[1]}", tmp_path, args=["--context-window", "128k"]) as proxy:
+    config = {"server": {"queue_seconds": 5}, "budget": {"context_window": "128k"}}
+    with Proxy(f"http://127.0.0.1:{rude.server_address[1]}", tmp_path, config) as proxy:
         resource.prlimit(proxy.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
         with ThreadPoolExecutor(AT_ONCE) as threads:
             answers = list(threads.map(lambda one: call(proxy, "chat", one[0], headers=one[1]), requests))

@@ -6,6 +6,7 @@ A request waits only while it holds nothing, so requests never wait for each oth
 import asyncio
 import time
 
+from transom.config.memory import open_bytes
 from transom.config.schema import Server
 from transom.errors import Problem
 
@@ -69,10 +70,11 @@ class Share:
 
     def _fits(self, size: int) -> bool:
         """A body that is alone always does."""
-        others = [share for share in self._admission.shares if share is not self]
-        space, overdue = self._settings.max_open_bytes - size, time.monotonic() - _PROMISE_SECONDS
+        if not (others := [share for share in self._admission.shares if share is not self]):
+            return True
+        space, overdue = open_bytes(self._settings) - size, time.monotonic() - _PROMISE_SECONDS
         if sum(share.size for share in others) > space:
             for share in others:
                 if share._since < overdue:
                     share.size = share._arrived
-        return not others or sum(share.size for share in others) <= space
+        return sum(share.size for share in others) <= space

@@ -91,12 +91,12 @@ class Server(Table):
     """Server processes. Each has caches of its own."""
     max_body_bytes: Positive = 128 * 1024**2
     """A larger request, before or after decompression, gets a 413."""
-    max_open_bytes: Positive = 128 * 1024**2
-    """The bound on one process's open request bodies of over 1 MiB together. Further ones wait."""
+    max_open_bytes: Positive | None = None
+    """The bound on one process's open bodies of over 1 MiB. Default: 1/24 of its memory, at most 512 MiB."""
     queue_seconds: Seconds = 30
-    """How long such a request waits before it gets a 503."""
+    """How long a request past that bound waits before it gets a 503."""
     cache_bytes: Positive = 512 * 1024**2
-    """The bound on one process's caches together."""
+    """The bound on one process's caches together. The default falls to a quarter of its memory."""
     allowed_origins: list[str] = []
     """Web pages that may call Transom, such as `http://localhost:3000`."""
     allowed_hosts: list[str] = []

@@ -14,7 +14,7 @@ class Chains:
     def __init__(self, store: Store, cache_bytes: int) -> None:
         self._store = store
         self._items: Lru[str, tuple[int, tuple[bytes, ...]]] = Lru(cache_bytes)
-        self._linked: Lru[int, bool] = Lru(50_000)
+        self._linked: Lru[int, bool] = Lru(20_000)
 
     def clear(self) -> None:
         self._items.clear()

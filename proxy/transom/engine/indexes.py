@@ -22,6 +22,7 @@ from transom.window.recall import Question, passage_tokens
 T = TypeVar("T")
 
 _HITS = 5
+_TYPICAL_INDEX = 256 * 1024
 _KEY_MESSAGES = 4
 _BYTES_AT_ONCE = 8000
 _QUICK_TOKENS, _BYTES_PER_TOKEN = 4000, 4
@@ -57,7 +58,7 @@ class Indexes:
 
     def __init__(self, cache_bytes: int) -> None:
         self._cache_bytes = cache_bytes
-        self._cache: Lru[tuple[int, int], _Indexed] = Lru(cache_bytes)
+        self._cache: Lru[tuple[int, int], _Indexed] = Lru(cache_bytes, _TYPICAL_INDEX)
         self._oversized: Lru[tuple[int, int], _Indexed] = Lru(1)
         """The newest index that the cache cannot hold, which would otherwise be made again for every message."""
         self._lock = Lock()

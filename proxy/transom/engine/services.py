@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 
+from transom.config.memory import cache_bytes
 from transom.config.schema import Config
 from transom.engine.background import Background
 from transom.engine.chains import Chains
@@ -28,7 +29,7 @@ class Services:
         except BaseException:
             background.stop()
             raise
-        share = config.server.cache_bytes // 100
+        share = cache_bytes(config.server) // 100
         self.store = Store(tables, loop, config.server.workers > 1, config.store.retention_days, share * 10)
         self.reader = Reader(share * 53)
         self.indexes = Indexes(share * 30)

@@ -54,19 +54,27 @@ class Traits(NamedTuple):
 
 # It holds the longest history that is allowed, which one rollover reads several times.
 _known: Memo[int, Traits] = Memo(300_000)
+# Short histories are quickly read again, and must not fill that.
+_known_of_short: Memo[int, Traits] = Memo(10_000)
+_SHORT_HISTORY = 100
 
 
 def traits_of(history: History, stop: int) -> list[Traits]:
-    """Those of the messages before `stop`. Each message is read once in the life of the process."""
+    """Those of the messages before `stop`. Each message is read once while its cache lasts."""
+    known = _known_for(history)
     return [
-        _known.get(fingerprint) or _known.keep(fingerprint, _traits(history.load(index)))
+        known.get(fingerprint) or known.keep(fingerprint, _traits(history.load(index)))
         for index, fingerprint in enumerate(history.outline.fingerprints[:stop])
     ]
 
 
 def has_traits(history: History) -> bool:
     """Whether `traits_of` has little left to read, by a sample of the messages."""
-    return all(map(_known.__contains__, history.outline.fingerprints[:-_FEW:_FEW]))
+    return all(map(_known_for(history).__contains__, history.outline.fingerprints[:-_FEW:_FEW]))
+
+
+def _known_for(history: History) -> Memo[int, Traits]:
+    return _known if len(history) > _SHORT_HISTORY else _known_of_short
 
 
 def blocks(item: Item) -> list[tuple[Kind, str]]:

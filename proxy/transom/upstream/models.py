@@ -22,6 +22,7 @@ _NOT_FOUND_SECONDS = 30
 # Fields beside which a server may refuse tools, as OpenAI's chat completions do beside reasoning from GPT-5.4 on.
 _BEAR_ON_TOOLS = ("reasoning_effort", "reasoning", "thinking", "logprobs", "web_search_options")
 _GENERAL_QUIRKS = (Quirk.INLINE, Quirk.NO_STREAM_USAGE, Quirk.NO_INCLUDE, Quirk.PLAIN_REPLIES)
+_CACHE_BYTES, _FACTS_BYTES, _DIGEST_BYTES = 12 * 2**20, 1200, 80
 _TIMEOUTS = {"GET": 5, "POST": 300}
 
 
@@ -53,13 +54,14 @@ class ModelFacts:
 class Models:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._known: Lru[tuple[str, str, str], ModelFacts] = Lru(10_000)
+        self._known: Lru[tuple[str, str, str], ModelFacts] = Lru(_CACHE_BYTES)
 
     def facts(self, tenant: str, target: Target) -> ModelFacts:
         key = tenant, f"{target.route.upstream} {target.server and target.server.base_url}", target.route.model
         known = self._known.get(key)
-        if known is None:
-            self._known.put(key, known := ModelFacts((_listed_name(target), _provider(target) or "")))
+        if known is None or known.unknown:
+            known = known or ModelFacts((_listed_name(target), _provider(target) or ""))
+            self._known.put(key, known, _FACTS_BYTES + _DIGEST_BYTES * len(known.unknown))
         if known.quirks and known.quirks_until < self._clock():
             known.quirks = ()
         if known.named and known.named_until < self._clock():

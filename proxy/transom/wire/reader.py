@@ -37,6 +37,7 @@ _SCANNED_AT_ONCE = 2**20
 # In bytes to decode.
 _WORK_OF_A_MESSAGE, _WORK_AT_ONCE = 4000, 160_000
 _BYTES_PER_FACT = 400
+_TYPICAL_BODY = 128 * 1024
 
 _object = msgspec.json.Decoder(dict[str, Raw])
 _array = msgspec.json.Decoder(list[Raw])
@@ -75,7 +76,7 @@ def split_fields(body: bytes) -> dict[str, Raw]:
 
 class Reader:
     def __init__(self, cache_bytes: int) -> None:
-        self._bodies: Lru[_Key, tuple[Parsed, ...]] = Lru(cache_bytes * 8 // 10)
+        self._bodies: Lru[_Key, tuple[Parsed, ...]] = Lru(cache_bytes * 8 // 10, _TYPICAL_BODY)
         self._facts: Memo[int, Facts] = Memo(cache_bytes // 10 // _BYTES_PER_FACT + 1)
         self._derived: Lru[Hashable, Any] = Lru(cache_bytes // 10)
 
@@ -151,7 +152,7 @@ class Reader:
         self._put(key, [parsed, *(self._bodies.get(key) or ())])
 
     def _put(self, key: _Key, bucket: list[Parsed]) -> None:
-        self._bodies.put_bucket(key, bucket[:_BUCKET], lambda one: len(one.body) + 56 * len(one.ends) + 1000)
+        self._bodies.put_bucket(key, bucket[:_BUCKET], lambda one: len(one.body) + 64 * len(one.ends) + 3000)
 
 
 def _split_rest(api: Api, body: Rope, known: Parsed) -> _Split | None:
