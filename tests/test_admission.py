@@ -99,11 +99,13 @@ def test_a_body_beyond_the_bound_is_served_alone(patient, model):
     assert [answer.status for answer in each_form(patient, model, size=4 * MIB)] == [200] * 3
 
 
-def test_a_request_waits_for_its_turn(patient, model):
+def test_a_request_waits_for_its_turn_unless_too_many_do(patient, model, monkeypatch):
+    monkeypatch.setattr("transom.asgi.admission._MOST_WAITING", 1)
     with ThreadPoolExecutor() as threads:
         with open_stream(patient, model):
             waiting = threads.submit(call, patient, "chat", padded(), model.key)
             eventually(lambda: patient.admission.waiting)
+            assert call(patient, "chat", padded(), model.key).status == 503
             assert len(model.requests) == 1
         assert waiting.result().status == 200
 

@@ -13,7 +13,10 @@ from transom.errors import Problem
 LARGE_BYTES = 2**20
 # After this, bytes that have not arrived no longer keep another request waiting.
 _PROMISE_SECONDS = 3
-_POLL_SECONDS = 0.02
+# Space also comes free by time alone, and a host may call from several event loops. So those that wait poll.
+_POLL_SECONDS = 0.05
+# Each of them holds the start of its body.
+_MOST_WAITING = 128
 
 
 class Overloaded(Problem):
@@ -42,7 +45,7 @@ class Share:
         admission.waiting += 1
         try:
             while not self._fits(size):
-                if time.monotonic() > deadline:
+                if time.monotonic() > deadline or admission.waiting > _MOST_WAITING:
                     raise Overloaded
                 await asyncio.sleep(_POLL_SECONDS)
         finally:

@@ -12,6 +12,7 @@ from transom.config.sources import Settings, read_secret, variables
 from transom.engine.transom import meter_for
 from transom.errors import Problem, SetupError
 from transom.server.guards import Guards, check_exposure
+from transom.server.observer import open_tracing
 from transom.store.tables import open_tables
 from transom.upstream.backend import Headers, fetch_json
 from transom.upstream.defaults import OPENAI, PROVIDERS, Provider, provider_for
@@ -83,6 +84,8 @@ def _config(settings: Settings, environment: Mapping[str, str]) -> Iterator[Find
     try:
         check_exposure(settings.config)
         Guards(settings.config, environment)
+        if tracing := open_tracing(settings.config):
+            tracing.close()
     except SetupError as error:
         yield Finding("fail", "config", str(error))
     else:
