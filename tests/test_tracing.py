@@ -14,7 +14,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 import transom
 from tests.embedded import embedded
-from tests.harness import Error, Reply, calls, profile
+from tests.harness import Error, Raw, Reply, calls, profile
 from tests.harness.moves import proceed
 from tests.plain import asking, call, eventually
 from transom.errors import SetupError
@@ -169,6 +169,16 @@ def test_errors_and_calls_that_are_not_managed(server, traced, collector, trace_
     assert failed.has["error.type"] == "503" and unmanaged.has["transom.purpose"] == "unmanaged"
     assert (other.name, other.parent, other.has["error.type"]) == ("GET", requests[3].id, "404")
     assert not any(b"okapi" in body for body in collector.bodies)
+
+
+def test_a_body_that_cannot_be_read_and_an_upstream_that_is_down(server, traced, collector, trace_id, parent):
+    model = server.model(4000)
+    call(traced, "chat", asking("chat", SMALL.name, tools="none"), model.key, parent)
+    model.queue(Raw([], abort=True), Raw([], abort=True))
+    assert call(traced, "chat", asking("chat", SMALL.name), model.key, parent).status == 502
+    (_, request), (unread, broken) = collector.of(trace_id, 2)
+    assert unread.has["transom.purpose"] == "unmanaged"
+    assert request.has["error.type"] == broken.has["error.type"] == "upstream_unavailable"
 
 
 def test_a_bad_traceparent_starts_a_trace_and_an_unsampled_one_sends_nothing(start, traced, collector, trace_id):
