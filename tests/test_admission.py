@@ -57,11 +57,11 @@ def model(server, no_traceback):
 
 
 @contextmanager
-def open_stream(proxy, model):
+def open_stream(proxy, model, size=2 * MIB):
     """A large request whose reply never ends. Its client leaves after the block."""
     model.queue(lambda request: Raw([*map(sse, model.events(request, Reply("One two."))[:2]), 600.0]))
     with closing(HTTPConnection("127.0.0.1", proxy.port, timeout=60)) as connection:
-        connection.request("POST", "/v1/chat/completions", padded(stream=True), {"x-api-key": model.key})
+        connection.request("POST", "/v1/chat/completions", padded(size=size, stream=True), {"x-api-key": model.key})
         with connection.getresponse() as response:
             assert response.status == 200
             yield
@@ -93,6 +93,18 @@ def test_large_requests_are_refused_in_any_form_and_small_ones_go_on(hasty, mode
         assert [answer.status for answer in each_form(hasty, model, size=MIB)] == [200] * 3
     eventually(lambda: not hasty.admission.shares)
     assert call(hasty, "chat", padded(), model.key).status == 200
+
+
+def test_running_out_of_memory_is_a_503_too(hasty, model, monkeypatch):
+    monkeypatch.setattr("transom.engine.exchange.Exchange.prepare", lambda *_: bytearray(2**62))
+    answer = call(hasty, "messages", asking("messages"), model.key)
+    assert (answer.status, answer.headers["retry-after"]) == (503, "5") and "memory" in answer.error("messages")
+
+
+def test_a_body_of_unknown_size_need_not_be_alone(patient, model):
+    with open_stream(patient, model, 5 * MIB // 4):
+        assert [answer.status for answer in each_form(patient, model, size=5 * MIB // 4)] == [200] * 3
+        assert call(patient, "chat", chunked(padded()), model.key).status == 503
 
 
 def test_a_body_beyond_the_bound_is_served_alone(patient, model):

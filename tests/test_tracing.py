@@ -173,7 +173,7 @@ def test_errors_and_calls_that_are_not_managed(server, traced, collector, trace_
 
 def test_a_body_that_cannot_be_read_and_an_upstream_that_is_down(server, traced, collector, trace_id, parent):
     model = server.model(4000)
-    call(traced, "chat", asking("chat", SMALL.name, tools="none"), model.key, parent)
+    call(traced, "chat", asking("chat", SMALL.name, stream="maybe"), model.key, parent)
     model.queue(Raw([], abort=True), Raw([], abort=True))
     assert call(traced, "chat", asking("chat", SMALL.name), model.key, parent).status == 502
     (_, request), (unread, broken) = collector.of(trace_id, 2)

@@ -22,6 +22,11 @@ class EmptyAnswer(Problem):
         super().__init__(502, "bad_upstream_response", "The upstream's answer is empty.")
 
 
+class OutOfMemory(Problem):
+    def __init__(self) -> None:
+        super().__init__(503, "out_of_memory", "Transom is out of memory. Try again shortly.")
+
+
 class HostError(Problem):
     """Carries an exception of the host's own app or HTTP client through the engine. The door raises its cause again."""
 

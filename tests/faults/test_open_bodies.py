@@ -3,7 +3,6 @@
 import gzip
 import json
 import re
-import resource
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -36,8 +35,17 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize(("messages", "form"), [(paste, "plain"), *((history, form) for form in FORMS)])
-def test_sixteen_bodies_of_22_mb(rude, tmp_path, messages, form):
+class Capped(Proxy):
+    def __init__(self, cap, *arguments):
+        super().__init__(*arguments)
+        self._command = ["prlimit", f"--{cap}={MEMORY_CAP}", *self._command]
+
+
+@pytest.mark.parametrize(
+    ("messages", "form", "cap"),
+    [(paste, "plain", "data"), (history, "plain", "as"), *((history, form, "data") for form in FORMS)],
+)
+def test_sixteen_bodies_of_22_mb(rude, tmp_path, messages, form, cap):
     def ask(number):
         body = json.dumps({"model": "any", "messages": [*messages(number), {"role": "user", "content": "Go on."}]})
         return FORMS[form](body.encode())
@@ -45,8 +53,7 @@ def test_sixteen_bodies_of_22_mb(rude, tmp_path, messages, form):
     rude.answer = b"HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(PLAIN), PLAIN)
     rude.resets, requests = False, list(map(ask, range(AT_ONCE)))
     config = {"server": {"queue_seconds": 5}, "budget": {"context_window": "128k"}}
-    with Proxy(f"http://127.0.0.1:{rude.server_address[1]}", tmp_path, config) as proxy:
-        resource.prlimit(proxy.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+    with Capped(cap, f"http://127.0.0.1:{rude.server_address[1]}", tmp_path, config) as proxy:
         with ThreadPoolExecutor(AT_ONCE) as threads:
             answers = list(threads.map(lambda one: call(proxy, "chat", one[0], headers=one[1]), requests))
         peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{proxy.process.pid}/status").read_text())[1]

@@ -11,6 +11,8 @@ from transom.config.schema import Server
 from transom.errors import Problem
 
 LARGE_BYTES = 2**20
+# What is set aside, if it is free, for a body whose size shows only as it arrives or is unpacked.
+_GUESSED_BYTES = 32 * 2**20
 # After this, bytes that have not arrived no longer keep another request waiting.
 _PROMISE_SECONDS = 3
 # Space also comes free by time alone, and a host may call from several event loops. So those that wait poll.
@@ -39,8 +41,10 @@ class Share:
     def __init__(self, admission: Admission, settings: Server) -> None:
         self._admission, self._settings, self.size = admission, settings, 0
 
-    async def reserve(self, size: int, arrived: int) -> None:
+    async def reserve(self, size: int, arrived: int, may_grow: bool) -> None:
         """Waits until `size` bytes fit. Whichever request fits first goes on, so a huge one holds up no other."""
+        guess = _GUESSED_BYTES if may_grow else 0
+        size = max(size, min(guess, open_bytes(self._settings) // 2))
         admission, deadline = self._admission, time.monotonic() + self._settings.queue_seconds
         admission.waiting += 1
         try:
@@ -50,7 +54,8 @@ class Share:
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             admission.waiting -= 1
-        self.size, self._arrived, self._since = size, arrived, time.monotonic()
+        free = open_bytes(self._settings) - sum(share.size for share in admission.shares)
+        self.size, self._arrived, self._since = max(size, min(guess, free)), arrived, time.monotonic()
         admission.shares.add(self)
 
     def fill(self, arrived: int) -> None:

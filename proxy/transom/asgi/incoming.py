@@ -27,8 +27,6 @@ _UNPACKERS: dict[str, Callable[[], Any]] = {
 # An unpacker copies all that follows its frame, so a body of many small frames is given to it in slices.
 _SLICE_BYTES = 65536
 _MOST_FRAMES = 10_000
-# What is set aside for a large body whose size shows only as it arrives or is unpacked.
-_GUESSED_BYTES = 32 * 2**20
 
 
 def read_headers(scope: Scope) -> dict[str, str]:
@@ -45,8 +43,7 @@ async def read_body(receive: Receive, headers: Mapping[str, str], settings: Serv
     if declared > limit:
         raise _too_large(limit)
     encoding = headers.get("content-encoding", "identity").lower()
-    expected = declared if declared and encoding == "identity" else max(declared, min(_GUESSED_BYTES, limit))
-    body = await _received(receive, settings, share, expected)
+    body = await _received(receive, settings, share, declared, not declared or encoding != "identity")
     if encoding != "identity":
         body = [await _decoded(b"".join(body), encoding, limit, share)]
     if share.size:
@@ -54,7 +51,7 @@ async def read_body(receive: Receive, headers: Mapping[str, str], settings: Serv
     return body
 
 
-async def _received(receive: Receive, settings: Server, share: Share, expected: int) -> list[bytes]:
+async def _received(receive: Receive, settings: Server, share: Share, declared: int, may_grow: bool) -> list[bytes]:
     chunks, size, loop = [], 0, asyncio.get_running_loop()
     try:
         async with asyncio.timeout(settings.client_timeout) as deadline:
@@ -69,7 +66,7 @@ async def _received(receive: Receive, settings: Server, share: Share, expected: 
                     share.fill(size)
                 elif size > LARGE_BYTES:
                     deadline.reschedule(None)
-                    await share.reserve(max(expected, size), size)
+                    await share.reserve(max(declared, size), size, may_grow)
                 if not message.get("more_body"):
                     return chunks
                 if share.size and share.is_in_the_way:
@@ -95,9 +92,9 @@ async def _decoded(body: bytes, encoding: str, limit: int, share: Share) -> byte
             raise invalid(f"The request body is not valid {encoding}.") from None
         if space == limit:
             raise _too_large(limit)
-        space = min(max(2 * space, _GUESSED_BYTES), limit)
         if not share.size:
-            await share.reserve(space, space)
+            await share.reserve(space, 0, may_grow=True)
+        space = min(share.size if share.size > space else 2 * space, limit)
 
 
 def _unpacked(body: bytes, encoding: str, space: int) -> bytes | None:

@@ -10,7 +10,7 @@ from transom.config.schema import Server
 
 _MOST_BY_DEFAULT = 512 * 2**20
 # One long message with an emoji in it takes up to 17 times its size while it is cut. A history takes 3 times.
-_BODIES_SHARE = 24
+_BODIES_SHARE = 32
 _CACHES_SHARE = 4
 
 
@@ -30,8 +30,12 @@ def _memory(workers: int) -> int:
         return sys.maxsize
     import resource
 
-    own = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    return min([_shared_memory() // workers, *(limit for limit in own if limit != resource.RLIM_INFINITY)])
+    limits = [_shared_memory() // workers]
+    # Threads and libraries reserve much address space that they never use.
+    for kind, parts in (resource.RLIMIT_DATA, 1), (resource.RLIMIT_AS, 2):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits.append(limit // parts)
+    return min(limits)
 
 
 @cache

@@ -92,7 +92,7 @@ class Server(Table):
     max_body_bytes: Positive = 128 * 1024**2
     """A larger request, before or after decompression, gets a 413."""
     max_open_bytes: Positive | None = None
-    """The bound on one process's open bodies of over 1 MiB. Default: 1/24 of its memory, at most 512 MiB."""
+    """The bound on one process's open bodies of over 1 MiB. Default: 1/32 of its memory, at most 512 MiB."""
     queue_seconds: Seconds = 30
     """How long a request past that bound waits before it gets a 503."""
     cache_bytes: Positive = 512 * 1024**2

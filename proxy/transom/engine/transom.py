@@ -26,7 +26,7 @@ from transom.engine.exchange import Exchange
 from transom.engine.passthrough import pass_through, refuse_stored
 from transom.engine.report import Report
 from transom.engine.services import Services
-from transom.errors import HostError, Problem, SetupError, invalid
+from transom.errors import HostError, OutOfMemory, Problem, SetupError, invalid
 from transom.history.proofs import Proof
 from transom.store.rows import Incident
 from transom.store.tables import open_tables
@@ -160,6 +160,9 @@ class Transom:
             else:
                 exchange = await self._exchange(request, target, caller, step)
                 await exchange.run(downstream)
+        except MemoryError:
+            error = OutOfMemory().code
+            await downstream.refuse(OutOfMemory(), api)
         except Exception as failure:
             error = failure.code if isinstance(failure, Problem) else "internal_error"
             if isinstance(failure, HostError) or not isinstance(failure, Problem):

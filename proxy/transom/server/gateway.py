@@ -13,7 +13,7 @@ from transom.asgi.streaming import Streaming
 from transom.engine.caller import Caller, make_caller
 from transom.engine.report import Report
 from transom.engine.transom import Transom
-from transom.errors import Problem
+from transom.errors import OutOfMemory, Problem
 from transom.server.connection import DECLINED_UPGRADE
 from transom.server.guards import Client, Guards
 from transom.server.observer import Observer
@@ -69,7 +69,7 @@ class Gateway:
         except Problem as error:
             problem = error.with_traceback(None)
         except MemoryError:
-            problem = Problem(503, "out_of_memory", "Transom is out of memory. Try again shortly.")
+            problem = OutOfMemory()
         except Exception:
             log.exception("A request failed inside Transom.")
             problem = Problem(500, "internal_error", "The request failed inside Transom. Its log has the details.")
