@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import sqlite3
 import time
 from contextlib import closing, contextmanager
@@ -402,8 +403,16 @@ def test_only_an_admin_key_gets_anything_and_a_failing_store_is_named(http, laun
         assert browser.post("/v1/chat/completions", json={}).status_code == 401
         [refusal] = eventually(lambda: browser.get("/ui/api/incidents").json()["incidents"])
         assert (refusal["status"], refusal["cause"]) == (401, "Its API key is missing or was refused.")
+        cookies = dict(browser.cookies)
         browser.post("/ui/sign-out")
         assert browser.get("/ui/api/totals").status_code == 401
     with table_taken_away(proxy):
         failed = http.get(f"{proxy.url}/ui/api/conversations", auth=("", SECRETS["ADMIN_KEY"]))
     assert (failed.status_code, failed.json()["error"]["code"]) == (503, "store_failing")
+
+    file = proxy.store.with_name("transom.toml")
+    file.write_text(file.read_text().replace("admin = true", "admin = false"))
+    with httpx2.Client(base_url=proxy.url, verify=False, trust_env=False, cookies=cookies) as browser:
+        assert browser.get("/ui").status_code == 200
+        proxy.process.send_signal(signal.SIGHUP)
+        eventually(lambda: browser.get("/ui").status_code == 401)

@@ -19,9 +19,10 @@ from transom.errors import SetupError
 from transom.history.lineage import Lineage
 from transom.history.steps import Gauge, Note, Reading, Step, Turn, Usage, Window
 from transom.overview import documents
+from transom.overview.lines import lines_of
 from transom.overview.texts import search
 from transom.store import database
-from transom.store.rows import Incident
+from transom.store.rows import Incident, Origin, Standing
 from transom.store.store import Store
 from transom.store.tables import MOST_INCIDENTS, Entry, Link
 from transom.wire.apis import CHAT
@@ -195,6 +196,14 @@ class TestAnyDatabase:
             await tables.expire(before=3000)
             assert (await tables.queries.incidents(), await tables.queries.totals()) == ([], (0, 0, {}))
 
+    async def test_a_session_is_found_with_what_is_folded_under_it(self, url):
+        origins = Origin("ann", "s", Standing.WITH_TOOLS), Origin("ann", "s", Standing.SUB_AGENT), Origin("bob", "t")
+        async with opened(url) as tables:
+            await tables.add([entry(n, f"c{n}")._replace(origin=one) for n, one in enumerate(origins, 1)])
+            found = await tables.queries.conversations(1, tenant="ann", user="ann", session="s")
+            [(main, sides)] = await lines_of(tables.queries, found)
+            assert [one.id for one in (*found, main, *sides)] == ["c2", "c1", "c2"]
+
     async def test_excerpts_leave_memory_with_their_conversation(self, url):
         history = Reader(2**20).read(CHAT, json.dumps(asking("chat")).encode()).history
         async with opened(url) as tables:
@@ -267,6 +276,9 @@ class TestAnyDatabase:
             proceed(talk)
             talk.edit("Paint the shed.", "Paint the barn.")
             assert "Half of the work is done." in proceed(talk).request.opening
+        earlier = sum(row[6] for row in recording["rows"]["conversations"])
+        costs = ask(url, documents.totals)["costs"]
+        assert costs.requests and costs.not_recorded == (earlier if name == "1.json" else 0)
 
     def test_what_is_written_during_a_failure_does_not_hide_the_stored_line(self, url, launch, start):
         proxy = launch(args=["--store", url])

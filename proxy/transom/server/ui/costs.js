@@ -46,7 +46,7 @@ export function costRemarks(costs) {
     costs.saving < 0 && "Transom's tools, guidance and rollovers cost tokens, which only a long history earns back.",
     money && `Dollars are at list prices${money.requests < requests ? `, for the ${some(money.requests)} to models that have one` : ""}.`,
     written && (money ? `${output}: about ${dollars(money.written)}, counted in the dollars saved or lost.` : `${output}.`),
-    costs.too_large && `Sent whole, ${some(costs.too_large)} would not have fitted the model, and are weighed as if they had.`,
+    costs.too_large && `Sent whole, ${some(costs.too_large)} would not have fitted the model. The comparison assumes that everything fits.`,
     costs.without_cache_figures && `The upstream reported no cache figures for ${some(costs.without_cache_figures)}, so both sides count as uncached there.`,
     costs.not_recorded && `The cost of ${count(costs.not_recorded, "earlier request")} is not recorded.`,
   ].filter(Boolean);
