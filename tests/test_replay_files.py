@@ -84,6 +84,20 @@ def test_a_rewind_with_nothing_typed_after_it(run):
     assert "Turns: 3." in run(lines([*saved.claude_code(), rewind])).stdout
 
 
+def test_a_command_that_hangs_from_an_old_caveat_is_no_rewind(run):
+    def entry(name, parent, role, words, **more):
+        return {"uuid": name, "parentUuid": parent, "type": role, "message": {"role": role, "content": words}, **more}
+
+    entries = [
+        entry("a", None, "user", "Caveat: local", isMeta=True),
+        entry("b", "a", "user", "<command-name>/clear"),
+        entry("c", "b", "user", "First"),
+        entry("d", "c", "assistant", "One"),
+        entry("e", "a", "user", "<bash-input>ls"),
+    ]
+    assert sent(run(lines(entries), "--show", 2))[1:] == ["assistant: One", "user: <bash-input>ls"]
+
+
 def test_a_sub_agents_own_file(run):
     entries = [entry for entry in saved.claude_code() if entry.get("isSidechain")]
     assert sent(run(lines(entries), "--show", 1)) == ["user: Count them"]
@@ -107,6 +121,14 @@ def test_codex(run):
         "user: Third",
     ]
     assert "lacks the tool schemas, so" in result.stderr and "counted 7,000 tokens" in result.stderr
+
+
+def test_an_early_codex_wrote_bare_items(run):
+    items = [said(role, words)[1] for role, words in (("user", "First"), ("assistant", "One"), ("user", "Second"))]
+    content = lines(
+        [{"id": "thread", "timestamp": "2025-08-08", "instructions": None}, {"record_type": "state"}, *items]
+    )
+    assert sent(run(content, "--show", 2)) == ["user: First", "assistant: One", "user: Second"]
 
 
 def test_codex_goes_on_from_an_earlier_file(run):
@@ -164,6 +186,25 @@ def test_chatgpt(run):
         "user: See | image_url",
     ]
     assert json.loads(result.stdout)["model"] == "gpt-4o"
+
+
+def test_what_chatgpts_tools_add_takes_no_turn(run):
+    chat = saved.chatgpt()
+    for after, tool, words in ((3, "file_search", "Upload"), (4, "a8km123", "Hm"), (7, "python", "More")):
+        message = {"author": {"role": "tool", "name": tool}, "content": {"content_type": "text", "parts": [words]}}
+        chat["mapping"][tool] = {"message": message, "parent": f"n{after}"}
+        chat["mapping"][f"n{after + 1}"]["parent"] = tool
+    assert "Turns: 3." in run([chat]).stdout
+    assert sent(run([chat], "--show", 2))[2:] == ["user: Upload", "assistant: Running | python", "tool: 2\nMore"]
+
+
+@pytest.mark.parametrize("current", [None, "gone"])
+def test_with_no_current_message_the_newest_branch_is_followed(run, current):
+    chat = saved.chatgpt() | {"current_node": current}
+    for name, time in (("edit", 1.5), ("n10", 2.5)):
+        chat["mapping"][name]["message"]["create_time"] = time
+    result = run([chat], "--show", 3)
+    assert sent(result)[-1] == "user: See | image_url" and "its newest branch is followed" in result.stderr
 
 
 @pytest.mark.parametrize("name", SESSIONS)
@@ -238,6 +279,7 @@ def test_a_damaged_chat_does_not_spoil_the_others(run):
     assert run(export).stdout.count("unreadable") == 2
     assert "Chat 2 of 3: Garden" in run(export, "--chat", 2).stdout
     assert "chat 1: its parent links form a cycle" in str(run(export, "--chat", 1).exception)
+    assert "Chat 2 of 2: Garden" in run([{}, saved.chatgpt()], "--chat", 2).stdout
 
 
 def declaring(size):
@@ -267,7 +309,8 @@ def declaring(size):
         (lines(rollout(("response_item", {"role": "user", "type": "message", "content": 1}))), "1} is malformed: its"),
         (lines(saved.pi()[:1]), "no user message"),
         (lines([{"session_id": "1", "text": "Hi"}]), "its keys are session_id, text. Give a session of"),
-        ([{**saved.chatgpt(), "current_node": "gone"}], "its current message, 'gone', is not among"),
+        (lines([{"type": "summary", "summary": "Roses", "leafUuid": "a"}]), "it has no user message."),
+        (lines([{"type": "file-history-snapshot", "isSnapshotUpdate": False}]), "it has no user message."),
         (lines([*saved.pi(), {"id": "x", "parentId": "y"}, {"id": "y", "parentId": "x"}]), "form a cycle"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

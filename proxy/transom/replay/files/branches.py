@@ -1,17 +1,20 @@
 """Clients keep each edit, regeneration and rewind as a branch of a tree. The main one ends where the user left off."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from transom.replay.files.chat import Notes
-from transom.wire.codec import Json, as_object, as_text
+from transom.wire.codec import Json, as_count, as_object, as_text
 
 
-def branch_of_map(nodes: Json, link: str, leaf: str, notes: Notes) -> list[Json]:
-    """Of a tree saved as an object, by id. With no leaf named, the last node is taken."""
-    if leaf and leaf not in nodes:
-        raise ValueError(f"its current message, {leaf!r:.60}, is not among its messages.")
+def branch_of_map(nodes: Json, link: str, leaf: str, time_of: Callable[[Json], object], notes: Notes) -> list[Json]:
+    """Of a tree saved as an object, by id and in any order."""
     parents = {name: as_text(as_object(node).get(link)) for name, node in nodes.items()}
-    names = _walk(parents, leaf or next(reversed(nodes), ""))
+    if leaf not in nodes:
+        inner = set(parents.values())
+        leaves = [name for name in reversed(nodes) if name not in inner] or list(nodes)
+        leaf = max(leaves, key=lambda name: as_count(time_of(as_object(nodes[name]))), default="")
+        notes.remarks.append("The chat lacks its current message, so its newest branch is followed.")
+    names = _walk(parents, leaf)
     notes.broken_links += any(parents[name] for name in names[:1])
     return [as_object(nodes[name]) for name in names]
 

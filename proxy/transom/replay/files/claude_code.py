@@ -19,10 +19,11 @@ from transom.wire.content import parts_of
 _SPEAKERS = ("user", "assistant")
 _PROMPT_TOKENS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _OF_A_COMPACTION = ("<command-name>/compact<", "<local-command-")
+_CAVEAT, _COMMANDS = "Caveat:", ("<command-", "<bash-input>")
 
 
 def is_session(entries: list[Json]) -> bool:
-    return any("parentUuid" in entry for entry in entries)
+    return any("parentUuid" in one or "leafUuid" in one or "isSnapshotUpdate" in one for one in entries)
 
 
 def read(lines: list[Json]) -> Chat:
@@ -30,8 +31,7 @@ def read(lines: list[Json]) -> Chat:
     entries = [line for line in lines if line.get("uuid") and "parentUuid" in line]
     # A sub-agent's own file holds nothing but its side chain.
     own = [entry for entry in entries if not entry.get("isSidechain")] or entries
-    links = [(_id(one), as_text(one["parentUuid"] or one.get("logicalParentUuid")), one) for one in own]
-    branch = _with_siblings(branch_of_log(links, _leaf(lines, own), notes), own)
+    branch = _with_siblings(branch_of_log(list(_links(own)), _leaf(lines, own), notes), own)
     notes.other_branches = len({_id(one) for one in entries if _speaks(one)} - set(map(_id, branch)))
     replies = [_message(entry) for entry in branch if entry.get("type") == "assistant" and not _failed(entry)]
     notes.failed_replies = sum(map(_failed, branch))
@@ -47,6 +47,17 @@ def read(lines: list[Json]) -> Chat:
         notes.first_prompt = sum(as_count(as_object(reply.get("usage")).get(name)) for name in _PROMPT_TOKENS)
     messages = _joined(paired(MESSAGES, list(_pieces(_uncompacted(branch))), notes))
     return Chat(Recording(MESSAGES, fields, messages), notes)
+
+
+def _links(entries: list[Json]) -> Iterator[tuple[str, str, Json]]:
+    """Some versions write the caveat before a local command once, and hang all later commands from it."""
+    caveats, last = set(), ""
+    for entry in entries:
+        parent = as_text(entry["parentUuid"] or entry.get("logicalParentUuid"))
+        yield _id(entry), last if parent in caveats and _text(entry).startswith(_COMMANDS) else parent, entry
+        last = _id(entry)
+        if entry.get("isMeta") and _text(entry).startswith(_CAVEAT):
+            caveats.add(last)
 
 
 def _leaf(lines: list[Json], own: list[Json]) -> str:
@@ -84,8 +95,7 @@ def _uncompacted(branch: list[Json]) -> Iterator[Json]:
             restoring = restating = True
             continue
         if _speaks(entry):
-            text = "".join(as_text(part.get("text")) for part in parts_of(_message(entry).get("content"))[:1])
-            begun, restoring = True, restoring and text.startswith(_OF_A_COMPACTION)
+            begun, restoring = True, restoring and _text(entry).startswith(_OF_A_COMPACTION)
             restating = restating and entry["type"] == "user"
         if not (restoring or (restating and rendered and rendered in attached)):
             attached.add(rendered)
@@ -138,6 +148,10 @@ def _id(entry: Json) -> str:
 
 def _message(entry: Json) -> Json:
     return as_object(entry.get("message"))
+
+
+def _text(entry: Json) -> str:
+    return "".join(as_text(part.get("text")) for part in parts_of(_message(entry).get("content"))[:1])
 
 
 def _reply_id(entry: Json) -> str:

@@ -18,7 +18,13 @@ _NEVER_SENT = ("ghost_snapshot", "other")
 
 
 def is_session(entries: list[Json]) -> bool:
-    return entries[0].get("type") == "session_meta"
+    return entries[0].get("type") == "session_meta" or _is_bare(entries)
+
+
+def wrapped(lines: list[Json]) -> list[Json]:
+    if not _is_bare(lines):
+        return lines
+    return [{"type": "session_meta"}, *({"type": "response_item", "payload": line} for line in lines if "type" in line)]
 
 
 def thread_of(lines: list[Json]) -> str:
@@ -87,6 +93,11 @@ def _roll_back(items: list[Json], turns: object) -> int:
             keep, turns = index, turns - 1
     del items[keep:]
     return before - keep
+
+
+def _is_bare(lines: list[Json]) -> bool:
+    """Early versions wrote a header with no type, and then the items themselves."""
+    return "type" not in lines[0] and lines[0].keys() >= {"id", "timestamp", "instructions"}
 
 
 def _payload(line: Json) -> Json:

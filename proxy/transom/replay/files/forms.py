@@ -52,11 +52,13 @@ def open_chat(listed: Listed, where: str, model: str | None) -> Chat:
 
 
 def _chats(file: Path, found: Values) -> list[Listed]:
-    values = list(map(decode, found.values[:1]))
-    for form in (chatgpt, open_webui):
-        if not found.fault and any(map(form.is_chat, objects(values))):
-            return [_listed(raw, form.read) for raw in found.values]
-    values += map(decode, found.values[1:])
+    values = []
+    for value in map(decode, found.values):
+        # An export may begin with entries that are no chats.
+        for form in (chatgpt, open_webui):
+            if not found.fault and form.is_chat(as_object(value)):
+                return [_listed(raw, form.read) for raw in found.values]
+        values.append(value)
     if (entries := objects(values)) and (chat := _session(file, entries)):
         chat.notes.damaged_lines += found.damaged_lines
         return [Listed(lambda: chat)]
@@ -80,7 +82,7 @@ def _listed(raw: Raw, read: Callable[[Json], Chat]) -> Listed:
 
 def _session(file: Path, entries: list[Json]) -> Chat | None:
     if codex.is_session(entries):
-        return _rollout(file, entries)
+        return _rollout(file, codex.wrapped(entries))
     return next((form.read(entries) for form in (pi, claude_code) if form.is_session(entries)), None)
 
 

@@ -24,7 +24,9 @@ def read(saved: Json) -> Chat:
     transcript, body = Transcript("an Open WebUI export", "any system prompt set outside the chat", TOOLS), _body(saved)
     notes, history = transcript.notes, as_object(body.get("history"))
     nodes = as_object(history.get("messages"))
-    branch = branch_of_map(nodes, "parentId", as_text(history.get("currentId")), notes)
+    branch = branch_of_map(
+        nodes, "parentId", as_text(history.get("currentId")), lambda one: one.get("timestamp"), notes
+    )
     notes.other_branches = len(nodes) - len(branch)
     transcript.instruct(as_text(as_object(body.get("params")).get("system")))
     for message in branch:
