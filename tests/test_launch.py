@@ -98,6 +98,9 @@ PLACES = [
     ("aider -c my.conf", {"project/my.conf": f"{{openai-api-base: {OWN}}}", ".aider.conf.yml": "# none"}, {}, OPENAI),
     ("aider", {"project/.env": f"OPENAI_API_BASE={OTHER}"}, {"AIDER_SET_ENV": f"[A=b, OPENAI_API_BASE={OWN}]"}, OPENAI),
     ("aider --set-env A=b", {".aider.conf.yml": f"set-env: OPENAI_API_BASE={OTHER}"}, {"OPENAI_API_BASE": OWN}, OPENAI),
+    ("aider", {"project/.env": "HOST=own.test\nOPENAI_API_BASE=https://${HOST}/${V}"}, {"V": "v1"}, OPENAI),
+    ("aider", {"project/.env": f'OPENAI_API_BASE={OWN}\nNOTE="once OPENAI_API_BASE={OTHER}"'}, {}, OPENAI),
+    ("qwen", {".qwen/.env": f"\ufeffOPENAI_BASE_URL={OWN}\r\n; OPENAI_BASE_URL={OTHER}\r\n"}, {}, OPENAI),
     ("aider --env-file keys", {"project/keys": f"OPENAI_API_BASE={OWN}"}, {}, OPENAI),
     (f"aider --openai-api-base={OWN}", {}, {}, OPENAI),
     (f"aider --set-env GROQ_API_BASE={OWN}", {}, {}, lambda launched: after(launched, "GROQ_API_BASE=")),
@@ -198,6 +201,12 @@ def test_mini_keeps_the_default_config_that_the_user_chose(launch, tmp_path):
         ("claude", {"project/.claude/settings.json": {"env": {"ANTHROPIC_BASE_URL": OTHER}}}, {}, "--upstream"),
         ("claude", {}, {"CLAUDE_CODE_USE_BEDROCK": "1"}, "Bedrock"),
         ("claude", {".claude/settings.json": '{"env": '}, {}, "settings.json may name the provider"),
+        ("claude", {}, {"CLAUDE_CODE_USE_BEDROCK": "0", "CLAUDE_CODE_USE_VERTEX": "1"}, "Vertex"),
+        ("claude", {}, {"ANTHROPIC_BASE_URL": "localhost:4000"}, "the address of anthropic is not a plain"),
+        ("claude", {".claude/settings.json": "\n/* a\nb */{\nenv}"}, {}, "not valid JSON at line 4"),
+        ("codex", {".codex/config.toml": "a = 1\nb = {\n}"}, {}, r"not valid TOML 1\.0 at line 2"),
+        ("mini -c my", {"project/my.yaml": "a: 1\nb: c: secret"}, {}, r"not valid YAML at line 2\. Correct it\.$"),
+        ("aider", {"project/.env": "A=b".encode("utf-16-le").decode()}, {}, "not UTF-8"),
         ("claude --settings typo.json", {}, {}, "--settings: typo.json is not a file"),
         ("claude --setting-sources=", {".claude/settings.json": {"env": {"ANTHROPIC_BASE_URL": OWN}}}, {}, "leave"),
         ("aider", {".aider.conf.yml": "set-env: [A=b"}, {}, "conf.yml may name the provider"),
@@ -223,6 +232,13 @@ def test_mini_keeps_the_default_config_that_the_user_chose(launch, tmp_path):
 def test_it_refuses_to_guess(launch, command, files, env, reason):
     with pytest.raises(SetupError, match=reason):
         launch(command, files, env)
+
+
+@pytest.mark.parametrize("address", ["https://me:secret@own.test/v1", "${SET_ELSEWHERE}"])
+def test_the_line_says_which_provider_goes_past_transom(launch, address):
+    line = launch("aider", {"project/.env": f"OPENAI_API_BASE={address}"}).line
+    assert "past Transom where the address of openai is" in line and "secret" not in line
+    assert "past Transom" not in launch("mini").line
 
 
 def test_it_does_not_ask_for_an_upstream_that_was_named(launch):

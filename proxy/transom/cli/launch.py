@@ -93,12 +93,16 @@ class Launch:
         self._tables: dict[tuple[str, str], dict[str, Any]] = {}
         """By flag and first key, the values whose keys cannot be joined with dots, as one has a dot in it."""
         self._reached: list[str] = []
+        self._missed: list[str] = []
+        """The providers whose address Transom cannot use."""
         self._said = [recipe.says] if recipe.says else []
 
         for step in recipe.steps:
             known: list[Keys] = [(name,) for name in step.providers]
             for bound in self._setup.each(step.each) if step.each else known or [()]:
                 self._take(step, bound)
+        if self._missed and not self._reached:
+            raise SetupError(f"Cannot run {self._client}: {self._why_missed}")
         if not self._reached:
             fix = "Give it a key or a base URL in its own config" if self._is_named else "Name it with --upstream"
             raise SetupError(f"Cannot tell which provider {self._client} would use. {fix}.")
@@ -113,7 +117,13 @@ class Launch:
     def line(self) -> str:
         who = "The command" if self._client == _ANY_COMMAND else self._client
         settings = f", with {', '.join(self._said)}" if self._said else ""
-        return f"{who} reaches {', '.join(dict.fromkeys(self._reached))} through Transom{settings}."
+        missed = f" It goes past Transom where {self._why_missed}" if self._missed else ""
+        return f"{who} reaches {', '.join(dict.fromkeys(self._reached))} through Transom{settings}.{missed}"
+
+    @property
+    def _why_missed(self) -> str:
+        names = ", ".join(dict.fromkeys(self._missed))
+        return f"the address of {names} is not a plain http(s) URL, free of passwords and references."
 
     def _take(self, step: Step, bound: Keys) -> None:
         setup = self._setup
@@ -141,7 +151,10 @@ class Launch:
         elif usual and is_default and address.rstrip("/") == usual:
             way = Way(None, () if given else tuple(step.by_header.items()))
             url, shown = self._open(way, usual) if way.by_header else self._address + urlsplit(usual).path, None
-        elif self.config.has_client_keys or not _is_url(address):
+        elif not _is_url(address):
+            self._missed += [] if step.quiet else [name]
+            return False
+        elif self.config.has_client_keys:
             return False
         else:
             url, shown = self._open(Way(address), address), address if given else None

@@ -24,12 +24,14 @@ import tomllib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from io import StringIO
 from itertools import pairwise
 from os.path import splitext
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from dotenv import dotenv_values
 
 from transom.errors import SetupError
 
@@ -40,8 +42,8 @@ _VARIABLE = re.compile(r"\{env:(\w+)\}|\$\{(\w+)\}|\$(\w+)")
 _STRING = r'("(?:[^"\\]++|\\.)*+")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])")
-_LINE_COMMENT = re.compile(r"(?:^|\s)#.*", re.MULTILINE)
-_ASSIGNMENT = re.compile(r"""(?:^|[\s"'\[,])([A-Z]\w*)[ \t]*=[ \t]*["']?((?:\[[\w:]+\]|[^\s"',\]])*)""")
+_LINE = re.compile(r"\bline \d+")
+_FORMATS = {".yaml": "YAML", ".toml": "TOML 1.0"}
 
 
 class Setup:
@@ -86,7 +88,7 @@ class Setup:
 
     def expand(self, text: str) -> str:
         """Clients let a setting refer to a variable."""
-        return _VARIABLE.sub(lambda found: self._environment.get(found[found.lastindex or 0], found[0]), text)
+        return _expanded(text, self._environment)
 
     def each(self, pattern: str) -> list[Keys]:
         """What the stars of `group:a.*` can stand for."""
@@ -224,16 +226,31 @@ def _load(path: Path, suffix: str) -> dict[str, Any]:
 
 
 def _parse(text: str, suffix: str, origin: str) -> dict[str, Any]:
+    if "\0" in text:
+        raise SetupError(f"{origin} may name the provider, and is not UTF-8. Save it as UTF-8.")
     try:
         if suffix == ".yaml":
             return dict(msgspec.yaml.decode(text) or {})
         if suffix == ".toml":
             return tomllib.loads(text)
         if suffix in (".json", ".jsonc") or text.lstrip().startswith("{"):
-            return dict(json.loads(_LAST_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text)).strip() or "{}"))
-    except (ValueError, TypeError, RecursionError, msgspec.DecodeError):
-        raise SetupError(f"{origin} may name the provider, and is not valid. Correct it.") from None
-    return dict(_ASSIGNMENT.findall(_LINE_COMMENT.sub("", text)))
+            return dict(json.loads(_LAST_COMMA.sub(r"\1", _COMMENT.sub(_uncommented, text)).rstrip() or "{}"))
+    except (ValueError, TypeError, RecursionError, msgspec.DecodeError) as error:
+        # The rest of a parser's message may quote a key.
+        where = "".join(f" at {line}" for line in _LINE.findall(str(error))[:1])
+        form = _FORMATS.get(suffix, "JSON")
+        raise SetupError(f"{origin} may name the provider, and is not valid {form}{where}. Correct it.") from None
+    # dotenv would blank a reference to another file's variable, and the key would then go to the wrong address.
+    values = {name: value or "" for name, value in dotenv_values(stream=StringIO(text), interpolate=False).items()}
+    return {name: _expanded(value, values) for name, value in values.items()}
+
+
+def _expanded(text: str, variables: Mapping[str, str]) -> str:
+    return _VARIABLE.sub(lambda found: variables.get(found[found.lastindex or 0], found[0]), text)
+
+
+def _uncommented(found: re.Match[str]) -> str:
+    return found[1] or "\n" * found[0].count("\n")
 
 
 def _exists(path: Path) -> bool:
