@@ -52,9 +52,10 @@ class Exchange:
         self._services, self._request, self._target, self._caller = services, request, target, caller
         caller.headers = [*(header for header in caller.headers if header[0] != "content-type"), JSON]
         self._repairs: tuple[Cause, ...] = ()
-        self._delivered = self._takes_no_tools = False
+        self._takes_no_tools = False
         self._answers: list[Answered] = []
         self._refused: Failure | None = None
+        self._recorded: Report | None = None
 
     async def prepare(self, meter: Meter, continues: int, writer: Target | None) -> None:
         """`continues` is the step that a `previous_response_id` names, and `writer` the target of `handoff_model`."""
@@ -151,10 +152,12 @@ class Exchange:
 
     def report(self, status: int, error: str = "") -> Report:
         state, calls, history = self._state, self._calls, self._request.history
+        seconds = time.perf_counter() - self._caller.began
+        if report := self._recorded:
+            return replace(report, status=status, seconds=seconds, error=error, added_seconds=seconds - calls.seconds)
         received = state.sent - int((state.base - state.client_base) * state.gauge.scale)
         if received <= 0 or state.window.opening or state.window.cuts:
             received = int((state.client_base + history.weight(history.head, len(history))) * state.gauge.scale)
-        seconds = time.perf_counter() - self._caller.began
         return Report(
             self._request.api.name, self._caller.tenant, status, seconds, error, self._conversation,
             model=state.params.model, added_seconds=seconds - calls.seconds,
@@ -162,7 +165,7 @@ class Exchange:
             window=state.window.number, context_window=state.context_window, found=self._found, base=state.base,
             limits=state.limits, used=state.used, remaining=state.remaining, received=received,
             billed=total_of(calls.charges), calls=len(calls.charges),
-            delivered=self._delivered, tools=state.tools, events=state.events,
+            tools=state.tools, events=state.events,
             rollovers=state.rollovers, repairs=self._repairs, quirks=state.quirks,
             untouched_because=state.untouched_because, compacted=state.compacted,
             waited_for_handoff=self._handover.waited, prepares_handoff=state.prepared_now,
@@ -254,11 +257,8 @@ class Exchange:
             services.models.learn_no_tools(self._known, request)
         if state.seems_truncated:
             self._known.found_until = 0
-        self._delivered = True
-        reading, origin = (
-            self.report(200).reading(baseline_of(state, self._answers, self._calls.charges)),
-            self._origin(),
-        )
+        self._recorded = replace(self.report(200), delivered=True)
+        reading, origin = self._recorded.reading(baseline_of(state, self._answers, self._calls.charges)), self._origin()
         for echo in joiner.echoes():
             lineage, keys = self._recognised.trace(state.history, echo)
             step, window = state.step(services.store.new_id(), self._conversation, lineage, reading)

@@ -70,6 +70,7 @@ class Transom:
     def _adopt(self, settings: Settings) -> None:
         load_tokenizers(settings.config)
         self.settings, self.config = settings, settings.config
+        self._key_headers = key_headers(settings.config)
         self.route = lru_cache(1000)(partial(route_for, settings))
 
     def reload(self, settings: Settings) -> None:
@@ -118,7 +119,7 @@ class Transom:
         """A digest of the request's keys, or else of its cookies."""
         if self.config.server.single_tenant:
             return "default"
-        secrets = "\n".join(sorted(set(offered_keys(headers, key_headers(self.config))))) or headers.get("cookie", "")
+        secrets = "\n".join(sorted(set(offered_keys(headers, self._key_headers)))) or headers.get("cookie", "")
         return hashlib.blake2b(
             secrets.encode(), key=self.services.store.tables.salt.encode(), digest_size=12
         ).hexdigest()
