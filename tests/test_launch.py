@@ -211,6 +211,8 @@ def test_mini_keeps_the_default_config_that_the_user_chose(launch, tmp_path):
         ("claude --setting-sources=", {".claude/settings.json": {"env": {"ANTHROPIC_BASE_URL": OWN}}}, {}, "leave"),
         ("aider", {".aider.conf.yml": "set-env: [A=b"}, {}, "conf.yml may name the provider"),
         ("aider", {"project/.env": "AIDER_SET_ENV=A=b"}, {}, "AIDER_SET_ENV"),
+        (f"aider --openai-api-b {OWN}", {}, {}, "in full"),
+        ("aider", {".aider.conf.yml": f"--openai-api-base: {OWN}"}, {}, "without dashes"),
         ("qwen", {}, {"OPENAI_API_KEY": "key"}, "Cannot tell"),
         (
             "qwen",
