@@ -101,3 +101,24 @@ def test_a_correction_that_follows_at_once_comes_at_any_length(site, length):
         talk.say(text)
     turn = ask(tell(talk))
     assert has(turn, GATE) and correction in turn.request.text
+
+
+CORRECTED = [
+    ("The wifi password is tulip77.", "No it's rose88", "wifi password?"),
+    ("The invoice total is 310.", "That should be 130.", "What was the invoice total?"),
+    ("Mein Schließfach hat die Nummer 412.", "Nein, es ist die 421.", "Welche Nummer hat mein Schließfach?"),
+    ("A senha do portão é girassol.", "Não, é margarida.", "Qual é a senha do portão?"),
+    ("Mój pociąg odjeżdża o 7:15.", "Przepraszam, o 8:15.", "Kiedy odjeżdża mój pociąg?"),
+    ("Kedimin adı Pamuk.", "Hayır, Boncuk.", "Kedimin adı ne?"),
+    ("رقم غرفتي هو 512.", "عفوا، أقصد 521.", "ما هو رقم غرفتي؟"),
+    ("我的航班号是CA1234。", "哦，搞错了，应该是MU5678。", "我的航班号是多少"),
+    ("我的房間號碼是808。", "不對，是909。", "我的房間號碼是多少？"),
+    ("会議は火曜日の三時です。", "すみません、間違えました。水曜日です。", "会議はいつですか"),
+    ("제 사물함 번호는 312입니다.", "아니요, 321입니다.", "제 사물함 번호가 뭐였죠?"),
+]
+
+
+@pytest.mark.parametrize(("fact", "correction", "question"), CORRECTED, ids=range(len(CORRECTED)))
+def test_a_correction_that_repeats_no_word_comes_in_its_own_language(site, fact, correction, question):
+    turn = ask(tell(site.talk(Model(), "small"), fact, correction), question)
+    assert has(turn, fact) and has(turn, correction)
