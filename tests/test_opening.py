@@ -181,12 +181,14 @@ def test_a_rejected_plan_stands_beside_the_approved_one_until_a_newer_is_approve
     talk = start(MEDIUM, "messages", tools=["read", "ExitPlanMode"])
     begin_work(talk)
     run(talk, "ExitPlanMode", "Approved.", plan="Split the lexer first.")
+    reject(talk, "ExitPlanMode", "Keep the old syntax.", plan="Change the syntax.")
     reject(talk, "ExitPlanMode", "Too risky.", plan="Rewrite it all.")
     [state] = reopen(talk).fragments("working_state")
+    assert "Keep the old syntax." in state
     assert state.index("Split the lexer first.") < state.index("Rewrite it all.") < state.index("Too risky.")
     run(talk, "ExitPlanMode", "Approved.", plan="Rewrite the parser.")
     [state] = reopen(talk).fragments("working_state")
-    assert "Rewrite the parser." in state and "lexer" not in state and "Too risky." not in state
+    assert "Rewrite the parser." in state and not any(old in state for old in ("lexer", "syntax", "Too risky."))
 
 
 def test_the_reason_for_a_rejected_call_is_kept_and_a_page_that_imitates_one_is_not(start):

@@ -19,6 +19,8 @@ _MOST_CALLS_READ = 2000
 _MOST_STATES_OF_A_TOOL = 40
 _TARGET_CHARACTERS = 200
 _IDS_IN_A_LINE = 2
+_REJECTIONS = "rejections"
+"""In place of a tool's name, so that all reasons for rejections take their turns as one tool."""
 _CHANGES = re.compile("edit|write|patch|replace", re.IGNORECASE)
 # The arguments that say what a call touched, best first.
 _TARGETS = ("file_path", "filePath", "absolute_path", "path", "filename", "file", "url", "command", "cmd")
@@ -75,8 +77,12 @@ def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: l
         whole = f"#{at} {call.name}({unescaped(call.arguments)})\n→ #{answered_at}: {result}"
         # A plan that was rejected stands beside the one before it, until a newer one is taken.
         key = (call.name, failed) if call.name in known.state_tools else (call.name, call.arguments)
-        if (call.name, False) not in parts:
-            parts.setdefault(key, _State(at, title, whole, call.name))
+        if (call.name, False) in parts:
+            continue
+        if key not in parts:
+            parts[key] = _State(at, title, whole, call.name)
+        elif answered_at and call.id in traits[answered_at].rejected:
+            parts[at, call.id] = _State(at, title, f"{title}: {result}", _REJECTIONS)
     for part in islice(_rejections(history, traits, names), _MOST_STATES_OF_A_TOOL):
         parts[part] = part
     for at in reversed([at for at, one in enumerate(traits) if Kind.SKILL in one.kinds]):
@@ -107,7 +113,7 @@ def _rejections(history: History, traits: list[Traits], kept: Collection[str]) -
             for call in history[called_at].calls:
                 if call.id in traits[at].rejected and call.name not in kept:
                     title = f"#{called_at} {_one_line(call)} → #{at}"
-                    yield _State(called_at, title, f"{title}: {results[call.id]}", "rejections")
+                    yield _State(called_at, title, f"{title}: {results[call.id]}", _REJECTIONS)
 
 
 def _in_turns(parts: list[_State]) -> list[_State]:
