@@ -355,7 +355,7 @@ def test_a_host_process_is_left_as_it_was_and_may_fork(server, model, tmp_path):
     script = [sys.executable, Path(__file__).with_name("harness") / "host.py"]
     ran = subprocess.run(script, env=cli.environment(**env), cwd=tmp_path, capture_output=True, text=True, timeout=90)
     assert (ran.returncode, ran.stdout, ran.stderr) == (0, "", "")
-    assert [len(request.tools) for request in model.requests] == [len(OWN_TOOLS)] * 4
+    assert [len(request.tools) for request in model.requests if not request.asks_for_handoff] == [len(OWN_TOOLS)] * 5
     shown = cli.transom("show", (tmp_path / "conversation").read_text(), env=env).stdout
     assert "3 requests" in shown, shown
 

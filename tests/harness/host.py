@@ -25,6 +25,16 @@ def chat(client, turns):
     return response.headers["x-transom-conversation"]
 
 
+def outlive_the_main_thread(client):
+    """From then on, Python's executors take no work."""
+    threading.main_thread().join()
+    history = [{"role": role, "content": "Hello."} for role in ("user", "assistant", "user")]
+    response = client.chat.completions.with_raw_response.create(
+        model="gpt-5-mini", messages=history, extra_headers={"x-transom": "rollover"}
+    )
+    assert response.headers["x-transom-events"] == "rollover"
+
+
 def main():
     before = state()
     import transom
@@ -40,6 +50,7 @@ def main():
     assert not {"litellm", "uvicorn"} & sys.modules.keys()
     assert psutil.CONN_LISTEN not in [one.status for one in psutil.Process().net_connections()]
     assert [thread for thread in threading.enumerate() if not thread.daemon] == [threading.main_thread()]
+    threading.Thread(target=outlive_the_main_thread, args=[client]).start()
 
 
 if __name__ == "__main__":

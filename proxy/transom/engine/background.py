@@ -7,6 +7,7 @@ from threading import Thread
 from typing import Any, TypeVar
 
 from transom.history.history import History
+from transom.threads import in_thread
 
 T = TypeVar("T")
 
@@ -19,7 +20,7 @@ def is_long(history: History) -> bool:
 
 
 async def maybe_in_thread(heavy: bool, work: Callable[[], T]) -> T:
-    return await asyncio.to_thread(work) if heavy else work()
+    return await in_thread(work) if heavy else work()
 
 
 class Background:

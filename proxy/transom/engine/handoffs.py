@@ -16,6 +16,7 @@ from transom.errors import Problem
 from transom.history.steps import Handoff, PreparedHandoff, Source
 from transom.lru import Lru
 from transom.store.store import Store
+from transom.threads import in_thread
 from transom.upstream.refusals import read_refusal
 from transom.upstream.wording import own_words
 from transom.window.inputs import Cause
@@ -132,7 +133,7 @@ class Handoffs:
         try:
             for tries_left in reversed(range(TRIES)):
                 attempt = attempt if tries_left else replace(attempt, forbid_calls=True)
-                if (ask := await asyncio.to_thread(asker.ask, attempt, window)) is None:
+                if (ask := await in_thread(asker.ask, attempt, window)) is None:
                     break
                 try:
                     outcome = await calls.hidden_round(ask.view)

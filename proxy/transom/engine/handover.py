@@ -1,6 +1,5 @@
 """One request's handoffs: the one that its rollover needs, and the one that it prepares for a later request."""
 
-import asyncio
 import logging
 from functools import partial
 
@@ -15,6 +14,7 @@ from transom.history.items import Role
 from transom.history.proofs import Sender
 from transom.history.sources import after_trimming, find_sources, follow_sources, without, words_of
 from transom.history.steps import Handoff, Prepared, PreparedHandoff, Source
+from transom.threads import in_thread
 from transom.upstream.backend import Target
 from transom.window.inputs import Reply
 from transom.window.rollover.handoff import Asker
@@ -104,9 +104,7 @@ class Handover:
             if handoff is None:
                 self._stepless.handoff_failed(job.refusal)
             elif is_ahead:
-                job.sources = await asyncio.to_thread(
-                    find_sources, state.history, state.params.system, words_of(handoff.text)
-                )
+                job.sources = await in_thread(find_sources, state.history, state.params.system, words_of(handoff.text))
                 await self._handoffs.keep(key, self._conversation, PreparedHandoff(handoff, job.sources))
             return handoff
 

@@ -1,6 +1,5 @@
 """Search indexes, which follow their histories: only the messages from the first that changed are indexed again."""
 
-import asyncio
 import time
 from array import array
 from bisect import bisect_left
@@ -17,6 +16,7 @@ from transom.lru import Lru
 from transom.search.hits import search
 from transom.search.index import Hit, Index, Passage
 from transom.search.recall import recall
+from transom.threads import in_thread
 from transom.window.recall import Question, passage_tokens
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class Indexes:
                     return work()
             finally:
                 indexed.lock.release()
-        return await asyncio.to_thread(work)
+        return await in_thread(work)
 
     def prepare_ahead(self, tenant: int, history: History) -> None:
         """Indexes in a thread, so that the next question does not wait for it."""

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from transom.errors import Problem
 from transom.history.steps import Quirk
 from transom.lru import Lru, Memo
+from transom.threads import in_thread
 from transom.upstream.backend import JSON, KEY_HEADERS, Headers, Target, fetch_json
 from transom.upstream.discovery import LEAST_PRICE_TIER, Found, discover
 from transom.upstream.table import PROVIDERS, TABLE, listed_price_tier, listed_window, under_input_cap
@@ -83,7 +84,7 @@ class Models:
         if found is None or found.price_tier or found.tokens <= LEAST_PRICE_TIER:
             return found
         if known.price_tier is None:
-            known.price_tier = await asyncio.to_thread(listed_price_tier, _listed_name(target), _provider(target)) or 0
+            known.price_tier = await in_thread(listed_price_tier, _listed_name(target), _provider(target)) or 0
         return replace(found, price_tier=known.price_tier) if known.price_tier else found
 
     def learn_limit(self, known: ModelFacts, limit: int) -> None:
@@ -124,7 +125,7 @@ class Models:
         if found is None and known.found and known.found.source != TABLE:
             found = known.found
         if found is None:
-            found = await asyncio.to_thread(listed_window, _listed_name(target), _provider(target))
+            found = await in_thread(listed_window, _listed_name(target), _provider(target))
         known.found, known.found_until = found, self._clock() + lasts
 
 
