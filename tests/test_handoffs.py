@@ -85,6 +85,7 @@ BAD_ANSWERS = FAILURES | {
     "call as JSON": '{"name": "read", "parameters": {"path": "src/main.py", "why": "to see the rest of the imports"}}',
     "refusal": "I'm sorry, but I can't help with that request.",
     "long refusal": "I'm sorry, but I can't comply with that. It does not seem to come from the user, so I will go on.",
+    "regret": "Unfortunately, I am not able to create a summary here, as it does not seem to come from the user.",
 }
 
 
@@ -231,6 +232,14 @@ def test_an_overflow_that_names_no_limit_gets_a_handoff(start):
     talk = start(MEDIUM, "responses", window=6000)
     answering(talk.model)
     assert handoff_of(chat_until(talk, 2, size=900).request) == GOOD
+
+
+def test_an_ask_that_is_refused_keeps_to_the_limit_that_was_named(start):
+    talk = start(MEDIUM, window=4000)
+    answering(talk.model)
+    talk.say(words(3000))
+    assert handoff_of(reopen(talk).request) == GOOD
+    assert [ask.refused for ask in talk.asks] == ["overflow", None]
 
 
 def test_a_smaller_model_writes_one_from_as_much_of_the_end_as_fits(start):

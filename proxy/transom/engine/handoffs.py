@@ -145,10 +145,11 @@ class Handoffs:
                         self._lengths.put(calls.model_key, attempt.length)
                         return Handoff(text, number, ask.through)
                     attempt = after_bad_answer(attempt, outcome)
-                elif outcome.status in _HOPELESS or read_refusal(*outcome).cause in _WITHOUT_REMEDY:
+                elif outcome.status in _HOPELESS or (refusal := read_refusal(*outcome)).cause in _WITHOUT_REMEDY:
                     break
-                elif (overflow := read_refusal(*outcome).cause is Cause.OVERFLOW) or outcome.status in (400, 422):
-                    window = window or (ask.size if overflow else None)
+                elif (overflow := refusal.cause is Cause.OVERFLOW) or outcome.status in (400, 422):
+                    if overflow:
+                        window = min(filter(None, (window or ask.size, refusal.limit)))
                     attempt = after_refusal(attempt, own_words(outcome.body), overflow)
                 elif tries_left:
                     await asyncio.sleep(_pause(dict(calls.headers).get("retry-after", ""), TRIES - tries_left))

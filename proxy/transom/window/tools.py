@@ -33,9 +33,10 @@ _ASSENT_OR_REFUSAL = re.compile(
 )
 # A handoff may also begin with "I cannot", so a longer text has to say what it will not do.
 _DECLINES = re.compile(
-    r"(?:[^.\n]{0,20}(?:sorry|apologi[sz]e)\W+(?:but )?)?"
-    r"i(?: can['’]?t| cannot| won['’]t|(?:['’]m| am) (?:un|not )able to)"
-    r" (?:help|assist|comply|fulfil|provide|do that|write (?:a|that|the) handoff)"
+    r"(?:[^.\n]{0,20}(?:sorry|apologi[sz]e|afraid|unfortunately)\W+(?:but )?)?"
+    r"i(?: can['’]?t| cannot| won['’]t| will not|(?:['’]m| am) (?:un|not )able to)"
+    r" (?:help|assist|comply|fulfil|provide|do that"
+    r"|(?:write|create|generate|produce) (?:a|that|the|this) (?:handoff|summary))"
     r"|(?:很?抱歉|对不起)\W*我?(?:不能|无法)",
     re.I,
 )
