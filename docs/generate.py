@@ -1,6 +1,7 @@
 """Writes the reference at the end of configuration.md and cli.md from the code. Run it with `make docs`."""
 
-import inspect
+import textwrap
+from collections import Counter
 from enum import Enum
 from pathlib import Path
 from types import UnionType
@@ -11,29 +12,27 @@ from typer.main import get_command
 from transom.cli.main import make_app
 from transom.config import schema
 from transom.config.export import toml_value
-from transom.config.sources import variables
 from transom.window.settings import Budget
 
 MARK = "<!-- `make docs` writes the rest of this page from the code. -->"
 FOLDER = Path(__file__).parent
+WIDTH = 130
 
-# The heading, the table's name in variables, its model, and the model whose keys another section lists.
+# The heading, the table's model, the model whose keys another section lists, and a note.
 SECTIONS = [
-    ("[upstream]", "upstream", schema.Upstream, None, "`[upstreams.NAME]` has the same keys, and needs its `url`."),
-    ("[budget]", "budget", Budget, None, "W is the model's context window."),
-    ('[models."PATTERN"]', "models", schema.Model, Budget, "Any `[budget]` key, and these."),
-    ("[server]", "server", schema.Server, None, ""),
-    ("[store]", "store", schema.Store, None, ""),
-    ("[rollout]", "rollout", schema.Rollout, None, ""),
-    ("[keys.NAME]", "keys", schema.Key, None, ""),
+    ("[upstream]", schema.Upstream, None, "`[upstreams.NAME]` has the same keys, and needs its `url`."),
+    ("[budget]", Budget, None, "W is the model's context window."),
+    ('[models."PATTERN"]', schema.Model, Budget, "Any `[budget]` key, and these."),
+    ("[server]", schema.Server, None, ""),
+    ("[store]", schema.Store, None, ""),
+    ("[rollout]", schema.Rollout, None, ""),
+    ("[keys.NAME]", schema.Key, None, ""),
 ]
 KINDS = {bool: "boolean", int: "integer", float: "number", str: "text", list: "list of text", dict: "table"}
 
 
 def kind(annotation):
     origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Literal:
-        return ", ".join(f"`{value}`" for value in arguments)
     if origin is Annotated:
         return kind(arguments[0])
     if origin in (Union, UnionType):
@@ -41,59 +40,80 @@ def kind(annotation):
     return KINDS[origin or annotation]
 
 
-def table(columns, rows):
-    lines = [columns, ["---"] * len(columns), *rows]
-    return "\n".join(
-        "| " + " | ".join(" ".join(cell.replace("|", r"\|").split()) for cell in line) + " |" for line in lines
-    )
+def wrapped(text, indent=""):
+    words = " ".join(text.split())
+    return textwrap.fill(words, WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+
+def listing(entries):
+    return "\n".join(wrapped(f"- {label}: {meaning}", "  ") for label, meaning in entries)
+
+
+def default_or_kind(field):
+    if field.default_factory or field.default is None:
+        return kind(field.annotation)
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    values = [field.default, *(choice for choice in choices if choice != field.default)]
+    return ", ".join(f"`{toml_value(value)}`" for value in values)
+
+
+def long_string(key, text):
+    """As TOML, in which a backslash at the end of a line joins it to the next."""
+    lines = f'{key} = """{text}"""'.splitlines()
+    return "\n".join(" \\\n  ".join(textwrap.wrap(line, WIDTH - 4, break_on_hyphens=False)) for line in lines)
 
 
 def settings():
-    names = {location: variable for variable, location in variables().items()}
-    for heading, name, model, parent, note in SECTIONS:
-        rows = []
-        for key, field in model.model_fields.items():
-            if parent and key in parent.model_fields:
-                continue
+    for heading, model, parent, note in SECTIONS:
+        fields = {
+            key: field for key, field in model.model_fields.items() if not parent or key not in parent.model_fields
+        }
+        for key, field in fields.items():
             assert field.description, f"{model.__name__}.{key} needs a docstring"
-            default = "" if field.default_factory or field.default is None else f"`{toml_value(field.default)}`"
-            variable = [f"`{names[name, key]}`"] if (name, key) in names else []
-            rows.append([f"`{key}`", kind(field.annotation), default, field.description, *variable])
         yield f"## `{heading}`"
         yield note
-        yield table(["Key", "Type", "Default", "Meaning", "Variable"][: len(rows[0])], rows)
+        yield listing((f"`{key}` ({default_or_kind(field)})", field.description) for key, field in fields.items())
+    texts = {key: field.default_factory() for key, field in Budget.model_fields.items() if field.default_factory}
     yield "## Default texts"
-    for key, field in Budget.model_fields.items():
-        if field.default_factory:
-            yield f"`{key}`"
-            yield f"```text\n{field.default_factory()}\n```"
+    yield "\n".join(["```toml", "[budget]", *(long_string(key, text) for key, text in texts.items()), "```"])
 
 
-def commands(command, path):
-    if children := getattr(command, "commands", None):
-        for name, child in children.items():
-            yield from commands(child, f"{path} {name}")
+def leaves(command, path):
+    if not (children := getattr(command, "commands", None)):
+        yield path, command
         return
-    rows, arguments = [], []
-    for parameter in command.params:
-        value = parameter.metavar
-        if isinstance(parameter.default, Enum):
-            value = "|".join(type(parameter.default))
-        if parameter.param_type_name == "argument":
-            arguments.append(label := value or parameter.name.upper())
-        else:
-            label = parameter.opts[0] if parameter.is_flag else f"{parameter.opts[0]} {value or 'N'}"
-        default = f" Default: {parameter.default}." if parameter.default else ""
-        rows.append([f"`{label}`", parameter.help + default])
-    yield f"## {path}"
-    yield f"```text\n{' '.join([path, '[OPTIONS]', *arguments])}\n```"
-    yield inspect.cleandoc(command.help)
-    yield table(["Argument", "Meaning"], rows)
+    for name, child in children.items():
+        yield from leaves(child, f"{path} {name}")
+
+
+def entry(parameter):
+    value = "|".join(type(parameter.default)) if isinstance(parameter.default, Enum) else parameter.metavar
+    if parameter.param_type_name == "argument":
+        label = value or parameter.name.upper()
+    elif parameter.is_flag:
+        label = "/".join(parameter.opts + parameter.secondary_opts)
+    else:
+        label = f"{parameter.opts[0]} {value or 'N'}"
+    return f"`{label}`", parameter.help + (f" Default: {parameter.default}." if parameter.default else "")
+
+
+def commands():
+    found = dict(leaves(get_command(make_app()), "transom"))
+    uses = Counter(entry(parameter) for command in found.values() for parameter in command.params)
+    yield "## Shared arguments"
+    yield listing(one for one, count in uses.items() if count > 1)
+    for path, command in found.items():
+        shared = [one for one in command.params if uses[entry(one)] > 1]
+        names = ", ".join(f"`{one.metavar if one.param_type_name == 'argument' else one.opts[0]}`" for one in shared)
+        yield f"## {path}"
+        yield wrapped(command.help)
+        own = [entry(one) for one in command.params if one not in shared]
+        yield listing([*own, ("Shared arguments", f"{names}.")] if shared else own)
 
 
 def pages():
     """Each page as it should be: its own introduction, then the reference."""
-    references = {"configuration.md": settings(), "cli.md": commands(get_command(make_app()), "transom")}
+    references = {"configuration.md": settings(), "cli.md": commands()}
     for name, blocks in references.items():
         introduction = (FOLDER / name).read_text("utf-8").partition(MARK)[0]
         yield FOLDER / name, introduction + "\n\n".join([MARK, *filter(None, blocks)]) + "\n"

@@ -24,7 +24,9 @@ ConversationId = Annotated[
     str | None, Argument(metavar="[ID]", help="The `x-transom-conversation` header of a reply, or its start.")
 ]
 Tenant = Annotated[str | None, Option(metavar="NAME", help="Only this tenant's.")]
-User = Annotated[str | None, Option(metavar="NAME", help="Only those whose requests have this `user`.")]
+User = Annotated[
+    str | None, Option(metavar="NAME", help="Only this `safety_identifier`, `user` or `metadata.user_id`.")
+]
 
 
 def settings_from(file: Path | None, **flags: Any) -> "Settings":

@@ -96,13 +96,13 @@ class Server(Table):
     queue_seconds: Seconds = 30
     """How long a request past that bound waits before it gets a 503."""
     cache_bytes: Positive = 512 * 1024**2
-    """The bound on one process's caches together. The default falls to a quarter of its memory."""
+    """The bound on one process's caches together. By default, also at most a quarter of its memory."""
     allowed_origins: list[str] = []
     """Web pages that may call Transom, such as `http://localhost:3000`."""
     allowed_hosts: list[str] = []
     """Names other than localhost under which a Transom on loopback may be reached."""
     passthrough_routes: list[str] = ["models", "embeddings"]
-    """With `[keys]`, the only other `/v1` routes that are passed through."""
+    """With client keys, the only other `/v1` routes that are passed through."""
     forward_keys: bool = False
     """Serve clients as without `[keys]`, on their own keys. `[keys]` then holds only admin keys."""
     single_tenant: bool = False
@@ -199,7 +199,7 @@ class Key(Table):
     models: list[str] | None = None
     """Patterns of the models that it may use. Default: all."""
     admin: bool = False
-    """It may read `/metrics` and the dashboard, which shows every tenant's notes."""
+    """It may read `/metrics` and the dashboard, which shows every tenant's text."""
 
     @model_validator(mode="after")
     def _one_source(self) -> "Key":
