@@ -1,7 +1,7 @@
 """Who wrote each block of a user message, and what else about a message bears on keeping it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
@@ -95,25 +95,30 @@ def without_kept(text: str) -> str:
 
 
 def _traits(item: Item) -> Traits:
+    results, running = item.results, _shared(item.running)
+    traits = Traits(
+        assents=item.role == Role.ASSISTANT and assents(item.text),
+        has_results=bool(results),
+        changes_tools=item.changes_tools,
+        compaction=item.compaction,
+        running=running,
+        ended=_shared([one.call_id for one in results if one.call_id not in running]),
+        tools=_shared([call.name for call in item.calls]),
+        rejected=_shared([one.call_id for one in results if one.failed and _rejection().match(one.text)]),
+    )
+    if item.role != Role.SYSTEM and not (item.role == Role.USER and item.text):
+        return traits
     parts = blocks(item) if item.role == Role.USER else []
     typed = "\n".join(text for kind, text in parts if kind is Kind.TYPED)
     said = list(sentences(typed))
-    return Traits(
+    return traits._replace(
         typed=len(typed.encode()),
         force=max((one.force for one in said), default=Force.NONE),
         second_thought=any(one.second_thought for one in said),
-        assents=item.role == Role.ASSISTANT and assents(item.text),
         wording=hash(typed),
         beginning=hash(_beginning(item, parts, typed)),
         keeps=bool(kept_texts(item.text if item.role == Role.SYSTEM else typed)),
-        kinds=_shared(frozenset(kind for kind, _ in parts)),
-        has_results=bool(item.results),
-        changes_tools=item.changes_tools,
-        compaction=item.compaction,
-        running=_shared(frozenset(item.running)),
-        ended=_shared(frozenset(result.call_id for result in item.results).difference(item.running)),
-        tools=_shared(frozenset(call.name for call in item.calls)),
-        rejected=_shared(frozenset(one.call_id for one in item.results if one.failed and _rejection().match(one.text))),
+        kinds=_shared([kind for kind, _ in parts]),
     )
 
 
@@ -147,9 +152,9 @@ def _split(block: str) -> Iterator[tuple[Kind, str]]:
 _EMPTY: frozenset[Any] = frozenset()
 
 
-def _shared(values: frozenset[Any]) -> frozenset[Any]:
+def _shared(values: Sequence[Any]) -> frozenset[Any]:
     """An empty set takes 200 bytes, and most of these are empty."""
-    return values or _EMPTY
+    return frozenset(values) if values else _EMPTY
 
 
 @cache

@@ -4,7 +4,7 @@ import re
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
+from itertools import chain, repeat
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ from transom.search.words import fold, is_unspaced, lists, words
 CORRECTION = " correction"
 """A word that no text has, under which the passages that may correct something are listed."""
 _PASSAGE_BYTES = 400
+_TYPED_AT_EACH_END = 4000
 _BREAKS = [re.compile(rf"(?s).*{end}") for end in (r"(?:[.!?]\s|[\n。！？])", r"[\s，、]", r"\W")]
 _SPACE = re.compile(r"\s*")
 _WORD_BYTES, _USE_BYTES, _PLACE_BYTES = 190, 5, 24
@@ -69,7 +70,9 @@ class Index:
             self.offsets.append(len(self.text))
             self.messages.append(len(self) - 1)
             self._stops.append(stop)
-            held, postings = self._words(number, folded), self._postings
+            held, postings = set(words(folded)), self._postings
+            if _may_correct(role, start, len(text) - stop) and lists().corrections.search(folded):
+                held.add(CORRECTION)
             for word in held.difference(postings):
                 postings[word] = array("I")
                 if _is_listed(word):
@@ -82,8 +85,10 @@ class Index:
     def truncate(self, length: int) -> None:
         """Forgets the messages from `length` on."""
         kept = self.firsts[min(length, len(self))]
-        for number in range(kept, len(self.messages)):
-            for word in self._words(number, self.folded(number)):
+        marked = self._postings.get(CORRECTION, ())
+        marks = [CORRECTION] * (len(marked) - bisect_left(marked, kept))
+        for held in chain([marks], (set(words(self.folded(number))) for number in range(kept, len(self.messages)))):
+            for word in held:
                 self._uses -= 1
                 self._postings[word].pop()
                 if not self._postings[word]:
@@ -134,12 +139,10 @@ class Index:
         at = bisect_left(self._sorted, prefix)
         return self._sorted[at : min(at + most, bisect_left(self._sorted, prefix + "\U0010ffff", at))]
 
-    def _words(self, number: int, folded: str) -> set[str]:
-        message = self.messages[number]
-        held, role = set(words(folded)), self.roles[message]
-        # A model that corrects itself says so at once, and a tool corrects nobody.
-        speaks = role == Role.USER or (role == Role.ASSISTANT and number == self.firsts[message])
-        return held | {CORRECTION} if speaks and lists().corrections.search(folded) else held
+
+def _may_correct(role: Role, start: int, rest: int) -> bool:
+    """A model that corrects itself says so at once, a tool corrects nobody, and a long message's middle was pasted."""
+    return min(start, rest) < _TYPED_AT_EACH_END if role == Role.USER else role == Role.ASSISTANT and not start
 
 
 def _cut(text: str) -> Iterator[tuple[int, int]]:

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from typing import Any
 
 from transom.errors import Problem, invalid
+from transom.threads import in_thread
 from transom.upstream.backend import Body, Headers, Response
 from transom.upstream.litellm import library
 from transom.upstream.litellm.answers import Json, events, plain
@@ -38,7 +39,7 @@ class Translated:
             problem = Problem(404, "not_found", f"A translated route does not serve {method} /v1{path}.")
             return Whole(404, (MESSAGES if path.startswith("/messages") else CHAT).error(problem))
         api = APIS[path]
-        litellm = await asyncio.to_thread(library.load)
+        litellm = await in_thread(library.load)
         arguments: Json = {}
         try:
             arguments = api.arguments(_parse(body)) | self._route.arguments(litellm, headers)
