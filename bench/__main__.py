@@ -15,13 +15,14 @@ from tempfile import TemporaryDirectory
 import aiohttp
 import uvloop
 
-from bench import capacity, cold, doors, endurance, rewritten, streams, turns
+from bench import capacity, cold, doors, endurance, features, rewritten, streams, turns
 from bench.contenders import PEERS, Invalid, Stage
 from bench.traffic import APIS
 
 PARTS = {
     "requests": turns.requests,
     "doors": doors.doors,
+    "features": features.features,
     "chunks": streams.chunks,
     "restless": turns.restless,
     "rewritten": rewritten.rewritten,

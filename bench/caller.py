@@ -60,6 +60,7 @@ def main(port, upstream, mode, window=None):
         def do_POST(self):
             nonlocal calling
             work = creates[self.path], arguments_in(self.rfile.read(int(self.headers["content-length"])))
+            work[1]["extra_headers"] = {"x-transom": command} if (command := self.headers["x-transom"]) else {}
             began = time.thread_time()
             headers, events = call(*work) if mode == "sync" else loop.run_until_complete(call_async(*work))
             calling += time.thread_time() - began

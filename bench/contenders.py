@@ -111,7 +111,8 @@ class Contender:
     async def ask(self, request, hear=None):
         """Returns the seconds until the reply's last byte. `hear` gets each piece of it on arrival."""
         url, pieces, began = self.url + APIS[request.api], [], time.perf_counter()
-        async with self.stage.http.post(url, data=request.body, headers=self.headers(request.api)) as response:
+        headers = self.headers(request.api) | ({"x-transom": request.command} if request.command else {})
+        async with self.stage.http.post(url, data=request.body, headers=headers) as response:
             async for piece in response.content.iter_any():
                 pieces.append(piece)
                 if hear:
@@ -120,6 +121,7 @@ class Contender:
         if not response.ok or request.mark not in reply or (request.stream and _LAST_EVENT[request.api] not in reply):
             raise self.invalid(f"did not relay the reply on {request.api}: {response.status} {reply[-600:]}")
         self.check(request, response.headers)
+        self.events = response.headers.get("x-transom-events", "")
         return seconds
 
     def check(self, request, headers):
@@ -132,14 +134,12 @@ class Upstream(Contender):
 
 
 class Passthrough(Contender):
-    def command(self):
-        return [sys.executable, "-m", "bench.passthrough", self.port, self.stage.upstream.url]
-
-
-class TunedPassthrough(Passthrough):
     """Left alone, glibc returns a large body's pages each time, and faulting them in again is most of the cost."""
 
     variables = {"MALLOC_TRIM_THRESHOLD_": str(256 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+
+    def command(self):
+        return [sys.executable, "-m", "bench.passthrough", self.port, self.stage.upstream.url]
 
 
 class Managed(Contender):
@@ -248,7 +248,7 @@ def in_windows(door):
     return [name.replace("Transom", door) for name in WINDOWS]
 
 
-_KINDS = {"passthrough": Passthrough, "tuned": TunedPassthrough, "LiteLLM": LiteLLM, "Portkey": Portkey}
+_KINDS = {"passthrough": Passthrough, "LiteLLM": LiteLLM, "Portkey": Portkey}
 _KINDS |= dict.fromkeys(WINDOWS, Transom) | dict.fromkeys(("sync SDK", "async SDK"), Sdk)
 _KINDS |= dict.fromkeys(in_windows("middleware"), Middleware)
 _KINDS |= dict.fromkeys(in_windows("sync wrap") + in_windows("async wrap"), Wrapped)

@@ -12,7 +12,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
-from msgspec.json import encode
+from msgspec.json import decode, encode
 
 APIS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
 MODELS = {"chat": "gpt-4.1", "responses": "gpt-4.1", "messages": "claude-sonnet-4-5"}
@@ -44,6 +44,7 @@ class Reply(NamedTuple):
     text: str
     arguments: str | None
     """Of its one tool call. The last reply of a task has none."""
+    tool: str = TOOLS[0]
 
 
 def reply_to(name, turn):
@@ -56,16 +57,16 @@ def reply_to(name, turn):
 
 def said(api, reply):
     """A reply as the items that the upstream gives and the client sends back."""
-    mark, text, arguments = reply
+    mark, text, arguments, tool = reply
     if api == "chat":
-        call = {"id": f"call_{mark}", "type": "function", "function": {"name": TOOLS[0], "arguments": arguments}}
+        call = {"id": f"call_{mark}", "type": "function", "function": {"name": tool, "arguments": arguments}}
         return [{"role": "assistant", "content": text} | ({"tool_calls": [call]} if arguments else {})]
     if api == "messages":
-        call = {"type": "tool_use", "id": f"toolu_{mark}", "name": TOOLS[0], "input": {"path": f"src/{mark[:6]}.py"}}
+        call = {"type": "tool_use", "id": f"toolu_{mark}", "name": tool, "input": decode(arguments or "{}")}
         return [{"role": "assistant", "content": [{"type": "text", "text": text}, *([call] if arguments else [])]}]
     part = {"type": "output_text", "text": text, "annotations": []}
     message = {"type": "message", "id": f"msg_{mark}", "status": "completed", "role": "assistant", "content": [part]}
-    call = {"type": "function_call", "id": f"fc_{mark}", "call_id": f"call_{mark}", "name": TOOLS[0]}
+    call = {"type": "function_call", "id": f"fc_{mark}", "call_id": f"call_{mark}", "name": tool}
     return [message, *([call | {"arguments": arguments, "status": "completed"}] if arguments else [])]
 
 
@@ -101,6 +102,8 @@ class Request(NamedTuple):
     stream: bool
     mark: bytes
     """What the reply must hold."""
+    command: str = ""
+    """Its `x-transom` header."""
 
 
 class Conversation:
@@ -137,6 +140,16 @@ class Conversation:
             marked = len(self._items) - 1, encode(_input(self.api, reply, text, _MARKER))
             self._marked = dict([*list(self._marked.items())[-1:], marked])
         self._turn += 1
+
+    @property
+    def types_next(self):
+        """Whether the next input is the user's."""
+        return not reply_to(self.name, self._turn - 1).arguments
+
+    def edit_early(self):
+        """Changes the user's second message."""
+        cue = f"[cue {self.name} {_TURNS_PER_TASK}]".encode()
+        self._items = [item.replace(cue, b"[edited]") for item in self._items]
 
     def next(self, direction=""):
         """`direction` is for the upstream: see `bench.upstream`."""

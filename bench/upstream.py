@@ -2,7 +2,7 @@
 
 It answers the last cue in a body, `[cue NAME TURN]`, and reports usage by the body's length. A cue may end in a
 direction: `pace N` streams N chunks of text, one every 10 ms, each holding the time at which it left; `hold` leaves
-the stream open until `GET /release`.
+the stream open until `GET /release`; `search` has the history searched first.
 """
 
 import asyncio
@@ -63,9 +63,12 @@ class Connection(asyncio.Protocol):
             self._transport.write(data)
 
     def _answer(self, api):
-        after = self._tail[self._tail.rindex(b"[cue ") :]
+        # A search result quotes cues too, but on one line.
+        after = self._tail[self._tail.rindex(b"\\n[cue ") :]
         _, name, turn, *direction = after[: after.index(b"]")].decode().split()
         reply = _HANDOFF if b"<handoff_request>" in after else reply_to(name, int(turn))
+        if direction == ["search"] and b"call_search" not in after and b"toolu_search" not in after:
+            reply = Reply(f"search{reply.mark}", "", encode({"query": reply.text}).decode(), "context_history")
         answer = whole(api, reply, int(self._length / BYTES_PER_TOKEN))
         if not any(flag in edge for flag in (b'"stream":true', b'"stream": true') for edge in (self._head, self._tail)):
             body = encode(answer)
