@@ -15,6 +15,7 @@ from transom.wire.messages.joiner import THINKING, MessagesJoiner
 from transom.wire.request import Request
 
 _MIN_THINKING = 1024
+_PLAIN = frozenset({"text", "tool_use"})
 ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -37,28 +38,18 @@ class Messages(Api):
         if not isinstance(name, str):
             raise ValueError("its role must be a string")
         text, media = content.read(body, "" if name == "assistant" else "\n")
+        blocks, of = objects(body), dict[str, list[Json]]()
+        for block in blocks:
+            of.setdefault(content.kind_of(block), []).append(block)
         if name == "assistant":
-            calls = tuple(
-                Call(as_text(block.get("id")), as_text(block.get("name")), as_text(block.get("input")))
-                for block in _blocks(body, "tool_use")
-            )
-            thoughts = _blocks(body, *THINKING)
-            reasoning = "".join(as_text(block.get("thinking")) for block in thoughts)
-            signed = any(block.get("signature") or block.get("data") for block in thoughts)
-            leans = any(map(_leaning(body), objects(body)))
-            return Item(
-                Role.ASSISTANT, text, calls, (), media, reasoning, signed, leans,
-                changes_tools=bool(_blocks(body, "tool_search_tool_result")),
-                waits=_has_open_server_call(body),
-                compaction=any(block.get("content") for block in _blocks(body, "compaction")),
-            )  # fmt: skip
-        results, running, changes_tools = [], [], bool(_blocks(body, "tool_addition", "tool_removal"))
-        for block in _blocks(body, "tool_result"):
-            result, more_media = content.read(block.get("content"))
+            return _reply(text, media, blocks, of)
+        results, running, changes_tools = [], [], "tool_addition" in of or "tool_removal" in of
+        for block in of.get("tool_result", ()):
+            result, more_media = content.read(inner := block.get("content"))
             results.append(Result(as_text(block.get("tool_use_id")), result, block.get("is_error") is True))
             media += more_media
             running += [results[-1].call_id] if block.get("status") == "running" else []
-            changes_tools |= bool(_blocks(block.get("content"), "tool_reference"))
+            changes_tools |= isinstance(inner, list) and bool(_blocks(inner, "tool_reference"))
         role = Role.SYSTEM if name == "system" else Role.TOOL if results and not text else Role.USER
         return Item(
             role,
@@ -172,15 +163,28 @@ def _blocks(body: Any, *kinds: str) -> list[Json]:
     return [block for block in objects(body) if block.get("type") in kinds]
 
 
-def _leaning(body: Any) -> Callable[[Json], bool]:
+def _reply(text: str, media: content.Media, blocks: list[Json], of: dict[str, list[Json]]) -> Item:
+    """`of` has the blocks by their types."""
+    uses = of.get("tool_use", ())
+    calls = tuple([Call(as_text(one.get("id")), as_text(one.get("name")), as_text(one.get("input"))) for one in uses])
+    if of.keys() <= _PLAIN and not any([block.get("citations") for block in blocks]):
+        return Item(Role.ASSISTANT, text, calls, (), media)
+    thoughts, answered = _blocks(blocks, *THINKING), {as_text(block.get("tool_use_id")) for block in blocks}
+    return Item(
+        Role.ASSISTANT, text, calls, (), media,
+        reasoning="".join(as_text(block.get("thinking")) for block in thoughts),
+        signed=any(block.get("signature") or block.get("data") for block in thoughts),
+        leans=any(map(_leaning(blocks), blocks)),
+        changes_tools="tool_search_tool_result" in of,
+        waits=any(as_text(one.get("id")) not in answered for one in _blocks(blocks, "server_tool_use", "mcp_tool_use")),
+        compaction=any(block.get("content") for block in of.get("compaction", ())),
+    )  # fmt: skip
+
+
+def _leaning(blocks: list[Json]) -> Callable[[Json], bool]:
     """Tells the blocks that need a server tool's call, or its result, from an earlier message."""
-    made = [block.get("id") for block in objects(body)]
-    return lambda block: bool(block.get("citations")) or ("tool_use_id" in block and block["tool_use_id"] not in made)
-
-
-def _has_open_server_call(body: Any) -> bool:
-    answered = [block.get("tool_use_id") for block in objects(body)]
-    return any(block.get("id") not in answered for block in _blocks(body, "server_tool_use", "mcp_tool_use"))
+    made = {as_text(block.get("id")) for block in blocks}
+    return lambda one: bool(one.get("citations")) or ("tool_use_id" in one and as_text(one["tool_use_id"]) not in made)
 
 
 def _choice(request: Request) -> Any:
