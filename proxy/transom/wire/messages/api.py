@@ -167,7 +167,7 @@ def _reply(text: str, media: content.Media, blocks: list[Json], of: dict[str, li
     """`of` has the blocks by their types."""
     uses = of.get("tool_use", ())
     calls = tuple([Call(as_text(one.get("id")), as_text(one.get("name")), as_text(one.get("input"))) for one in uses])
-    if of.keys() <= _PLAIN and not any([block.get("citations") for block in blocks]):
+    if of.keys() <= _PLAIN and not any(block.get("citations") for block in blocks):
         return Item(Role.ASSISTANT, text, calls, (), media)
     thoughts, answered = _blocks(blocks, *THINKING), {as_text(block.get("tool_use_id")) for block in blocks}
     return Item(
