@@ -64,6 +64,11 @@ class Lru(Generic[K, V]):
             self._size -= size
             return value
 
+    def snapshot(self) -> dict[K, V]:
+        """It counts as no use of them."""
+        with self._lock:
+            return {key: value for key, (value, _) in self._entries.items()}
+
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()

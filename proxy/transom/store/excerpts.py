@@ -3,14 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
-from threading import Lock
-
-from cachetools import LRUCache
 
 from transom.history.history import History
 from transom.history.items import Role
 from transom.history.kinds import Kind, text_of
 from transom.history.steps import Recalled
+from transom.lru import Lru
 
 TASK_CHARACTERS = 1000
 # Agents put their instructions and environment before the task, as user messages too.
@@ -33,22 +31,17 @@ class Excerpt:
 
 class Excerpts:
     def __init__(self, capacity: int) -> None:
-        self._held = LRUCache[str, Excerpt](capacity, Excerpt.size)
-        self._lock = Lock()
+        self._held = Lru[str, Excerpt](capacity)
 
     def get(self, conversation: str) -> Excerpt:
-        with self._lock:
-            return self._held.get(conversation) or _NONE
+        return self._held.get(conversation) or _NONE
 
     def all(self) -> dict[str, Excerpt]:
-        with self._lock:
-            # Reading through the cache's own method would count as a use of each.
-            return {name: super(LRUCache, self._held).__getitem__(name) for name in self._held}
+        return self._held.snapshot()
 
     def drop(self, conversations: Iterable[str]) -> None:
-        with self._lock:
-            for name in conversations:
-                self._held.pop(name, None)
+        for name in conversations:
+            self._held.pop(name)
 
     def take(self, conversation: str, history: History, recalled: Iterable[Recalled], trimmed: bool) -> None:
         """What the client has edited or removed goes. Only a client that drops its oldest messages keeps its task."""
@@ -63,10 +56,7 @@ class Excerpts:
             passages = {one: history[one.at].transcript()[one.start : one.stop].strip(), **passages}
         if digest != held.digest or passages != held.passages:
             excerpt = Excerpt(task, at, digest, dict(islice(passages.items(), _MOST_PASSAGES)))
-            with self._lock:
-                self._held.pop(conversation, None)
-                if excerpt.size() <= self._held.maxsize:
-                    self._held[conversation] = excerpt
+            self._held.put(conversation, excerpt, excerpt.size())
 
 
 _NONE = Excerpt()
