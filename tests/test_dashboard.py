@@ -234,6 +234,10 @@ def test_conversations_are_found_by_words_in_memory_and_in_the_store(get, proxy,
     assert get(f"conversations/{name_of(young)}")["conversation"]["title"].startswith("Repaint the Ärmelkanal")
 
 
+def weighted(replies):
+    return sum(0.1 * reply.cached + 1.25 * (reply.usage[0] - reply.cached) for reply in replies)
+
+
 @pytest.mark.parametrize(("scale", "marked"), [(1, True), (1.4, False)], ids=["cached", "uncached-other-tokenizer"])
 def test_sending_everything_costs_what_the_upstream_bills_for_it(detail, server, start, scale, marked):
     fields = {"system": words(1100), **({"cache_control": {"type": "ephemeral"}} if marked else {})}
@@ -242,9 +246,6 @@ def test_sending_everything_costs_what_the_upstream_bills_for_it(detail, server,
     direct, sent = server.model(scale=scale, caches=True), talk.model.requests
     billed = [direct.answer(turn.sent) for turn in talk.turns]
 
-    def weighted(replies):
-        return sum(0.1 * reply.cached + 1.25 * (reply.usage[0] - reply.cached) for reply in replies)
-
     costs = detail(talk)["conversation"]["costs"]
     assert costs["transom"] == round(weighted(request.answer for request in sent))
     assert costs["everything"] == pytest.approx(weighted(billed), rel=0.03)
@@ -252,6 +253,36 @@ def test_sending_everything_costs_what_the_upstream_bills_for_it(detail, server,
     written = sum(ask.answer.usage[1] for ask in talk.model.asks)
     saved = (costs["everything"] - costs["transom"]) * 3e-6 - written * 15e-6
     assert costs["dollars"]["saved"] == pytest.approx(saved)
+
+
+def with_prefix_cache(model, of_replies):
+    """It reads from its cache the longest run of messages that it has seen before, or has written `of_replies`."""
+    seen = set()
+
+    def answer(request):
+        said = [(str(request.body.get("tools")), ""), *((one.role, one.text) for one in request.messages)]
+        held = max((n for n in range(1, len(said) + 1) if tuple(said[:n]) in seen), default=0)
+        text = f"As to {request.last.text[:30]}: {words(200)}"
+        said += [("assistant", text)] * of_replies
+        seen.update(tuple(said[: n + 1]) for n in range(len(said)))
+        return Reply(text, cached=held and request.tokens - sum(one.tokens for one in request.messages[held - 1 :]))
+
+    model.script = model.handoff = answer
+    return model
+
+
+@pytest.mark.parametrize(("case", "window"), [("regenerated", 2), ("begun elsewhere", 2), ("replies are cached", 1)])
+def test_sending_everything_gets_each_hit_that_it_would_have_had(detail, server, start, case, window):
+    model, direct = (with_prefix_cache(server.model(), case == "replies are cached") for _ in range(2))
+    talk = start(PRICED, model=model)
+    for number in range(20 * (case == "begun elsewhere")):
+        talk.add(("user", "assistant")[number % 2], words(500, number))
+    while len(talk.turns) < 5 or talk.turns[-1].window < window:
+        talk.say(words(600, len(talk.history)))
+        if case == "regenerated" and talk.turns[1:]:
+            talk.retry()
+    billed = weighted(direct.answer(turn.sent) for turn in talk.turns)
+    assert detail(talk)["conversation"]["costs"]["everything"] == pytest.approx(billed, rel=0.03)
 
 
 async def test_the_costs_are_those_of_replay(tmp_path):

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from transom.cost import sent_whole
 from transom.engine.background import HEAVY_TOKENS
-from transom.history.steps import Baseline, Usage
+from transom.history.steps import Baseline, Step, Usage
 from transom.window.state import WindowState
 from transom.wire.bill import Charge, has_cache_figures, total_of
 
 # A report this near to the estimate differs by the framing of Transom's additions, and not by the tokenizer.
 _SAME_TOKENIZER = 0.02
+# Caches hold whole blocks, so this much of a new window may miss though it was sent before.
+_CACHE_BLOCK = 256
 
 
 class Answered(NamedTuple):
@@ -34,7 +36,11 @@ def baseline_of(state: WindowState, answers: Sequence[Answered], charges: Sequen
         whole, warm = sent_whole(prompt, last.usage.cached), last.usage.cached > 0
     else:
         size, new = _size(state, before, ratio, len(answers))
-        warm, unchanged = _cached(state, before, answers[0].usage.cached, size - new)
+        first = answers[0].usage
+        warm, unchanged = _cached(state, before, first.cached, size - new, charges)
+        if first.cached and first.prompt - first.cached <= (_CACHE_BLOCK if state.rollovers else 0):
+            # The same request was sent before, as for a reply that is asked for again.
+            unchanged = size
         whole = sent_whole(size, max(0, unchanged))
     paid = total_of([charge for charge in charges if not charge.tallied])
     spent_prompt = paid.prompt or prompt * len(answers)
@@ -61,18 +67,26 @@ def _size(state: WindowState, before: Baseline | None, ratio: float, rounds: int
     return round((state.client_base + _tokens_from(state, state.history.head)) * ratio), new
 
 
-def _cached(state: WindowState, before: Baseline | None, cached: int, old: int) -> tuple[bool, int]:
-    """Whether the cache held the request before, and how many of the `old` tokens it would have held."""
+def _cached(
+    state: WindowState, before: Baseline | None, cached: int, old: int, charges: Sequence[Charge]
+) -> tuple[bool, int]:
+    """Whether the cache held the request before, and how many tokens it would have held. `old` are that request's."""
     base = int(state.base * state.window.scale)
     of_the_base = cached - int((state.base - state.client_base) * state.window.scale)
-    if before is None:
+    if not (before and state.parent):
         return cached > 0, old if state.parent and cached > base + (state.sent - base) // 2 else of_the_base
-    if state.rollovers:
-        return before.warm, old if before.warm and not state.inputs.system_changed else of_the_base
-    warm = cached >= before.prompt or cached > base + max(0, before.prompt - base) // 10
-    if (warm or before.warm) and _may_have_caused_a_miss(state):
-        return True, old
-    return warm, old - max(0, before.prompt - cached) if warm else of_the_base
+    least_hit = min(before.prompt, base + max(0, before.prompt - base) // 10 + 1)
+    # Beyond the request before, a cache may hold an earlier try at this one, or the upstream's own reply. After an
+    # ask for a handoff it holds the reply because of that ask.
+    beyond = 0 if state.rollovers or _was_asked(state.parent) else max(0, cached - before.prompt)
+    if state.rollovers or _may_have_caused_a_miss(state):
+        warm = before.warm or any(charge.usage.cached >= least_hit for charge in charges)
+        # A first request finds nothing in any cache, so its miss does not show that the next would have missed.
+        is_untried = not state.parent.parent and before.has_cache_figures
+        would_hit = (warm or is_untried) and not state.inputs.system_changed
+        return warm, old + beyond if would_hit else of_the_base
+    warm = cached >= least_hit
+    return warm, old + beyond - max(0, before.prompt - cached) if warm else of_the_base
 
 
 def _may_have_caused_a_miss(state: WindowState) -> bool:
@@ -80,8 +94,12 @@ def _may_have_caused_a_miss(state: WindowState) -> bool:
     if not (state.match and state.match.exact) or state.inputs.system_changed:
         return False
     step = state.match.step
-    asked_since = step.prepared is not None and step.prepared.at == step.lineage.at
-    return state.rewritten or asked_since or step.turn is not None or state.quirks != step.quirks
+    return state.rewritten or _was_asked(step) or step.turn is not None or state.quirks != step.quirks
+
+
+def _was_asked(step: Step) -> bool:
+    """A handoff was prepared right after its reply."""
+    return step.prepared is not None and step.prepared.at == step.lineage.at
 
 
 def _tokens_from(state: WindowState, start: int) -> int:
