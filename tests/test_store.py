@@ -3,6 +3,7 @@
 import asyncio
 import json
 import stat
+import threading
 import time
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -71,6 +72,23 @@ async def keeping(tables):
         yield store
     finally:
         await store.close()
+
+
+@asynccontextmanager
+async def held_up(database):
+    """People's queries take as long as this lasts."""
+    if database.shared:
+        pool = database._pools["people"]
+        async with pool.acquire(), pool.acquire():
+            yield
+        return
+    over = threading.Event()
+    held = asyncio.ensure_future(database._connections[-1].run(lambda _: over.wait()))
+    try:
+        yield
+    finally:
+        over.set()
+        await held
 
 
 class TestAnyDatabase:
@@ -203,6 +221,17 @@ class TestAnyDatabase:
             found = await tables.queries.conversations(1, tenant="ann", user="ann", session="s")
             [(main, sides)] = await lines_of(tables.queries, found)
             assert [one.id for one in (*found, main, *sides)] == ["c2", "c1", "c2"]
+
+    async def test_requests_read_while_every_connection_for_people_is_held_up(self, url):
+        async with opened(url) as tables, asyncio.timeout(30):
+            await tables.add([entry(1)])
+            async with held_up(tables.database):
+                peoples = [tables.queries.totals(), tables.all_steps("c"), tables.texts(9, 1, bool)]
+                peoples = list(map(asyncio.ensure_future, [*peoples, tables.newest_texts(["c"])]))
+                await asyncio.sleep(0)
+                assert await tables.find([1]) == [(1, entry(1).step)]
+                assert not any(one.done() for one in peoples)
+            assert all(await asyncio.gather(*peoples))
 
     async def test_excerpts_leave_memory_with_their_conversation(self, url):
         history = Reader(2**20).read(CHAT, json.dumps(asking("chat")).encode()).history

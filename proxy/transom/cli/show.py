@@ -75,7 +75,7 @@ async def _tell(tables: "Tables", conversation: "Conversation", as_json: bool) -
     if as_json:
         return _print_json(await documents.whole(tables, conversation))
     console, tallies = open_console(), await tables.queries.tallies([conversation.id])
-    story.tell(console, conversation, tallies[conversation.id], await tables.steps(conversation.id))
+    story.tell(console, conversation, tallies[conversation.id], await tables.all_steps(conversation.id))
     return story.tell_incidents(console, await tables.queries.incidents(conversation.id))
 
 

@@ -40,7 +40,7 @@ async def _from_file(path: Path, filters: dict[str, str]) -> str:
         return NOTHING_YET
     try:
         with closing(ReadOnly(path)) as reader:
-            return await status_line(await Queries.of(reader), filters)
+            return await status_line(await Queries.of(reader.fetch), filters)
     except StoreFailure as error:
         # A status bar shows stdout, and only of a command that succeeds.
         return f"Transom: the store cannot be read ({error})"

@@ -54,7 +54,7 @@ async def heading(tables: Tables, conversation: Conversation, excerpts: Mapping[
 
 
 async def story_of(tables: Tables, conversation: Conversation) -> Story:
-    return await asyncio.to_thread(Story, conversation.head, await tables.steps(conversation.id))
+    return await asyncio.to_thread(Story, conversation.head, await tables.all_steps(conversation.id))
 
 
 def course(story: Story) -> Json:

@@ -16,11 +16,11 @@ class StoreFailure(Exception):
     """The database did not do what it was asked. The message holds no credentials."""
 
 
-class Readable(Protocol):
-    async def fetch(self, sql: str, *values: Any) -> Sequence[Row]: ...
+class Fetch(Protocol):
+    async def __call__(self, sql: str, *values: Any) -> Sequence[Row]: ...
 
 
-class Database(Readable, Protocol):
+class Database(Protocol):
     name: str
     """For people."""
     shared: bool
@@ -28,6 +28,11 @@ class Database(Readable, Protocol):
 
     async def open(self) -> None:
         """Connects, and applies the migrations that are due."""
+
+    async def fetch(self, sql: str, *values: Any) -> Sequence[Row]: ...
+
+    async def browse(self, sql: str, *values: Any) -> Sequence[Row]:
+        """A `fetch` for people. It may read a whole table, so it takes no connection that requests use."""
 
     async def write(self, statements: Sequence[Statement]) -> None:
         """In one transaction."""
@@ -40,6 +45,16 @@ class Database(Readable, Protocol):
 
 META = "CREATE TABLE IF NOT EXISTS meta (name TEXT PRIMARY KEY, value TEXT NOT NULL)"
 VERSION = "SELECT value FROM meta WHERE name = 'version'"
+_AT_ONCE = 500
+
+
+async def among(fetch: Fetch, sql: str, values: Sequence[str]) -> list[Row]:
+    """Runs `sql` with the values in place of its braces. Others can read between its parts."""
+    rows: list[Row] = []
+    for start in range(0, len(values), _AT_ONCE):
+        some = values[start : start + _AT_ONCE]
+        rows += await fetch(sql.format(", ".join(f"${n + 1}" for n in range(len(some)))), *some)
+    return rows
 
 
 def pending_migrations(name: str, version: int, dialect: Callable[[str], str]) -> list[str]:

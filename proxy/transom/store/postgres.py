@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import asyncpg
 
@@ -12,8 +12,10 @@ from transom.errors import SetupError
 from transom.store.database import META, VERSION, Row, Statement, StoreFailure, pending_migrations
 
 T = TypeVar("T")
+_User = Literal["requests", "people"]
 
 DIALECT = {"ROW_ID": "BIGINT", "BYTES": "BYTEA", "KEY_ONLY": ""}
+_CONNECTIONS: dict[_User, int] = {"requests": 8, "people": 2}
 _MIGRATION_LOCK = 0x7472616E736F6D
 # It does not match where a password with unescaped characters could be taken for the address.
 _ADDRESS = re.compile(r"\w+://(?:[^/?#]*@)?([^?#@]*)(?:\?[^@]*)?")
@@ -35,7 +37,7 @@ class Postgres:
         self.name = f"postgresql://{address[1] if address else '…'}"
         self._url = url
         self._timeout = timeout
-        self._pool: asyncpg.Pool[asyncpg.Record] | None = None
+        self._pools: dict[_User, asyncpg.Pool[asyncpg.Record]] = {}
 
     async def open(self) -> None:
         async def migrate(connection: Any) -> None:
@@ -43,12 +45,15 @@ class Postgres:
             version = int(await connection.fetchval(VERSION) or 0)
             await connection.execute(";".join([*pending_migrations(self.name, version, DIALECT.__getitem__), "COMMIT"]))
 
-        self._pool = await asyncpg.create_pool(self._url, min_size=0, max_size=8, reset=_nothing_to_reset)
+        for user, most in _CONNECTIONS.items():
+            self._pools[user] = await asyncpg.create_pool(self._url, min_size=0, max_size=most, reset=_nothing_to_reset)
         await self._run(migrate)
 
     async def fetch(self, sql: str, *values: Any) -> Sequence[Row]:
-        records = await self._run(lambda connection: connection.fetch(sql, *values))
-        return [tuple(record) for record in records]
+        return list(map(tuple, await self._run(lambda connection: connection.fetch(sql, *values))))
+
+    async def browse(self, sql: str, *values: Any) -> Sequence[Row]:
+        return list(map(tuple, await self._run(lambda connection: connection.fetch(sql, *values), "people")))
 
     async def write(self, statements: Sequence[Statement]) -> None:
         async def transact(connection: Any) -> None:
@@ -64,18 +69,17 @@ class Postgres:
         """That is for the server's own vacuum."""
 
     async def close(self) -> None:
-        if self._pool:
-            self._pool.terminate()
+        for pool in self._pools.values():
+            pool.terminate()
 
-    async def _run(self, work: Callable[[Any], Awaitable[T]]) -> T:
+    async def _run(self, work: Callable[[Any], Awaitable[T]], user: _User = "requests") -> T:
         """Waits out a restart of the server, since a replica that went on without it would lose the prefix."""
-        assert self._pool
         failure = "no answer"
         try:
             async with asyncio.timeout(self._timeout):
                 while True:
                     try:
-                        async with self._pool.acquire() as connection:
+                        async with self._pools[user].acquire() as connection:
                             return await _or_hang_up(connection, work)
                     except SetupError:
                         raise

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 from transom.cost import Tally
-from transom.store.database import Readable, Row
+from transom.store.database import Fetch, among
 from transom.store.rows import Conversation, Incident, Incidents
 
 Tallies = dict[tuple[str, str], Tally]
 """By model and provider."""
 
-_AT_ONCE = 500
 _MOST_IN_SESSIONS = 5000
 _SUMS = ", ".join(f"CAST(sum({name}) AS BIGINT)" for name in Tally._fields)
 _NAMED = "(id LIKE {0} || '%' ESCAPE '!' OR lower(model || ' ' || tenant) LIKE '%' || {0} || '%' ESCAPE '!')"
@@ -23,12 +22,12 @@ def salted(salt: str, name: str) -> str:
 class Queries:
     """Each method raises StoreFailure."""
 
-    def __init__(self, database: Readable, salt: str) -> None:
-        self._database, self.salt = database, salt
+    def __init__(self, fetch: Fetch, salt: str) -> None:
+        self._fetch, self.salt = fetch, salt
 
     @classmethod
-    async def of(cls, database: Readable) -> "Queries":
-        return cls(database, (await database.fetch("SELECT value FROM meta WHERE name = 'salt'"))[0][0])
+    async def of(cls, fetch: Fetch) -> "Queries":
+        return cls(fetch, (await fetch("SELECT value FROM meta WHERE name = 'salt'"))[0][0])
 
     async def conversations(
         self,
@@ -53,28 +52,29 @@ class Queries:
         given = [(sql, value) for sql, value in filters if value]
         where = " AND ".join(sql.format(f"${n}") for n, (sql, _) in enumerate(given, 2)) or "1 = 1"
         sql = f"SELECT * FROM conversations WHERE {where} ORDER BY seen DESC, head DESC LIMIT $1"
-        return [Conversation(*row) for row in await self._database.fetch(sql, limit, *(value for _, value in given))]
+        return [Conversation(*row) for row in await self._fetch(sql, limit, *(value for _, value in given))]
 
     async def by_id(self, ids: Sequence[str]) -> list[Conversation]:
-        return [Conversation(*row) for row in await self.among("SELECT * FROM conversations WHERE id IN ({})", ids)]
-
-    async def existing(self, ids: Sequence[str]) -> set[str]:
-        return {row[0] for row in await self.among("SELECT id FROM conversations WHERE id IN ({})", ids)}
+        return [
+            Conversation(*row) for row in await among(self._fetch, "SELECT * FROM conversations WHERE id IN ({})", ids)
+        ]
 
     async def in_sessions_of(self, conversations: Sequence[Conversation]) -> list[Conversation]:
         sessions = list({one.session for one in conversations if one.session})
         sql = "SELECT * FROM conversations WHERE session IN ({}) AND session <> '' ORDER BY requests DESC, seen DESC"
-        return [Conversation(*row) for row in await self.among(f"{sql} LIMIT {_MOST_IN_SESSIONS}", sessions)]
+        return [Conversation(*row) for row in await among(self._fetch, f"{sql} LIMIT {_MOST_IN_SESSIONS}", sessions)]
 
     async def tallies(self, ids: Sequence[str]) -> dict[str, Tallies]:
         found: dict[str, Tallies] = {name: {} for name in ids}
-        for name, model, provider, *sums in await self.among("SELECT * FROM tallies WHERE conversation IN ({})", ids):
+        for name, model, provider, *sums in await among(
+            self._fetch, "SELECT * FROM tallies WHERE conversation IN ({})", ids
+        ):
             found[name][model, provider] = Tally(*sums)
         return found
 
     async def totals(self) -> tuple[int, int, Tallies]:
         """The conversations, their requests, and the tallies of them all."""
-        fetch = self._database.fetch
+        fetch = self._fetch
         [(number, requests)] = await fetch("SELECT count(*), CAST(sum(requests) AS BIGINT) FROM conversations")
         rows = await fetch(f"SELECT model, provider, {_SUMS} FROM tallies GROUP BY model, provider")
         return number, requests or 0, {(model, provider): Tally(*sums) for model, provider, *sums in rows}
@@ -82,12 +82,4 @@ class Queries:
     async def incidents(self, conversation: str = "") -> list[Incidents]:
         """The newest first."""
         sql = "SELECT * FROM incidents WHERE $1 IN ('', conversation) ORDER BY seen DESC, digest"
-        return [Incidents(Incident(*row[1:7]), *row[7:]) for row in await self._database.fetch(sql, conversation)]
-
-    async def among(self, sql: str, values: Sequence[str]) -> list[Row]:
-        """Runs `sql` with the values in place of its braces. Requests can read between its parts."""
-        rows: list[Row] = []
-        for start in range(0, len(values), _AT_ONCE):
-            some = values[start : start + _AT_ONCE]
-            rows += await self._database.fetch(sql.format(", ".join(f"${n + 1}" for n in range(len(some)))), *some)
-        return rows
+        return [Incidents(Incident(*row[1:7]), *row[7:]) for row in await self._fetch(sql, conversation)]

@@ -19,6 +19,7 @@ _Work = Callable[[sqlite3.Connection], T]
 DIALECT = {"ROW_ID": "INTEGER", "BYTES": "BLOB", "KEY_ONLY": "WITHOUT ROWID"}
 # In WAL mode a NORMAL commit outlives the process. A power cut may lose the newest ones, but never corrupts the file.
 _PRAGMAS = ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON")
+_WRITER, _READER, _BROWSER = range(3)
 
 
 class Sqlite:
@@ -38,8 +39,8 @@ class Sqlite:
                 path.touch(mode=0o600)
             elif not path.is_file():
                 raise StoreFailure("it is not a file")
-            # Readers have a connection of their own, so that they never wait for a writer's lock.
-            for _ in range(2):
+            # Readers never wait for a writer's lock, and a request never waits for a person's query.
+            for _ in (_WRITER, _READER, _BROWSER):
                 self._connections.append(_Connection(path, self._timeout))
             tables = {row[0] for row in await self.fetch("SELECT name FROM sqlite_master")}
             if tables and not {"meta", "steps"} <= tables:
@@ -53,7 +54,10 @@ class Sqlite:
             raise StoreFailure(str(error)) from None
 
     async def fetch(self, sql: str, *values: Any) -> Sequence[Row]:
-        return await self._connections[1].run(lambda reader: reader.execute(sql.replace("$", "?"), values).fetchall())
+        return await self._connections[_READER].fetch(sql, values)
+
+    async def browse(self, sql: str, *values: Any) -> Sequence[Row]:
+        return await self._connections[_BROWSER].fetch(sql, values)
 
     async def write(self, statements: Sequence[Statement]) -> None:
         def transact(connection: sqlite3.Connection) -> None:
@@ -80,7 +84,7 @@ class Sqlite:
         except TimeoutError:
             raise StoreFailure("database is locked") from None
         try:
-            await self._connections[0].run(work)
+            await self._connections[_WRITER].run(work)
         finally:
             self._writing.release()
 
@@ -124,6 +128,9 @@ class _Connection:
             return await asyncio.wrap_future(future)
         except sqlite3.Error as error:
             raise StoreFailure(str(error)) from None
+
+    async def fetch(self, sql: str, values: Row) -> Sequence[Row]:
+        return await self.run(lambda connection: connection.execute(sql.replace("$", "?"), values).fetchall())
 
     async def close(self) -> None:
         await self.run(sqlite3.Connection.close)

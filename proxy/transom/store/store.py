@@ -163,7 +163,7 @@ class Store:
         """Of conversations that are gone, whichever process deleted them."""
         if held := set(self.excerpts.all()):
             await self.written()
-            self.excerpts.drop(held - await self.tables.queries.existing(list(held)))
+            self.excerpts.drop(held - await self.tables.existing(list(held)))
 
     def _write_later(self) -> None:
         self._timer = self._timer or self._loop.call_later(_WRITE_DELAY, self._wake.set)

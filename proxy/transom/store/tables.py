@@ -1,4 +1,4 @@
-"""Every query that serving a request needs, once for both databases."""
+"""Every query that serves a request, writes or decodes steps, once for both databases."""
 
 import logging
 import secrets
@@ -13,7 +13,7 @@ from transom.cost import Tally, tally_of, total
 from transom.errors import SetupError
 from transom.history.canonical import digest
 from transom.history.steps import PreparedHandoff, Step
-from transom.store.database import Database, Row, Statement, StoreFailure
+from transom.store.database import Database, Row, Statement, StoreFailure, among
 from transom.store.queries import Queries, salted
 from transom.store.rows import Incident, Origin
 from transom.store.sqlite import Sqlite
@@ -100,6 +100,7 @@ _SPEND = """
 INSERT INTO rollouts VALUES ($1, $2, $3, $4, $5)
 ON CONFLICT (tenant, id) DO UPDATE
 SET root = excluded.root, tokens = rollouts.tokens + excluded.tokens, seen = excluded.seen"""
+_STEPS_AFTER = "SELECT data FROM steps WHERE conversation = $1 AND id > $2 ORDER BY id"
 _RENEW = "UPDATE conversations SET seen = $2 WHERE id = (SELECT conversation FROM steps WHERE id = $1)"
 _ANNOUNCE_DELETION = "UPDATE meta SET value = $1 WHERE name = 'deletion'"
 
@@ -116,7 +117,7 @@ async def open_tables(settings: schema.Store) -> "Tables":
         await database.open()
         rows = [("salt", secrets.token_hex(16)), ("deletion", "")]
         await database.write([("INSERT INTO meta VALUES ($1, $2) ON CONFLICT DO NOTHING", rows)])
-        return Tables(database, (await Queries.of(database)).salt)
+        return Tables(database, (await Queries.of(database.fetch)).salt)
     except BaseException as error:
         await database.close()
         if isinstance(error, StoreFailure):
@@ -132,7 +133,7 @@ class Tables:
     def __init__(self, database: Database, salt: str) -> None:
         self.database = database
         self.salt = salt
-        self.queries = Queries(database, salt)
+        self.queries = Queries(database.browse, salt)
 
     async def add(self, entries: Sequence[Entry]) -> None:
         # Replicas lock their rows in one order.
@@ -211,14 +212,21 @@ class Tables:
         rows = [(tenant, name, root, tokens if name == root else 0, time) for name in sorted({root, member})]
         await self.database.write([(_SPEND, rows)])
 
-    async def steps(self, conversation: str, after: int = 0) -> list[Step]:
-        sql = "SELECT data FROM steps WHERE conversation = $1 AND id > $2 ORDER BY id"
-        return [step for row in await self.database.fetch(sql, conversation, after) if (step := _step(row[0]))]
+    async def steps(self, conversation: str, after: int) -> list[Step]:
+        return _steps_in(await self.database.fetch(_STEPS_AFTER, conversation, after))
+
+    async def existing(self, ids: Sequence[str]) -> set[str]:
+        return {
+            row[0] for row in await among(self.database.fetch, "SELECT id FROM conversations WHERE id IN ({})", ids)
+        }
+
+    async def all_steps(self, conversation: str) -> list[Step]:
+        return _steps_in(await self.database.browse(_STEPS_AFTER, conversation, 0))
 
     async def texts(self, before: int, most: int, wanted: Callable[[bytes], bool]) -> tuple[list[Step], int]:
         """Of the newest steps with text before that id, those whose bytes are `wanted`. Then the id to go on from."""
         newest = "SELECT step FROM texts WHERE step < $1 ORDER BY step DESC LIMIT $2"
-        rows = await self.database.fetch(f"SELECT id, data FROM steps WHERE id IN ({newest})", before, most)
+        rows = await self.database.browse(f"SELECT id, data FROM steps WHERE id IN ({newest})", before, most)
         steps = [step for _, data in rows if wanted(data) and (step := _step(data))]
         return steps, min(row[0] for row in rows) if len(rows) == most else 0
 
@@ -226,7 +234,7 @@ class Tables:
         """For each, its newest step with an opening, or else with a note."""
         newest = "SELECT step FROM texts WHERE conversation = c.id ORDER BY opens DESC, step DESC LIMIT 1"
         sql = f"SELECT data FROM conversations c JOIN steps s ON s.id = ({newest}) WHERE c.id IN ({{}})"
-        return [step for row in await self.queries.among(sql, conversations) if (step := _step(row[0]))]
+        return _steps_in(await among(self.database.browse, sql, conversations))
 
     async def forget_conversation(self, conversation: str) -> int:
         incidents = "DELETE FROM incidents WHERE conversation = $1", [(conversation,)]
@@ -299,3 +307,7 @@ def _decoded(decoder: msgspec.msgpack.Decoder[T], data: bytes) -> T | None:
 
 
 _step = partial(_decoded, _steps)
+
+
+def _steps_in(rows: Sequence[Row]) -> list[Step]:
+    return [step for row in rows if (step := _step(row[0]))]
