@@ -222,6 +222,12 @@ class TestAnyDatabase:
             [(main, sides)] = await lines_of(tables.queries, found)
             assert [one.id for one in (*found, main, *sides)] == ["c2", "c1", "c2"]
 
+    async def test_a_keys_name_is_found_in_any_script_and_letter_case(self, url):
+        async with opened(url) as tables:
+            await tables.add([entry(1, "a", tenant="Équipe-МойКлюч"), entry(2, "b", tenant="équipe")])
+            for query, ids in {"équipe": ["b", "a"], "мойключ m": ["a"], "quipe": ["b", "a"], "ключ zz": []}.items():
+                assert [one.id for one in (await search(tables, query.split(), {}, 10))[0]] == ids, query
+
     async def test_requests_read_while_every_connection_for_people_is_held_up(self, url):
         async with opened(url) as tables, asyncio.timeout(30):
             await tables.add([entry(1)])

@@ -53,7 +53,7 @@ async def search(
                 complete.add(step.conversation)
         if not before or len(complete) >= most:
             break
-    rows = {one.id: one for one in await tables.queries.conversations(most, words=words)}
+    rows = {one.id: one for one in await tables.queries.named(most, words)}
     for one in await tables.queries.by_id(list(in_text)):
         names = f"{one.model} {one.tenant}".lower()
         if all(word in in_text[one.id] or word in names or one.id.startswith(word) for word in words):

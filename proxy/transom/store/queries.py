@@ -12,7 +12,8 @@ Tallies = dict[tuple[str, str], Tally]
 
 _MOST_IN_SESSIONS = 5000
 _SUMS = ", ".join(f"CAST(sum({name}) AS BIGINT)" for name in Tally._fields)
-_NAMED = "(id LIKE {0} || '%' ESCAPE '!' OR lower(model || ' ' || tenant) LIKE '%' || {0} || '%' ESCAPE '!')"
+_NAMES = "model || ' ' || tenant"
+_NAMED = f"(id LIKE {{0}} || '%' ESCAPE '!' OR lower({_NAMES}) LIKE '%' || {{0}} || '%' ESCAPE '!')"
 
 
 def salted(salt: str, name: str) -> str:
@@ -53,6 +54,16 @@ class Queries:
         where = " AND ".join(sql.format(f"${n}") for n, (sql, _) in enumerate(given, 2)) or "1 = 1"
         sql = f"SELECT * FROM conversations WHERE {where} ORDER BY seen DESC, head DESC LIMIT $1"
         return [Conversation(*row) for row in await self._fetch(sql, limit, *(value for _, value in given))]
+
+    async def named(self, limit: int, words: Sequence[str]) -> list[Conversation]:
+        """Like `conversations`, for words in any script. It may find more than `limit`."""
+        if all(map(str.isascii, words)):
+            return await self.conversations(limit, words=words)
+        # SQLite knows letter case only in ASCII.
+        names = [row[0] for row in await self._fetch(f"SELECT DISTINCT {_NAMES} FROM conversations")]
+        fitting = [name for name in names if all(word in name.lower() for word in words)]
+        sql = f"SELECT * FROM conversations WHERE {_NAMES} IN ({{}}) ORDER BY seen DESC, head DESC LIMIT {limit}"
+        return [Conversation(*row) for row in await among(self._fetch, sql, fitting)]
 
     async def by_id(self, ids: Sequence[str]) -> list[Conversation]:
         return [
