@@ -275,7 +275,7 @@ def with_prefix_cache(model, of_replies):
 def test_sending_everything_gets_each_hit_that_it_would_have_had(detail, server, start, case, window):
     model, direct = (with_prefix_cache(server.model(), case == "replies are cached") for _ in range(2))
     talk = start(PRICED, model=model)
-    for number in range(20 * (case == "begun elsewhere")):
+    for number in range(12 * (case == "begun elsewhere")):
         talk.add(("user", "assistant")[number % 2], words(500, number))
     while len(talk.turns) < 5 or talk.turns[-1].window < window:
         talk.say(words(600, len(talk.history)))
@@ -318,6 +318,15 @@ def test_a_cache_miss_is_put_down_to_sending_everything_only_if_transom_cannot_h
     talk.say("Again.")
     assert cached_if_sent_whole(replace(calls("get_context_remaining"), cached=talk.turns[-1].request.tokens)) > 500
     assert cached_if_sent_whole(Reply("The hidden round has cost the cache.")) > 500
+
+
+def saving_less_than_its_output(talk):
+    """The model thinks at length over its one handoff."""
+    talk.model.handoff = lambda request: Reply("Half done, and the next step is clear.", usage=(request.tokens, 20_000))
+    chat_until(talk, 2)
+    for _ in range(6):
+        talk.say("Go on.")
+    return talk
 
 
 def without_cache_figures(talk):

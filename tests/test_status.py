@@ -1,8 +1,11 @@
 """`transom status`, and the JSON and filters of `transom show`."""
 
+import asyncio
 import json
 import re
+import sqlite3
 import subprocess
+from contextlib import closing
 
 import pytest
 from typer.testing import CliRunner
@@ -11,7 +14,8 @@ from tests.cli import TRANSOM, environment
 from tests.harness import Conversation, Error, profile
 from tests.harness.moves import roll
 from tests.plain import eventually
-from tests.test_dashboard import fail, name_of
+from tests.stores import FORMATS, restore
+from tests.test_dashboard import fail, name_of, saving_less_than_its_output
 from transom.cli.main import make_app
 
 SMALL = profile(context_window=6000)
@@ -62,6 +66,22 @@ def test_status_takes_filters_and_never_falls_back_to_another_conversation(talks
     assert run("status", "--session", "another") == "Transom: no conversation yet\n"
     done = CliRunner().invoke(make_app(), ["status", "--session", "a", "--store", str(tmp_path / "none.db")])
     assert done.stdout == "Transom: no conversation yet\n" and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("version", "advice"), [(1, "restart the server"), (99, "upgrade Transom")])
+def test_status_names_another_format_and_leaves_the_store_as_it_is(tmp_path, version, advice):
+    store = tmp_path / "store.db"
+    asyncio.run(restore(str(store), json.loads((FORMATS / "1.json").read_text())))
+    with closing(sqlite3.connect(store, isolation_level=None)) as connection:
+        connection.execute("UPDATE meta SET value = ? WHERE name = 'version'", [version])
+    before = store.read_bytes()
+    done = CliRunner().invoke(make_app(), ["status", "--session", "a", "--store", str(store)], catch_exceptions=False)
+    assert f"has format {version}; {advice}" in done.stdout and store.read_bytes() == before
+
+
+def test_status_claims_no_saving_that_the_output_of_handoffs_has_eaten(run, start):
+    talk = saving_less_than_its_output(start(SMALL))
+    eventually(lambda: re.search(r"· input \d+% less, plus 20k output$", run("status", name_of(talk))))
 
 
 def test_show_filters_by_tenant_and_by_a_user_that_is_not_stored(talks, run, shared_proxy):

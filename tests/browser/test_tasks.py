@@ -19,6 +19,7 @@ from tests.test_dashboard import (
     ask_for_title,
     fail,
     name_of,
+    saving_less_than_its_output,
     without_cache_figures,
 )
 
@@ -123,6 +124,27 @@ def test_a_loss_is_shown_as_a_loss(visit, launch, start, snap):
         assert int(shown.text_content().partition("%")[0]) == pytest.approx(100 * (paid / baseline - 1), abs=1.5)
     expect(page.locator("#totals")).to_contain_text(re.compile(r"about \$0\.\d+ lost"))
     snap(page)
+
+
+def test_a_saving_that_output_has_eaten_is_shown_as_a_loss(visit, proxy, start, snap):
+    talk = saving_less_than_its_output(start(PRICED))
+    page = visit(f"{address(proxy)}#{name_of(talk)}")
+    expect(page.locator("#remarks")).to_contain_text("The input weighs less, but it is a loss in dollars")
+    for place in ("#figures", "#list [aria-current]"):
+        expect(page.locator(f"{place} .loss")).to_have_text(re.compile(r"^(\d+% more|[\d.]+. as much)$"))
+    snap(page)
+
+
+def test_the_labels_of_the_chart_do_not_overlap(visit, proxy, start):
+    talk = start(SMALL)
+    for _ in range(18):
+        talk.say("Go on.")
+    page = visit(f"{address(proxy)}#{name_of(talk)}")
+    expect(page.locator("#readout")).to_contain_text("Request 18")
+    boxes = [label.bounding_box() for label in page.locator("#chart text").all()]
+    first = page.locator("#chart").get_by_text("request 1").bounding_box()
+    row = sorted((box["x"], box["width"]) for box in boxes if box["y"] == first["y"])
+    assert len(row) > 3 and all(x + width < following for (x, width), (following, _) in pairwise(row))
 
 
 def test_the_totals_are_those_that_the_demo_prints(visit, demo):

@@ -8,7 +8,7 @@ from threading import Thread
 import msgspec
 
 from transom.overview.status import NOTHING_YET, status_line
-from transom.store.database import StoreFailure
+from transom.store.database import VERSION, StoreFailure, newest_format
 from transom.store.location import default_store
 from transom.store.queries import Queries
 from transom.store.readonly import ReadOnly, finished
@@ -40,6 +40,10 @@ async def _from_file(path: Path, filters: dict[str, str]) -> str:
         return NOTHING_YET
     try:
         with closing(ReadOnly(path)) as reader:
+            has = next((int(row[0]) for row in await reader.fetch(VERSION)), 0)
+            if has != newest_format():
+                advice = "restart the server to upgrade it" if has < newest_format() else "upgrade Transom to read it"
+                return f"Transom: the store has format {has}; {advice}"
             return await status_line(await Queries.of(reader.fetch), filters)
     except StoreFailure as error:
         # A status bar shows stdout, and only of a command that succeeds.

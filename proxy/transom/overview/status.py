@@ -7,6 +7,8 @@ from transom.overview.lines import lines_of
 from transom.store.queries import Queries
 
 NOTHING_YET = "Transom: no conversation yet"
+_DEAR_OUTPUT = 8
+"""What an output token may cost, in input tokens."""
 
 
 async def status_line(queries: Queries, filters: Mapping[str, str]) -> str:
@@ -27,9 +29,12 @@ async def status_line(queries: Queries, filters: Mapping[str, str]) -> str:
 
 
 def verdict(tally: Tally) -> str:
+    """It has no prices, so it claims no saving that the output of handoffs and hidden rounds may have eaten."""
     if tally.saving is None:
         return "cost not recorded"
     percent = round(100 * tally.saving)
+    if percent >= 0 and tally.sending_everything - tally.through_transom < _DEAR_OUTPUT * tally.written:
+        return f"input {f'{percent}% less' if percent else 'the same'}, plus {_short(tally.written)} output"
     if percent <= -100:
         return f"cost {1 - tally.saving:.1f}x as much"
     return f"saved {percent}%" if percent > 0 else f"cost {-percent}% more" if percent else "same cost"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from typing import Any, Protocol
 
 from transom.errors import SetupError
@@ -57,9 +58,17 @@ async def among(fetch: Fetch, sql: str, values: Sequence[str]) -> list[Row]:
     return rows
 
 
+def newest_format() -> int:
+    return len(_scripts())
+
+
+def _scripts() -> list[Traversable]:
+    return sorted((files("transom.store") / "migrations").iterdir(), key=lambda script: script.name)
+
+
 def pending_migrations(name: str, version: int, dialect: Callable[[str], str]) -> list[str]:
     """The statements that bring a store from `version` to the newest."""
-    scripts = sorted((files("transom.store") / "migrations").iterdir(), key=lambda script: script.name)
+    scripts = _scripts()
     if version > len(scripts):
         raise SetupError(f"The store {name} has format {version}, from a newer Transom. Upgrade, or use another store.")
     sql = "".join(script.read_text("utf-8") for script in scripts[version:])

@@ -3,6 +3,7 @@
 import { byId, clock, exact, short } from "./text.js";
 
 const MARGIN = { left: 44, right: 10, top: 14, bottom: 24 };
+const FIRST_LABEL_WIDTH = 75;
 const MARKS = {
   rollover: (x, _, { top, bottom }) => `M${x} ${top}V${bottom}`,
   reminder: (x, y, { size }) => `M${x - size} ${y}a${size} ${size} 0 1 0 ${2 * size} 0a${size} ${size} 0 1 0 ${-2 * size} 0`,
@@ -51,10 +52,11 @@ function draw() {
   });
   const levels = ticks(highest, 5);
   const numbers = ticks(requests.length, Math.floor(width / 90)).map((number) => number || 1);
+  const isClearOfTheFirst = (number) => number === 1 || x(number - 1) - x(0) > FIRST_LABEL_WIDTH;
   chart.replaceChildren(
     shape("path", { class: "grid", d: levels.map((tokens) => `M${left} ${y(tokens)}H${right}`).join("") }),
     ...levels.map((tokens) => label(left - 8, y(tokens) + 4, "end", short(tokens))),
-    ...[...new Set(numbers)].map((number) => {
+    ...[...new Set(numbers)].filter(isClearOfTheFirst).map((number) => {
       const at = x(number - 1);
       return number === 1
         ? label(at, bottom + 18, "start", "request 1")

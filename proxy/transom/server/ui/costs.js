@@ -2,11 +2,15 @@
 
 import { count, dollars, element, exact, percent, short, sync } from "./text.js";
 
+// A loss in money outranks a saving in input, as output and dearer models can eat that.
+const isEaten = ({ saving, dollars: money }) => money?.saved < 0 && money.everything > 0 && saving >= 0;
+
 export function verdict(costs) {
   if (!costs || costs.saving === null) return ["Not recorded", "unknown"];
-  const share = Math.round(100 * costs.saving);
+  const saving = isEaten(costs) ? costs.dollars.saved / costs.dollars.everything : costs.saving;
+  const share = Math.round(100 * saving);
   if (!share) return ["Same cost", ""];
-  if (share <= -100) return [`${(1 - costs.saving).toFixed(share > -900 ? 1 : 0)}× as much`, "loss"];
+  if (share <= -100) return [`${(1 - saving).toFixed(share > -900 ? 1 : 0)}× as much`, "loss"];
   return share > 0 ? [`${share}% less`, "gain"] : [`${-share}% more`, "loss"];
 }
 
@@ -44,6 +48,7 @@ export function costRemarks(costs) {
   const output = `Handoffs and Transom's tools also took ${count(written, "output token")}`;
   return [
     costs.saving < 0 && "Transom's tools, guidance and rollovers cost tokens, which only a long history earns back.",
+    isEaten(costs) && "The input weighs less, but it is a loss in dollars, and the percentage is that loss.",
     money && `Dollars are at list prices${money.requests < requests ? `, for the ${some(money.requests)} to models that have one` : ""}.`,
     written && (money ? `${output}: about ${dollars(money.written)}, counted in the dollars saved or lost.` : `${output}.`),
     costs.too_large && `Sent whole, ${some(costs.too_large)} would not have fitted the model. The comparison assumes that everything fits.`,
