@@ -1,6 +1,7 @@
 """The bound on open bodies, in the server and the middleware. `tests/faults/test_open_bodies.py` has a memory cap."""
 
 import gzip
+import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -16,6 +17,7 @@ from tests.plain import asking, call, eventually
 
 MIB = 2**20
 BUDGET = {"context_window": 9000}
+GZIP = {"content-encoding": "gzip"}
 LIMITS = {"max_open_bytes": 3 * MIB, "queue_seconds": 0.05}
 
 
@@ -45,9 +47,9 @@ def hasty(request, server, tmp_path_factory):
         yield proxy
 
 
-@pytest.fixture(scope="module")
-def patient(server, tmp_path_factory):
-    with opened("server", server, tmp_path_factory.mktemp("patient"), LIMITS | {"queue_seconds": 60}) as proxy:
+@pytest.fixture(scope="module", params=["server", "middleware"])
+def patient(request, server, tmp_path_factory):
+    with opened(request.param, server, tmp_path_factory.mktemp("patient"), LIMITS | {"queue_seconds": 60}) as proxy:
         yield proxy
 
 
@@ -77,10 +79,12 @@ def half_sent(proxy, model, body):
         yield connection
 
 
+def forms(body):
+    return (body, {}), (chunked(body), {}), (gzip.compress(body, 1), GZIP)
+
+
 def each_form(proxy, model, api="chat", size=2 * MIB):
-    body = padded(api, size)
-    forms = (body, {}), (chunked(body), {}), (gzip.compress(body, 1), {"content-encoding": "gzip"})
-    return [call(proxy, api, data, model.key, headers) for data, headers in forms]
+    return [call(proxy, api, data, model.key, headers) for data, headers in forms(padded(api, size))]
 
 
 def test_large_requests_are_refused_in_any_form_and_small_ones_go_on(hasty, model):
@@ -105,6 +109,25 @@ def test_a_body_of_unknown_size_need_not_be_alone(patient, model):
     with open_stream(patient, model, 5 * MIB // 4):
         assert [answer.status for answer in each_form(patient, model, size=5 * MIB // 4)] == [200] * 3
         assert call(patient, "chat", chunked(padded()), model.key).status == 503
+
+
+def test_a_body_of_unknown_size_is_not_refused_if_it_fits(hasty, model):
+    eventually(lambda: not hasty.admission.shares)
+    with open_stream(hasty, model, 7 * MIB // 4):
+        for data, headers in forms(padded(size=9 * MIB // 8)):
+            eventually(lambda: len(hasty.admission.shares) == 1)
+            assert call(hasty, "chat", data, model.key, headers).status == 200
+    eventually(lambda: not hasty.admission.shares)
+
+
+def test_a_client_that_leaves_while_it_waits_costs_no_call(patient, model, monkeypatch):
+    with open_stream(patient, model), closing(HTTPConnection("127.0.0.1", patient.port, timeout=60)) as leaving:
+        monkeypatch.setattr("transom.asgi.incoming._LEAVING_SECONDS", 30)
+        leaving.request("POST", "/v1/chat/completions", gzip.compress(padded()), {"x-api-key": model.key} | GZIP)
+        eventually(lambda: patient.admission.waiting)
+        leaving.close()
+    eventually(lambda: not (patient.admission.waiting or patient.admission.shares))
+    assert len(model.requests) == 1
 
 
 def test_a_body_beyond_the_bound_is_served_alone(patient, model):
@@ -142,8 +165,13 @@ def test_a_sender_that_trickles_while_others_wait_is_ended(patient, model):
         assert (slow.getresponse().status, waiting.result().status) == (408, 200)
 
 
+@pytest.mark.parametrize("patient", ["server"], indirect=True)
 def test_a_client_that_leaves_or_is_refused_gives_its_share_back(patient, model):
     with half_sent(patient, model, padded()):
         pass
-    assert call(patient, "chat", padded(), model.key, {"content-encoding": "gzip"}).status == 400
+    assert call(patient, "chat", padded(), model.key, GZIP).status == 400
     assert call(patient, "chat", padded(), model.key).status == 200
+    nothing = io.BytesIO()
+    gzip.GzipFile("n" * 2 * MIB, "wb", fileobj=nothing).close()
+    assert call(patient, "/v1/files", nothing.getvalue(), model.key, GZIP).status == 404
+    eventually(lambda: not patient.admission.shares)

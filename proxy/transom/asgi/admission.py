@@ -27,6 +27,11 @@ class Overloaded(Problem):
         super().__init__(503, "overloaded", message)
 
 
+class TooSlow(Problem):
+    def __init__(self) -> None:
+        super().__init__(408, "request_timeout", "The request's body arrives too slowly, and others wait.")
+
+
 class Admission:
     def __init__(self) -> None:
         self.shares: set[Share] = set()
@@ -36,26 +41,28 @@ class Admission:
 class Share:
     """One request's part of the bound. It must be released."""
 
-    __slots__ = ("_admission", "_arrived", "_settings", "_since", "size")
+    __slots__ = ("_admission", "_arrived", "_settings", "_since", "has_waited", "size")
 
     def __init__(self, admission: Admission, settings: Server) -> None:
-        self._admission, self._settings, self.size = admission, settings, 0
+        self._admission, self._settings, self.size, self.has_waited = admission, settings, 0, False
 
     async def reserve(self, size: int, arrived: int, may_grow: bool) -> None:
         """Waits until `size` bytes fit. Whichever request fits first goes on, so a huge one holds up no other."""
-        guess = _GUESSED_BYTES if may_grow else 0
-        size = max(size, min(guess, open_bytes(self._settings) // 2))
-        admission, deadline = self._admission, time.monotonic() + self._settings.queue_seconds
+        admission, bound, patience = self._admission, open_bytes(self._settings), self._settings.queue_seconds
+        guess, began = _GUESSED_BYTES if may_grow else 0, time.monotonic()
+        roomy = max(size, min(guess, bound // 2))
         admission.waiting += 1
         try:
-            while not self._fits(size):
-                if time.monotonic() > deadline or admission.waiting > _MOST_WAITING:
+            # For half of its time it waits for space to grow in. After that it tries with less, as it may need no more.
+            while not self._fits(wanted := roomy if (waited := time.monotonic() - began) < patience / 2 else size):
+                if waited > patience or admission.waiting > _MOST_WAITING:
                     raise Overloaded
+                self.has_waited = True
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             admission.waiting -= 1
-        free = open_bytes(self._settings) - sum(share.size for share in admission.shares)
-        self.size, self._arrived, self._since = max(size, min(guess, free)), arrived, time.monotonic()
+        free = bound - sum(share.size for share in self._others())
+        self.size, self._arrived, self._since = max(wanted, min(guess, free)), arrived, time.monotonic()
         admission.shares.add(self)
 
     def fill(self, arrived: int) -> None:
@@ -67,18 +74,21 @@ class Share:
     def settle(self, size: int) -> None:
         self.size = self._arrived = size
 
-    @property
-    def is_in_the_way(self) -> bool:
+    def check_pace(self) -> None:
         """For a body that is still arriving."""
-        return bool(self._admission.waiting) and time.monotonic() - self._since > self._settings.client_timeout
+        if self._admission.waiting and time.monotonic() - self._since > self._settings.client_timeout:
+            raise TooSlow
 
     def release(self) -> None:
-        if self.size:
-            self._admission.shares.discard(self)
+        self._admission.shares.discard(self)
+
+    def _others(self) -> set["Share"]:
+        """A copy, since another thread may change the set."""
+        return self._admission.shares - {self}
 
     def _fits(self, size: int) -> bool:
         """A body that is alone always does."""
-        if not (others := [share for share in self._admission.shares if share is not self]):
+        if not (others := self._others()):
             return True
         space, overdue = open_bytes(self._settings) - size, time.monotonic() - _PROMISE_SECONDS
         if sum(share.size for share in others) > space:

@@ -4,6 +4,7 @@ import asyncio
 import sys
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,8 @@ _UNPACKERS: dict[str, Callable[[], Any]] = {
 # An unpacker copies all that follows its frame, so a body of many small frames is given to it in slices.
 _SLICE_BYTES = 65536
 _MOST_FRAMES = 10_000
+# The end of a connection shows only after all that was sent on it has been read.
+_LEAVING_SECONDS = 0.02
 
 
 def read_headers(scope: Scope) -> dict[str, str]:
@@ -51,6 +54,14 @@ async def read_body(receive: Receive, headers: Mapping[str, str], settings: Serv
     return body
 
 
+async def has_left(receive: Receive) -> bool:
+    """For after the body. A client that gave up while it waited must not cost a call of the model."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LEAVING_SECONDS):
+            return bool((await receive())["type"] == "http.disconnect")
+    return False
+
+
 async def _received(receive: Receive, settings: Server, share: Share, declared: int, may_grow: bool) -> list[bytes]:
     chunks, size, loop = [], 0, asyncio.get_running_loop()
     try:
@@ -69,8 +80,8 @@ async def _received(receive: Receive, settings: Server, share: Share, declared: 
                     await share.reserve(max(declared, size), size, may_grow)
                 if not message.get("more_body"):
                     return chunks
-                if share.size and share.is_in_the_way:
-                    raise Problem(408, "request_timeout", "The request's body arrives too slowly, and others wait.")
+                if share.size:
+                    share.check_pace()
                 if (deadline.when() or 0) - loop.time() < settings.client_timeout * 0.9:
                     deadline.reschedule(loop.time() + settings.client_timeout)
     except TimeoutError:

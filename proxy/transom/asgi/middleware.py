@@ -8,8 +8,8 @@ from urllib.parse import quote, unquote
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from transom.asgi.admission import Admission, Overloaded, Share
-from transom.asgi.incoming import read_body, read_headers
+from transom.asgi.admission import Admission, Overloaded, Share, TooSlow
+from transom.asgi.incoming import has_left, read_body, read_headers
 from transom.asgi.piped import Piped
 from transom.asgi.streaming import Streaming
 from transom.engine.caller import make_caller
@@ -56,7 +56,7 @@ class TransomMiddleware:
         try:
             request = await transom.read(api, *await read_body(recorder.record, headers, transom.config.server, share))
             request = request if is_model_call(request) else None
-        except Overloaded as problem:
+        except (Overloaded, TooSlow) as problem:
             # Unmanaged, a long history would reach the model whole.
             return await Downstream(send).refuse(problem, api)
         except (Problem, ClientDisconnect):
@@ -65,6 +65,8 @@ class TransomMiddleware:
             share.release()
             # It may be a route of the app's own, and the app's authentication comes before any error.
             return await self.app(scope, recorder.replay, send)
+        if share.has_waited and await has_left(receive):
+            return None
         recorder.messages.clear()
         caller = make_caller(transom.tenant_of(headers), headers, scope["query_string"])
         inner = _Inner(self.app, scope, prefix, caller.headers, transom.config.server.client_timeout)

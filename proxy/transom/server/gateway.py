@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from transom.asgi.admission import Admission, Share
-from transom.asgi.incoming import read_body
+from transom.asgi.incoming import has_left, read_body
 from transom.asgi.streaming import Streaming
 from transom.engine.caller import Caller, make_caller
 from transom.engine.report import Report
@@ -54,6 +54,8 @@ class Gateway:
         try:
             client = self._admit(scope, headers)
             body = await read_body(receive, headers, settings, share)
+            if share.has_waited and await has_left(receive):
+                raise ClientDisconnect
             self._check_key_again(scope, headers)
             caller = self._caller(client, scope, headers)
             began, tenant, caller.trace = caller.began, caller.tenant, trace
