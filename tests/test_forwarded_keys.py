@@ -5,7 +5,7 @@ from base64 import b64encode
 import pytest
 
 from tests.embedded import embedded
-from tests.harness import profile
+from tests.harness import free_port, profile
 from tests.plain import asking, call
 from transom import Config, Transom
 from transom.errors import SetupError
@@ -13,10 +13,11 @@ from transom.server.guards import check_exposure
 
 SMALL = profile(context_window=4000)
 ADMIN = f"tk-admin-{'5e1f' * 8}"
+UNUSED = f"http://127.0.0.1:{free_port()}"
 TABLES = {
     "server": {"forward_keys": True},
     "keys": {"ops": {"key_env": "ADMIN", "admin": True}},
-    "upstreams": {"odd": {"url": "http://127.0.0.1:1", "api_key_header": "x-odd-key"}},
+    "upstreams": {"odd": {"url": UNUSED, "api_key_header": "x-odd-key"}},
 }
 
 
@@ -59,7 +60,7 @@ def test_the_admin_key_never_goes_upstream(mixed, server):
 
 
 def test_it_makes_no_open_relay_and_takes_no_client_keys(tmp_path):
-    held = {"upstream": {"url": "http://127.0.0.1:1", "api_key_env": "HELD"}, "keys": TABLES["keys"]}
+    held = {"upstream": {"url": UNUSED, "api_key_env": "HELD"}, "keys": TABLES["keys"]}
     with pytest.raises(SetupError, match=r"anyone could spend it\. Remove forward_keys"):
         check_exposure(Config(server={"forward_keys": True, "host": "0.0.0.0"}, **held))
     with pytest.raises(SetupError, match=r"keys\.ci: with forward_keys"):

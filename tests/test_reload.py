@@ -4,12 +4,13 @@ import json
 import socket
 
 import pytest
+import tomli_w
 
 from tests import reloading
 from tests.cli import ROOT
 from tests.plain import asking, call
 from transom import Config
-from transom.config.sources import Settings
+from transom.config.sources import Settings, load_settings
 from transom.server.reload import prepare_reload
 
 
@@ -48,11 +49,25 @@ def test_a_key_that_is_revoked_while_its_body_arrives(running, server):
         assert b" 401 " in answer.readline() and not model.requests
 
 
-def test_a_new_host_in_the_file_does_not_excuse_an_open_relay(caplog):
-    upstream = {"url": "http://127.0.0.1:1"}
+def test_a_new_host_in_the_file_does_not_excuse_an_open_relay(server, caplog):
+    upstream = {"url": server.url}
     wanted = Settings(Config(upstream=upstream | {"api_key_env": "HELD"}), None, {})
     assert not prepare_reload(Config(upstream=upstream, server={"host": "0.0.0.0"}), lambda: wanted, {"HELD": "key"})
     assert "anyone could spend it" in caplog.text
+
+
+def test_a_file_that_is_still_empty_does_not_turn_to_the_default_upstream(server, tmp_path, caplog):
+    (file := tmp_path / "transom.toml").touch()
+    assert not prepare_reload(Config(upstream={"url": server.url}), lambda: load_settings(file, {}, {}), {})
+    assert "name no upstream" in caplog.text
+    assert prepare_reload(Config(), lambda: load_settings(file, {}, {}), {})
+
+
+def test_a_file_as_windows_saves_it(running, server):
+    server.model(key=reloading.HELD)
+    text = tomli_w.dumps(running.config | {"keys": reloading.keys("eve")})
+    assert "Reloaded" in running.reload("\ufeff" + text.replace("\n", "\r\n"))
+    assert (running.statuses("ann"), running.statuses("eve")) == ({401}, {200})
 
 
 def test_systemd_can_reload():

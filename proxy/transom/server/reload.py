@@ -65,6 +65,11 @@ def _checked(running: Config, wanted: Settings, environment: Mapping[str, str]) 
             "They would let in requests that now need a key, which takes a restart. "
             "To revoke the last key, put a new one in its place (`transom key new NAME`)."
         )
+    if config.names_no_upstream and not running.names_no_upstream:
+        raise SetupError(
+            "They name no upstream, so requests would go to OpenAI and Anthropic, which takes a restart. "
+            "Is the file whole?"
+        )
     check_exposure(config)
     load_tokenizers(config)
     settings = replace(wanted, config=config)
