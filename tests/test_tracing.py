@@ -18,6 +18,7 @@ from tests.harness import Error, Raw, Reply, calls, profile
 from tests.harness.moves import proceed
 from tests.plain import asking, call, eventually
 from transom.errors import SetupError
+from transom.server.observer import open_tracing
 
 SMALL = profile(context_window=4000)
 PARENT = "00f067aa0ba902b7"
@@ -204,6 +205,16 @@ def test_a_collector_that_never_answers_holds_up_no_request(start, server, tmp_p
             assert [proceed(talk).text for _ in range(5)][-1] == "Answer 6."
         with export:
             assert export.recv(15) == b"POST /v1/traces"
+
+
+def test_bad_variables_are_named_and_no_key_is_quoted(collector, monkeypatch, caplog):
+    config = transom.Config(server={"otlp_endpoint": collector.url})
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Authorization: Bearer okapi")
+    open_tracing(config).close()
+    assert "name=value" in caplog.text and "okapi" not in caplog.text
+    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "0")
+    with pytest.raises(SetupError, match=r"OTEL_\* variable.*max_queue_size"):
+        open_tracing(config)
 
 
 def test_without_the_extra_only_a_server_with_an_endpoint_minds(server, tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ from requests import Session
 from transom.engine.calls import Failure
 from transom.engine.report import Report
 from transom.engine.trace import Purpose
-from transom.errors import Problem
+from transom.errors import Problem, SetupError
 from transom.upstream.backend import Body, Headers, Response, Target
 from transom.upstream.http import is_loopback
 from transom.window.inputs import Reply
@@ -61,10 +61,14 @@ class Tracing:
         resource = Resource.create()
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": "transom", "service.version": version("transom")}))
-        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url, session=session)))
-        self._tracer = self._provider.get_tracer("transom", version("transom"))
         logging.getLogger(OTLPSpanExporter.__module__).addFilter(_without_details)
+        logging.getLogger("opentelemetry.util.re").addFilter(_without_the_header)
+        try:
+            self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+            self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url, session=session)))
+        except ValueError as error:
+            raise SetupError(f"server.otlp_endpoint: an OTEL_* variable has a bad value: {error}") from None
+        self._tracer = self._provider.get_tracer("transom", version("transom"))
 
     def begin(self, method: str, route: str, headers: Mapping[str, str]) -> "RequestTrace":
         """`route` is that of a model API, or empty: any other path is the client's text."""
@@ -270,3 +274,9 @@ def _without_details(record: logging.LogRecord) -> bool:
     status = next((f" ({one})" for one in record.args or () if isinstance(one, int)), "")
     record.msg, record.args = f"Spans were dropped, as the otlp_endpoint did not take them{status}.", ()
     return record.levelno >= logging.ERROR
+
+
+def _without_the_header(record: logging.LogRecord) -> bool:
+    """The SDK quotes a header that it cannot read, which is most often the collector's key."""
+    record.msg, record.args = "A header in an OTEL_*_HEADERS variable is left out. Write name=value,name=value.", ()
+    return True
