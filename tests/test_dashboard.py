@@ -320,6 +320,19 @@ def test_a_cache_miss_is_put_down_to_sending_everything_only_if_transom_cannot_h
     assert cached_if_sent_whole(Reply("The hidden round has cost the cache.")) > 500
 
 
+@pytest.mark.parametrize(("misses", "would_hit"), [(1, True), (2, False)])
+def test_a_rollover_after_one_expiry_is_not_put_down_to_sending_everything(detail, start, misses, would_hit):
+    talk = start(SMALL)
+    talk.say(words(900))
+    talk.model.queue(Reply("A hit.", cached=talk.turns[0].request.tokens))
+    for _ in range(1 + misses):
+        talk.say("Go on.")
+    before = detail(talk)["conversation"]["costs"]["everything_cached"]
+    talk.headers["x-transom"] = "rollover"
+    assert "rollover" in talk.say("Go on.").events
+    assert (detail(talk)["conversation"]["costs"]["everything_cached"] > before + 900) == would_hit
+
+
 def saving_less_than_its_output(talk):
     """The model thinks at length over its one handoff."""
     talk.model.handoff = lambda request: Reply("Half done, and the next step is clear.", usage=(request.tokens, 20_000))

@@ -70,7 +70,7 @@ def _size(state: WindowState, before: Baseline | None, ratio: float, rounds: int
 def _cached(
     state: WindowState, before: Baseline | None, cached: int, old: int, charges: Sequence[Charge]
 ) -> tuple[bool, int]:
-    """Whether the cache held the request before, and how many tokens it would have held. `old` are that request's."""
+    """Whether the cache is at work, and how many tokens it would have held. `old` are those of the request before."""
     base = int(state.base * state.window.scale)
     of_the_base = cached - int((state.base - state.client_base) * state.window.scale)
     if not (before and state.parent):
@@ -85,8 +85,10 @@ def _cached(
         is_untried = not state.parent.parent and before.has_cache_figures
         would_hit = (warm or is_untried) and not state.inputs.system_changed
         return warm, old + beyond if would_hit else of_the_base
-    warm = cached >= least_hit
-    return warm, old + beyond - max(0, before.prompt - cached) if warm else of_the_base
+    if cached >= least_hit:
+        return True, old + beyond - max(0, before.prompt - cached)
+    # One miss, as after a pause or an edit, fills the cache again. A second in a row shows that it holds nothing.
+    return before.warm and before.whole.cached > before.whole.prompt // 2, of_the_base
 
 
 def _may_have_caused_a_miss(state: WindowState) -> bool:

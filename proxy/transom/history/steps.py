@@ -301,7 +301,7 @@ class Baseline(Struct, frozen=True, array_like=True, gc=False):
     prompt: int
     """The size of its last upstream call."""
     warm: bool
-    """The upstream's cache held the request before."""
+    """The upstream's cache is at work, so sending everything would find this request there next time."""
     has_cache_figures: bool
     too_large: bool
     """Sent whole, it would not have fitted the model's window."""
