@@ -1,5 +1,6 @@
 """Fixtures over the harness; its docstring shows them in use."""
 
+import gc
 from contextlib import ExitStack
 
 import pytest
@@ -7,6 +8,12 @@ import pytest
 pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness import APIS, DOORS, Conversation, Gateway, Proxy, Server, Wrapped, check_no_traceback  # noqa: E402
+
+
+def pytest_collection_finish():
+    """The SDKs' types are most of the heap, and the collector would walk them again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(params=APIS)

@@ -103,7 +103,7 @@ def test_calls_made_in_the_handoff_round_never_reach_the_client(start, api, stre
 def test_a_failed_handoff_round_leaves_the_newest_handoff(start, api, stream):
     talk = start(SMALL, api, stream)
     roll(talk, handoff="Written in the first window.")
-    talk.model.handoff = Error(500, "The server fell over.")
+    talk.model.handoff = Error(500, "The server fell over.", {"retry-after": "0"})
     turn = chat_until(talk, 3, size=700)
     assert asks(turn)
     assert re.search(r'<handoff window="1">\s*Written in the first window.', turn.request.opening)

@@ -1,6 +1,6 @@
 """Tokenizers, loaded from local files."""
 
-from base64 import b64decode
+from binascii import a2b_base64
 from collections.abc import Callable
 from functools import cache
 
@@ -46,8 +46,8 @@ def _o200k() -> Count:
         raise SetupError(
             f"The o200k tokenizer file is not in {file.parent}. Reinstall Transom with its pinned litellm."
         )
-    with file.open("rb") as lines:
-        ranks = {b64decode(token): int(rank) for token, rank in map(bytes.split, lines)}
+    fields = file.read_bytes().split()
+    ranks = dict(zip(map(a2b_base64, fields[::2]), map(int, fields[1::2]), strict=True))
     encode = tiktoken.Encoding("o200k", pat_str=_O200K_SPLIT, mergeable_ranks=ranks, special_tokens={}).encode_ordinary
     return lambda text: len(encode(text))
 

@@ -1,5 +1,6 @@
 """The commands, one to a file. Each imports what it needs when it runs, so that all start quickly."""
 
+import gc
 import sys
 from io import TextIOWrapper
 from typing import TYPE_CHECKING
@@ -40,6 +41,8 @@ def make_app() -> "Typer":
 
 
 def main() -> None:
+    # Starting makes many objects and no garbage.
+    gc.set_threshold(100_000)
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
