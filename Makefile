@@ -5,7 +5,7 @@ READY := .venv/.ready
 # The tests start hundreds of processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lock
+.PHONY: serve test test-slow lock
 
 serve: $(READY)
 	$(BIN)/transom serve $(ARGS)
@@ -14,7 +14,10 @@ test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --dist worksteal
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -n auto -m slow
 
 $(READY): pyproject.toml requirements.lock requirements-dev.lock
 	$(PYTHON) -m venv .venv

@@ -39,7 +39,7 @@ def test_what_stops_start_up_is_named_with_its_fix(server, tmp_path):
     assert "upstream.api_key_env" in transom(*serve, "--port", 0, env=unset, status=2).stderr
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_sigterm_lets_a_stream_finish(launch, server, http, workers):
     proxy, model = launch(args=["--workers", workers]), server.model()
     wait_for(lambda: proxy.log.count("Listening") == workers)

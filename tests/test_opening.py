@@ -92,7 +92,9 @@ def test_a_withdrawal_follows_its_order(start):
     assert quoted(chat_until(talk, 3).request)[:3] == typed
 
 
-@pytest.mark.parametrize("language", [ENGLISH, CHINESE], ids=["English", "Chinese"])
+@pytest.mark.parametrize(
+    "language", [ENGLISH, pytest.param(CHINESE, marks=pytest.mark.slow)], ids=["English", "Chinese"]
+)
 def test_twenty_rules_outlive_a_thousand_turns_with_no_handoff(monkeypatch, language):
     """It is a replay, in which a turn takes a tenth of the time that it takes through a socket."""
     monkeypatch.setattr("transom.replay.player.HANDOFF_TOKENS", 0)

@@ -120,7 +120,7 @@ class Run:
         return self.extend(replace(line, appended_only=False))
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_random_conversations_keep_the_promises(start, proxy, seed):
     runs = []
     for api in APIS:

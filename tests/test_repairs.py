@@ -246,7 +246,9 @@ def busy_model(rng, has_tools):
     return answer
 
 
-@pytest.mark.parametrize("settings", [SMALL, DEVELOPER], ids=["auto", "developer"])
+@pytest.mark.parametrize(
+    "settings", [SMALL, pytest.param(DEVELOPER, marks=pytest.mark.slow)], ids=["auto", "developer"]
+)
 @pytest.mark.parametrize("family", ["gemma", "qwen", "mistral", "gemini", "deepseek", "claude"])
 def test_each_family_takes_a_long_conversation(start, family, settings, stream):
     api, fields = ("messages", THINKING) if family == "claude" else ("chat", {"stream_options": None})

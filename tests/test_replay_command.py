@@ -184,10 +184,14 @@ def test_the_demo_crosses_windows_and_finds_what_left_them():
     assert windows(output) >= 4
     assert "the model hands off" in output and "Transom asks for a handoff ahead of time" in output
     assert output.count("opens at") == windows(output) - 1
-    # Only the first line names the port.
-    assert transom("demo").partition("\n\n")[2] == output.partition("\n\n")[2]
     assert re.search(r"Model: It was snap-\w{8}\.", output)
     assert figures(output, "Transom")["too large"] == 0 < figures(output, "Send everything")["too large"]
+
+
+@pytest.mark.slow
+def test_the_demo_is_the_same_each_time():
+    # Only the first line names the port.
+    assert transom("demo").partition("\n\n")[2] == transom("demo").partition("\n\n")[2]
 
 
 @pytest.mark.skipif(not PI_REFACTOR.is_file(), reason="../shared/conversations is absent")

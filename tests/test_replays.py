@@ -3,6 +3,8 @@
 import json
 import random
 
+import pytest
+
 from tests.harness import Call, Reply, Request, check_fits, check_prefix, check_task, profile, read, words
 from tests.plain import call
 
@@ -87,5 +89,6 @@ def generated(seed):
     return {"messages": messages, "tools": [{"type": "function", "function": {"name": "run", "parameters": {}}}]}
 
 
+@pytest.mark.slow
 def test_generated_conversations(server, proxy):
     run_together([replay(f"seed {size}", generated(size), PROFILES[size], server, proxy) for size in PROFILES], proxy)

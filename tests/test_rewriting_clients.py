@@ -105,7 +105,13 @@ def warnings_about(proxy, text):
 
 
 @pytest.mark.parametrize(
-    "shape", [wraps_the_newest, moves_a_note, puts_files_before_the_question, instructs_after_the_history]
+    "shape",
+    [
+        wraps_the_newest,
+        moves_a_note,
+        pytest.param(puts_files_before_the_question, marks=pytest.mark.slow),
+        pytest.param(instructs_after_the_history, marks=pytest.mark.slow),
+    ],
 )
 def test_a_client_that_rewrites_its_messages_has_one_conversation(start, proxy, shape):
     seen = run(start, proxy, shape, 20)
@@ -114,7 +120,8 @@ def test_a_client_that_rewrites_its_messages_has_one_conversation(start, proxy, 
 
 
 @pytest.mark.parametrize(
-    ("shape", "turns"), [(sends_the_last_twenty, TURNS), (keeps_a_greeting_trims_and_moves_a_note, 70)]
+    ("shape", "turns"),
+    [pytest.param(sends_the_last_twenty, TURNS, marks=pytest.mark.slow), (keeps_a_greeting_trims_and_moves_a_note, 70)],
 )
 def test_a_client_that_sends_only_its_last_exchanges_has_one_conversation_and_one_warning(start, proxy, shape, turns):
     seen = run(start, proxy, shape, 130, turns)

@@ -12,6 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from tests.harness import APIS, Conversation, Proxy, check_no_traceback, parse_sse
 from tests.providers import AWS_KEY_ID, GOOGLE_ACCOUNT, KEY, Providers, Refusal, Reply
 
+pytestmark = pytest.mark.slow
+
 AWS_SECRET = "aws-secret-0123456789"
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
 THINKING = {
