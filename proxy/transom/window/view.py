@@ -1,6 +1,8 @@
 """What the model is to see, as edits that `wire/` applies to the client's own JSON."""
 
+from bisect import bisect_left
 from enum import IntEnum
+from itertools import compress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -107,6 +109,7 @@ class Layout:
         self._developer = developer
         self._cuts = {cut.index: cut for cut in window.cuts}
         self._recalled = {place_of(history, turn): turn.recall.passages for turn in window.turns if turn.recall}
+        self._changed = sorted({*self._cuts, *self._recalled})
         self._next = window.start or history.head
         if opening := window.opening:
             self.parts += (Keep(index, index + 1) for index in history.pinned_before(window.start))
@@ -115,7 +118,7 @@ class Layout:
             marker = None if marker in (*opening.before, *opening.after) else marker
             self.parts += (Say(opening.text, media=opening.media, marker=marker), *map(self._carried, opening.after))
         for turn in window.turns:
-            if self._next <= turn.at <= stop:
+            if self._next <= turn.at <= stop and (turn.fragments or turn.rounds or turn.reply):
                 self._copy(turn.at)
                 self._add_turn(turn, stop)
         self._copy(stop)
@@ -152,8 +155,8 @@ class Layout:
 
     def _add_turn(self, turn: Turn, stop: int) -> None:
         history = self._history
-        echo = history.echo_from(turn.at, turn.span)
-        edited = bool(turn.reply and echo) and history.digest_of(echo) != turn.echo
+        echo = history.echo_from(turn.at, turn.span) if turn.reply else range(0)
+        edited = bool(echo) and history.digest_of(echo) != turn.echo
         self.add_fragments(turn.fragments)
         # What the model said in a hidden round is part of the reply, which the client may have edited.
         for hidden in (one for one in turn.rounds if not (edited and one.spoke)):
@@ -182,12 +185,13 @@ class Layout:
             self.parts.append(Answer(reply.calls, reply.results, theirs))
 
     def _copy(self, stop: int) -> None:
-        start, signed = self._next, self._history.outline.signed
-        changed = {index for index in (*self._cuts, *self._recalled) if start <= index < stop}
-        if signed[start : (unsigned_stop := min(stop, self._window.signed_from))].strip(b"\0"):
-            changed.update(index for index in range(start, unsigned_stop) if signed[index])
-        changed.update(filter(self._history.is_reply, range(start, min(stop, self._window.reasoning_from))))
-        for index in sorted(changed):
+        start, window = self._next, self._window
+        changed = self._changed[bisect_left(self._changed, start) : bisect_left(self._changed, stop)]
+        if start < window.signed_from or start < window.reasoning_from:
+            signed, early = self._history.outline.signed, range(start, min(stop, window.signed_from))
+            replies = filter(self._history.is_reply, range(start, min(stop, window.reasoning_from)))
+            changed = sorted({*changed, *compress(early, signed[early.start : early.stop]), *replies})
+        for index in changed:
             if start < index:
                 self.parts.append(Keep(start, index))
             self.parts.append(self._edit(index))
