@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import httpx2
 
+from bench.contenders import ROOT
 from bench.recall import CHINESE, ENGLISH, Bm25, beam, conversation, load, locomo, read_options, realmem
 from tests.harness import Call, Proxy, Reply, Server, count
 from transom.cost import CACHE_READ, CACHE_WRITE
@@ -26,6 +27,7 @@ from transom.tokens import load_tokenizer
 
 CODING = ["pi-refactor", "cc-log-viewer", "cc-sound-recorder", "openhands-ponyc-4588"]
 WINDOWS = {"LoCoMo": 8192, "RealMem": 16_384, "BEAM": 16_384, "coding": 32_768, "speed": 65_536}
+PROBED = f"{ROOT}/bench/probe:{ROOT}/proxy"
 CONFIG = {
     "models": {
         f"{name}-{recall}": {"context_window": window, "recall": recall}
@@ -191,8 +193,8 @@ def report_coding(rig, folder):
         print(f"  {name:24}{recalling / plain:.3f}x", flush=True)
 
 
-def report_speed(rig, process, folder):
-    clock = ~process << 3 | 2  # Linux's CPU clock of a process.
+def report_speed(rig, proxy, folder):
+    clock = ~proxy.process.pid << 3 | 2  # Linux's CPU clock of a process.
     print("1M tokens of history: the server's median CPU ms for a request")
     for label, names in ("English", ENGLISH), ("Chinese", CHINESE):
         said = [(text, role) for name in names for text, role in conversation(folder, name) if text.strip()]
@@ -214,13 +216,18 @@ def report_speed(rig, process, folder):
         plain, recalling = (statistics.median(spent[3:]) for spent in times)
         added = statistics.median(on - off for off, on in list(zip(*times, strict=True))[3:])
         print(f"  {label:8} {plain:.1f} without recall, {recalling:.1f} with it, {added:.1f} added; {recalls} recalled")
+        own = statistics.median(map(float, re.findall(r"recall ms (\S+)", proxy.log)[-100:]))
+        print(
+            f"  {'':8} {own:.1f} of that is the recall; the rest stores it, and sends it and the window's earlier ones"
+        )
 
 
 def main():
     given = read_options(__doc__, nargs="+", choices=WINDOWS, default=WINDOWS, help="some of the reports")
     with ExitStack() as stack:
         server = stack.enter_context(Server())
-        proxy = stack.enter_context(Proxy(server.url, Path(stack.enter_context(TemporaryDirectory())), CONFIG))
+        folder = Path(stack.enter_context(TemporaryDirectory()))
+        proxy = stack.enter_context(Proxy(server.url, folder, CONFIG, env={"PYTHONPATH": PROBED}))
         rig = server, stack.enter_context(httpx2.Client(base_url=proxy.url, trust_env=False, timeout=600))
         sets = ("RealMem", realmem, given.conversations), ("LoCoMo", locomo, given.locomo), ("BEAM", beam, given.beam)
         for name, read, path in sets:
@@ -229,7 +236,7 @@ def main():
         if "coding" in given.only:
             report_coding(rig, given.conversations)
         if "speed" in given.only:
-            report_speed(rig, proxy.process.pid, given.conversations)
+            report_speed(rig, proxy, given.conversations)
 
 
 if __name__ == "__main__":

@@ -95,6 +95,7 @@ class Indexes:
     def recall(
         self, tenant: int, history: History, asked: Question, count: Callable[[str], int]
     ) -> tuple[Passage, ...]:
+        @cache
         def tokens_of(passage: Passage) -> int:
             return passage_tokens(history, count, passage.index, passage.start, passage.stop)
 

@@ -13,6 +13,7 @@ from transom.search.words import fold
 
 _MAX_HOLDERS = 1000
 """How many messages that hold a string in another case are read in search of one that holds it as written."""
+_CONTENDERS = 60
 _PROBE = 64
 """A backward scan is slow for a long string that repeats itself, so it looks for this many bytes of it."""
 _QUOTES = "\"'`“”‘’「」"
@@ -29,7 +30,7 @@ def search(
         return []
     before = len(index) if before is None else min(before, len(index))
     ranking = Ranking(index, query, len(index))
-    older, visible = ranking.contenders(range(index.firsts[before], ranking.end))
+    older, visible = ranking.contenders(range(index.firsts[before], ranking.end), _CONTENDERS)
     scores = ranking.scores(older + visible)
     for number in visible:
         scores[number] *= _VISIBLE_WEIGHT

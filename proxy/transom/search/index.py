@@ -126,6 +126,9 @@ class Index:
     def folded(self, number: int) -> str:
         return self.text[self.offsets[number] : self.offsets[number + 1]].decode()
 
+    def spaces(self, number: int) -> int:
+        return self.text.count(32, self.offsets[number], self.offsets[number + 1])
+
     def uses(self, words: Iterable[str], stop: int) -> Iterator[int]:
         """How many passages before `stop` hold each word."""
         return map(bisect_left, map(self._postings.get, words, repeat(())), repeat(stop))

@@ -19,7 +19,6 @@ _QUERY_END = 500
 _MAX_TERMS = 24
 _MAX_USES = 3000
 """What one query may read. The commonest words cost most and say least, so they are left out."""
-_CONTENDERS = 60
 _LANGUAGE_MARKERS = 3
 
 # The other forms of a word.
@@ -98,11 +97,11 @@ class Ranking:
         """Whether a passage holds every term that another does."""
         return all(number in term.passages for term in self.terms if other in term.passages)
 
-    def contenders(self, visible: Iterable[int]) -> tuple[list[int], list[int]]:
+    def contenders(self, visible: Iterable[int], most: int) -> tuple[list[int], list[int]]:
         """The matching passages that are worth scoring: those that are not `visible`, and those that are."""
         older = self.own.copy()
         shown = {number: older.pop(number) for number in older.keys() & visible}
-        return _heaviest(older), _heaviest(shown)
+        return _heaviest(older, most), _heaviest(shown, most)
 
     def scores(self, numbers: Collection[int]) -> dict[int, float]:
         index = self._index
@@ -111,7 +110,7 @@ class Ranking:
         for number in sorted(numbers, reverse=True):
             message = index.messages[number]
             # A long message matches something by chance, and a short one is more often the statement of a fact.
-            length = min(_MAX_LENGTH, len(index.passages(message)))
+            length = min(_MAX_LENGTH, index.firsts[message + 1] - index.firsts[message])
             prior = length**-_LENGTH_PENALTY * (_RECENT + self._stop - message) ** -_DECAY
             # Its context alone must not lift a passage above the one that has the words.
             own = self.own.get(number, 0)
@@ -198,8 +197,8 @@ class Ranking:
         return sum(self._index.uses(forms, self.end))
 
 
-def _heaviest(weights: dict[int, float]) -> list[int]:
+def _heaviest(weights: dict[int, float], most: int) -> list[int]:
     """Here and elsewhere, the newer wins a tie."""
-    least = min(sorted(weights.values())[-_CONTENDERS:], default=0)
+    least = min(sorted(weights.values())[-most:], default=0)
     numbers = compress(weights, map(ge, weights.values(), repeat(least)))
-    return sorted(sorted(numbers, reverse=True), key=weights.__getitem__, reverse=True)[:_CONTENDERS]
+    return sorted(sorted(numbers, reverse=True), key=weights.__getitem__, reverse=True)[:most]

@@ -6,6 +6,7 @@ and gets a share of a usual exchange. That keeps its cost in proportion to the c
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ _FLOOR = 0.1
 _LEADING = 0.7
 _VIEW_MARGIN = 0.3
 """Nothing is recalled below this share of the best score in view."""
+_CONTENDERS = 32
 _STRONGEST = 20
 _LEADERS = 3
 _MAX_PASSAGES = 24
@@ -84,7 +86,7 @@ def recall(
     if not (subjects and ranking.own) or (not asking and len(subjects) == 1 and not any(map(str.isdigit, subjects[0]))):
         return ()
     edge, seen = index.firsts[min(view.start, question)], _seen(index, view)
-    matches, visible = ranking.contenders(chain(range(edge, ranking.end), seen))
+    matches, visible = ranking.contenders(chain(range(edge, ranking.end), seen), _CONTENDERS)
 
     # An answer need not repeat the words of the passage beside it, and a question in view is no answer.
     beside = {*matches, *(number + step for number in matches[:_STRONGEST] for step in (-1, 1))}
@@ -108,11 +110,20 @@ def recall(
             order = chain(order, _apart(index, best, view.shown))
 
     chosen: set[int] = set()
-    marked, misfits = set(index.holding(CORRECTION, ranking.end)), 0
+    marked, misfits = cache(lambda: set(index.holding(CORRECTION, ranking.end))), 0
+
+    def cost(numbers: Iterable[int]) -> tuple[set[int], int]:
+        """Those that are new, and their tokens. No word is less than a token, which spares counting what cannot fit."""
+        group = {each for each in numbers if each < edge} - seen - chosen
+        if (least := sum(index.spaces(each) + LABEL_TOKENS for each in group)) > most_tokens:
+            return group, least
+        return group, sum(tokens_of(index.passage(each)) + LABEL_TOKENS for each in group)
+
     for rank, number in enumerate(islice(order, _MAX_PASSAGES)):
-        wanted = _with_corrections(index, ranking, number, marked) if rank < _CORRECTED else [number]
-        group = {each for each in wanted if each < edge} - seen - chosen
-        if (tokens := sum(tokens_of(index.passage(each)) + LABEL_TOKENS for each in group)) <= most_tokens:
+        group, tokens = cost([number])
+        if tokens <= most_tokens and rank < _CORRECTED:
+            group, tokens = cost(_with_corrections(index, ranking, number, marked()))
+        if tokens <= most_tokens:
             chosen, most_tokens = chosen | group, most_tokens - tokens
         elif (misfits := misfits + 1) == _MAX_MISFITS:
             break
