@@ -29,7 +29,7 @@ def request(data):
     reader = Reader(2**24)
     first = _read(reader, api, body)
     if first and len(first.history) and endings:
-        body = first.parsed.body[: first.parsed.ends[-1]] + endings[0]
+        body = bytes(first.parsed.body)[: first.parsed.ends[-1]] + endings[0]
     again = _read(reader, api, body)
     assert _facts(again) == _facts(_read(Reader(2**24), api, body)), "the prefix cache changed what was read"
     refusals = [(400, b"The reasoning_content in the thinking mode must be passed back to the API.")] * (

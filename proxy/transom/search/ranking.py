@@ -3,9 +3,9 @@
 import math
 import re
 import unicodedata
-from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Iterator, Set
-from itertools import chain, compress, repeat
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from itertools import compress, repeat
 from operator import ge
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ _RARITY_POWER = 1.5
 _MAX_TOPICALITY = 3
 _PRIOR_USES = 4
 _PRIOR_MESSAGES = 2
+_TOPIC_SAMPLE = 150
 _CODE_WEIGHT = 4
 _CODE = re.compile(r"\b(?=[\w.]*?(?:[a-z][A-Z]|\w_\w|[A-Za-z]{2}\.[a-z]))[A-Za-z0-9]\w*(?:\.\w+)*", re.ASCII)
 
@@ -56,8 +57,9 @@ _SPREAD_FLOOR = 0.2
 class Term(NamedTuple):
     forms: list[str]
     passages: Set[int]
-    messages: list[int]
-    """The message of each of those passages, in order."""
+    """Those of the matching passages that hold it."""
+    numbers: Sequence[int]
+    """All that hold it, in order."""
     rarity: float
     weight: float
 
@@ -65,7 +67,8 @@ class Term(NamedTuple):
 class Ranking:
     """Only the messages before `stop` count, in the statistics too."""
 
-    def __init__(self, index: Index, query: str, stop: int) -> None:
+    def __init__(self, index: Index, query: str, stop: int, enough: int = _MAX_USES) -> None:
+        """Once the rarest terms have found `enough` passages, the others count as common."""
         self._index, self._stop, self.end = index, stop, index.firsts[stop]
         if len(query) > 2 * _QUERY_END:
             query = f"{query[:_QUERY_END]} {query[-_QUERY_END:]}"
@@ -83,7 +86,7 @@ class Ranking:
             self.asked += self.rarity(uses)
             spent += uses
             if uses and len(self.terms) < _MAX_TERMS and (spent <= _MAX_USES or not self.terms):
-                self._add_term(forms, forms[0] in code)
+                self._add_term(forms, forms[0] in code, len(self.own) >= enough)
 
     def rarity(self, uses: int) -> float:
         return math.log((self.end + 1) / (min(uses, self.end) + 0.5))
@@ -132,28 +135,28 @@ class Ranking:
 
     def _context(self, message: int) -> float:
         """A message often leaves its subject to those around it."""
-        total, first, last = 0.0, message - _CONTEXT, message + _CONTEXT
-        for _, _, messages, _, weight in self.terms:
-            if messages[-1] >= first and messages[at := bisect_left(messages, first)] <= last:
-                uses = bisect_right(messages, last, at) - at
+        total, firsts = 0.0, self._index.firsts
+        first, stop = firsts[max(0, message - _CONTEXT)], firsts[min(self._stop, message + _CONTEXT + 1)]
+        for _, _, numbers, _, weight in self.terms:
+            if numbers[-1] >= first and numbers[at := bisect_left(numbers, first)] < stop:
+                uses = bisect_left(numbers, stop, at) - at
                 total += weight * uses / (uses + _SATURATION)
         return total
 
-    def _add_term(self, forms: list[str], is_code: bool) -> None:
-        # In this order they are a few sorted runs, which are quick to sort.
-        passages = dict.fromkeys(chain.from_iterable(self._index.holding(form, self.end) for form in forms)).keys()
-        message_of = self._index.messages
-        messages = sorted([message_of[number] for number in passages])
-        rarity = self.rarity(len(passages))
+    def _add_term(self, forms: list[str], is_code: bool, is_common: bool) -> None:
+        """A common term adds to the passages that rarer ones have found, and finds none."""
+        index, own = self._index, self.own
+        held = [numbers for form in forms if (numbers := index.holding(form, self.end))]
+        numbers = held[0] if len(held) == 1 else sorted(set().union(*held))
+        rarity, sample = self.rarity(len(numbers)), numbers[-_TOPIC_SAMPLE:]
         # A message repeats the words of its topic, and not its pleasantries. That holds in any language.
-        topicality = min(_MAX_TOPICALITY, (len(messages) + _PRIOR_USES) / (len(set(messages)) + _PRIOR_MESSAGES))
-        weight, own = rarity**_RARITY_POWER * topicality**2, self.own
-        if is_code:
-            weight *= _CODE_WEIGHT
-        self.terms.append(Term(forms, passages, messages, rarity, weight))
-        added = {number: own[number] + weight for number in own.keys() & passages}
-        own.update(zip(passages, repeat(weight)))
-        own.update(added)
+        messages = {index.messages[number] for number in sample}
+        topicality = min(_MAX_TOPICALITY, (len(sample) + _PRIOR_USES) / (len(messages) + _PRIOR_MESSAGES))
+        weight = rarity**_RARITY_POWER * topicality**2 * (_CODE_WEIGHT if is_code else 1)
+        passages = own.keys() & numbers if is_common else set(numbers)
+        self.terms.append(Term(forms, passages, numbers, rarity, weight))
+        for number in passages:
+            own[number] = own.get(number, 0) + weight
 
     def _language(self) -> str:
         """The language whose grammar the query uses most. The history's own language has a head start."""

@@ -43,6 +43,7 @@ _FLOOR = 0.1
 _LEADING = 0.7
 _VIEW_MARGIN = 0.3
 """Nothing is recalled below this share of the best score in view."""
+_ENOUGH_FOUND = 300
 _CONTENDERS = 32
 _STRONGEST = 20
 _LEADERS = 3
@@ -80,7 +81,7 @@ def recall(
     index: Index, question: int, text: str, view: InView, most_tokens: int, tokens_of: Callable[[Passage], int]
 ) -> tuple[Passage, ...]:
     """The passages for the message at `question`, of which a person typed `text`, in time order."""
-    ranking, asking = Ranking(index, text, question), _asking_share(text)
+    ranking, asking = Ranking(index, text, question, _ENOUGH_FOUND), _asking_share(text)
     subjects = ranking.subjects
     # In a language that the lists lack, small talk is known by being one plain word that asks nothing.
     if not (subjects and ranking.own) or (not asking and len(subjects) == 1 and not any(map(str.isdigit, subjects[0]))):
