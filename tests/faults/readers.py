@@ -171,6 +171,9 @@ class _Database:
 
     shared = False
 
+    async def browse(self, *_):
+        return []
+
     async def fetch(self, sql, *values):
         return [(0,)] if "count(*)" in sql or "meta" in sql or "max(" in sql else []
 
