@@ -14,7 +14,7 @@ _SMALL_GAP_SECONDS = 0.005
 _SMALL_REQUESTS = range(100, 1000)
 
 
-async def _cost(stage, label, contender, requests):
+async def cost_of(stage, label, contender, requests):
     """CPU ms and wall ms, for each request."""
     async with stage.measuring(label, [contender]) as cpu:
         seconds = [await contender.ask(request) for request in requests]
@@ -47,7 +47,7 @@ async def restart(stage, options):
                 transom.stop()
             await asyncio.gather(*(transom.start() for transom in transoms))
             for contender in transoms + peers:
-                runs[contender.name].append(await _cost(stage, f"restart-{api}", contender, [request]))
+                runs[contender.name].append(await cost_of(stage, f"restart-{api}", contender, [request]))
         costs = {name: _medians(rows) for name, rows in runs.items()}
         cells = {"API": api} | {name: _pair(cost) for name, cost in costs.items()}
         if peers:
@@ -113,8 +113,8 @@ async def scale(stage, options):
         for name in WINDOWS:
             transom = await stage.fresh(name)
             rest = transom.memory()
-            figures[name, "never seen, CPU ms"][size], _ = await _cost(stage, f"unseen-{size}", transom, [first])
-            figures[name, "a later request, CPU ms"][size], _ = await _cost(stage, f"later-{size}", transom, later)
+            figures[name, "never seen, CPU ms"][size], _ = await cost_of(stage, f"unseen-{size}", transom, [first])
+            figures[name, "a later request, CPU ms"][size], _ = await cost_of(stage, f"later-{size}", transom, later)
             figures[name, "memory, MiB"][size] = transom.memory("VmHWM") - rest
             transom.stop()
     for (name, what), sizes in figures.items():

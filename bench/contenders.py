@@ -254,6 +254,16 @@ _KINDS |= dict.fromkeys(in_windows("middleware"), Middleware)
 _KINDS |= dict.fromkeys(in_windows("sync wrap") + in_windows("async wrap"), Wrapped)
 
 
+async def _settled(contenders):
+    """Waits for Transom's work in the background, so that it counts toward the request that caused it."""
+    ours = [one for one in contenders if isinstance(one, Managed)]
+    while True:
+        before = [one.cpu() for one in ours]
+        await asyncio.sleep(SETTLE_SECONDS)
+        if all(one.cpu() - start < SETTLE_SECONDS / 10 for one, start in zip(ours, before, strict=True)):
+            return
+
+
 class Stage:
     """Owns the upstream, the client's connections and every process. `peers` names those that take part."""
 
@@ -288,14 +298,14 @@ class Stage:
     @asynccontextmanager
     async def measuring(self, label, contenders):
         """Yields a dict, which afterwards holds each contender's CPU seconds, with the work that it put off."""
-        await asyncio.sleep(SETTLE_SECONDS)
+        await _settled(contenders)
         with ExitStack() as spies:
             for contender in contenders:
                 if self._profiles and isinstance(contender, Transom):
                     await self._spy(spies, contender, label)
             before, spent = {contender: contender.cpu() for contender in contenders}, {}
             yield spent
-            await asyncio.sleep(SETTLE_SECONDS)
+            await _settled(contenders)
             spent |= {contender.name: contender.cpu() - start for contender, start in before.items()}
 
     async def _spy(self, spies, contender, label):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from itertools import product
 from statistics import median
 
-from bench.contenders import SETTLE_SECONDS
+from bench.cold import cost_of
 from bench.report import Table, figure
 from bench.traffic import Conversation
 from bench.turns import warm
@@ -18,7 +18,6 @@ _DOORS = {
     "wrap, async": "async wrap 128k",
 }
 _SIZES = {"20k": 20_000, "700k": 700_000}
-_IDLE_SECONDS = 0.005
 
 
 def _requests(talk):
@@ -40,22 +39,11 @@ def _requests(talk):
     yield "An edit far back", talk.next(), ""
 
 
-async def _cost(contender, request):
-    """The ms that the client waits, and the CPU ms until the process is idle again."""
-    before, waited = contender.cpu(), await contender.ask(request)
-    earlier = before
-    while True:
-        await asyncio.sleep(SETTLE_SECONDS)
-        if (now := contender.cpu()) - earlier < _IDLE_SECONDS:
-            return waited * 1000, (now - before) * 1000
-        earlier = now
-
-
 async def features(stage, options):
     api = options.api[-1]
     table = Table(
         "Features",
-        f"Median ms waited / CPU ms, on {api}, streamed, in a 128k window. The CPU includes work in the background. "
+        f"Median CPU ms / ms waited, on {api}, streamed, in a 128k window. The CPU includes work in the background. "
         "Under `wrap`, both include the SDK's own work.",
     )
     contenders, costs = await warm(stage, Namespace(api=[api]), *_DOORS.values()), defaultdict(list)
@@ -65,7 +53,7 @@ async def features(stage, options):
                 await asyncio.gather(*(contender.ask(request) for contender in contenders))
                 continue
             for contender in contenders:
-                costs[feature, size, contender].append(await _cost(contender, request))
+                costs[feature, size, contender].append(await cost_of(stage, "features", contender, [request]))
                 if event not in contender.events:
                     raise contender.invalid(f"reported no {event}")
     for feature, size in product(dict.fromkeys(key[0] for key in costs), _SIZES):
