@@ -4,7 +4,7 @@ import re
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, repeat
+from itertools import repeat
 
 from msgspec import Struct
 
@@ -85,16 +85,12 @@ class Index:
     def truncate(self, length: int) -> None:
         """Forgets the messages from `length` on."""
         kept = self.firsts[min(length, len(self))]
+        for number in range(kept, len(self.messages)):
+            for word in set(words(self.folded(number))):
+                self._drop_newest_use(word)
         marked = self._postings.get(CORRECTION, ())
-        marks = [CORRECTION] * (len(marked) - bisect_left(marked, kept))
-        for held in chain([marks], (set(words(self.folded(number))) for number in range(kept, len(self.messages)))):
-            for word in held:
-                self._uses -= 1
-                self._postings[word].pop()
-                if not self._postings[word]:
-                    del self._postings[word]
-                    if _is_listed(word):
-                        del self._sorted[bisect_left(self._sorted, word)]
+        while marked and marked[-1] >= kept:
+            self._drop_newest_use(CORRECTION)
         del self.text[self.offsets[kept] :], self.offsets[kept + 1 :], self.messages[kept:], self._stops[kept:]
         del self.firsts[length + 1 :], self.roles[length:]
 
@@ -141,6 +137,14 @@ class Index:
         """The first words, in alphabetical order, that begin with a prefix."""
         at = bisect_left(self._sorted, prefix)
         return self._sorted[at : min(at + most, bisect_left(self._sorted, prefix + "\U0010ffff", at))]
+
+    def _drop_newest_use(self, word: str) -> None:
+        self._uses -= 1
+        self._postings[word].pop()
+        if not self._postings[word]:
+            del self._postings[word]
+            if _is_listed(word):
+                del self._sorted[bisect_left(self._sorted, word)]
 
 
 def _may_correct(role: Role, start: int, rest: int) -> bool:
