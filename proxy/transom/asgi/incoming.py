@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope
 from transom.asgi.admission import LARGE_BYTES, Share
 from transom.config.schema import Server
 from transom.errors import Problem, invalid
+from transom.threads import in_thread
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -97,7 +98,7 @@ async def _decoded(body: bytes, encoding: str, limit: int, share: Share) -> byte
         if share.size:
             share.fill(space)
         try:
-            if (unpacked := await asyncio.to_thread(_unpacked, body, encoding, space)) is not None:
+            if (unpacked := await in_thread(_unpacked, body, encoding, space)) is not None:
                 return unpacked
         except (zlib.error, zstd.ZstdError):
             raise invalid(f"The request body is not valid {encoding}.") from None
