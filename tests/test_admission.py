@@ -72,10 +72,10 @@ def open_stream(proxy, model, size=2 * MIB):
 @contextmanager
 def half_sent(proxy, model, body):
     with closing(HTTPConnection("127.0.0.1", proxy.port, timeout=60)) as connection:
-        eventually(lambda: not proxy.admission.shares)
+        eventually(lambda: not proxy.admission.allowances)
         headers = {"x-api-key": model.key, "content-length": len(body)}
         connection.request("POST", "/v1/chat/completions", body[: MIB + 1], headers)
-        eventually(lambda: proxy.admission.shares)
+        eventually(lambda: proxy.admission.allowances)
         yield connection
 
 
@@ -95,7 +95,7 @@ def test_large_requests_are_refused_in_any_form_and_small_ones_go_on(hasty, mode
                 assert "max_open_bytes" in answer.error(api)
         assert len(model.requests) == 1
         assert [answer.status for answer in each_form(hasty, model, size=MIB)] == [200] * 3
-    eventually(lambda: not hasty.admission.shares)
+    eventually(lambda: not hasty.admission.allowances)
     assert call(hasty, "chat", padded(), model.key).status == 200
 
 
@@ -112,12 +112,12 @@ def test_a_body_of_unknown_size_need_not_be_alone(patient, model):
 
 
 def test_a_body_of_unknown_size_is_not_refused_if_it_fits(hasty, model):
-    eventually(lambda: not hasty.admission.shares)
+    eventually(lambda: not hasty.admission.allowances)
     with open_stream(hasty, model, 7 * MIB // 4):
         for data, headers in forms(padded(size=9 * MIB // 8)):
-            eventually(lambda: len(hasty.admission.shares) == 1)
+            eventually(lambda: len(hasty.admission.allowances) == 1)
             assert call(hasty, "chat", data, model.key, headers).status == 200
-    eventually(lambda: not hasty.admission.shares)
+    eventually(lambda: not hasty.admission.allowances)
 
 
 def test_a_client_that_leaves_while_it_waits_costs_no_call(patient, model, monkeypatch):
@@ -126,7 +126,7 @@ def test_a_client_that_leaves_while_it_waits_costs_no_call(patient, model, monke
         leaving.request("POST", "/v1/chat/completions", gzip.compress(padded()), {"x-api-key": model.key} | GZIP)
         eventually(lambda: patient.admission.waiting)
         leaving.close()
-    eventually(lambda: not (patient.admission.waiting or patient.admission.shares))
+    eventually(lambda: not (patient.admission.waiting or patient.admission.allowances))
     assert len(model.requests) == 1
 
 
@@ -150,7 +150,7 @@ def test_a_slow_sender_holds_only_what_it_has_sent(patient, model, monkeypatch):
     body = padded(size=3 * MIB)
     with half_sent(patient, model, body) as slow:
         assert call(patient, "chat", padded(size=3 * MIB // 2), model.key).status == 200
-        eventually(lambda: len(patient.admission.shares) == 1)
+        eventually(lambda: len(patient.admission.allowances) == 1)
         slow.send(body[MIB + 1 :])
         assert slow.getresponse().status == 200
 
@@ -159,7 +159,7 @@ def test_a_sender_that_trickles_while_others_wait_is_ended(patient, model):
     with ThreadPoolExecutor() as threads, half_sent(patient, model, padded()) as slow:
         waiting = threads.submit(call, patient, "chat", padded(size=3 * MIB), model.key)
         eventually(lambda: patient.admission.waiting)
-        [share] = patient.admission.shares
+        [share] = patient.admission.allowances
         share._since -= 121
         slow.send(b" ")
         assert (slow.getresponse().status, waiting.result().status) == (408, 200)
@@ -174,4 +174,4 @@ def test_a_client_that_leaves_or_is_refused_gives_its_share_back(patient, model)
     nothing = io.BytesIO()
     gzip.GzipFile("n" * 2 * MIB, "wb", fileobj=nothing).close()
     assert call(patient, "/v1/files", nothing.getvalue(), model.key, GZIP).status == 404
-    eventually(lambda: not patient.admission.shares)
+    eventually(lambda: not patient.admission.allowances)

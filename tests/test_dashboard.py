@@ -25,7 +25,7 @@ from transom.overview import documents
 from transom.replay.costs import compare
 from transom.replay.player import Player
 from transom.replay.recording import Recording
-from transom.replay.story import Story
+from transom.replay.story import DemoScript
 from transom.wire.apis import CHAT
 
 SMALL = profile(context_window=6000)
@@ -286,7 +286,7 @@ def test_sending_everything_gets_each_hit_that_it_would_have_had(detail, server,
 
 
 async def test_the_costs_are_those_of_replay(tmp_path):
-    recording = Recording(CHAT, {"model": "m"}, Story().messages)
+    recording = Recording(CHAT, {"model": "m"}, DemoScript().messages)
     with Transom(Config(), store=tmp_path / "store.db", context_window=8000) as engine:
         player, store = Player(engine, engine.route("m"), CHAT), engine.services.store
         turns = [await player.play(recording, reply) for reply in recording.replies[:30]]

@@ -15,7 +15,7 @@ from transom.errors import SetupError
 from transom.server.app import App
 from transom.upstream.http import Http
 from transom.upstream.litellm.backend import Translated
-from transom.upstream.pool import Pool
+from transom.upstream.router import Router
 
 OPENAI, ANTHROPIC = "api.openai.com", "api.anthropic.com"
 KEYS = {OPENAI: "sk-proj-dummy-0123456789", ANTHROPIC: "sk-ant-api03-dummy-0123456789"}
@@ -104,7 +104,7 @@ async def test_a_held_key_goes_only_to_its_provider(settings, sent, variable, ke
 @pytest.mark.parametrize(("variable", "key"), [("MISTRAL_API_KEY", "dummy"), ("OPENAI_API_KEY", "sk-or-v1-dummy")])
 def test_a_held_key_of_another_provider_needs_a_url(settings, variable, key):
     with pytest.raises(SetupError, match="--upstream"):
-        Pool(settings(upstream={"api_key_env": variable}), {variable: key})
+        Router(settings(upstream={"api_key_env": variable}), {variable: key})
 
 
 async def test_doctor_gives_each_provider_its_own_key(settings, sent, api):

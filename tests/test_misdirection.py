@@ -15,7 +15,7 @@ from transom.config.sources import Settings
 from transom.errors import SetupError
 from transom.server.guards import check_exposure
 from transom.upstream.http import Nowhere
-from transom.upstream.pool import Pool
+from transom.upstream.router import Router
 
 KEY, UPSTREAM_KEY = "tk-narrow-5d41402abc4b2a76", "sk-operator-7d793037a0760186"
 
@@ -123,7 +123,7 @@ def test_a_broken_round_spends_from_its_rollout(team, model):
     "config", [{"upstreams": {"local": {"url": "http://127.0.0.1:9"}}}, {"models": {"c": {"litellm": "anthropic/c"}}}]
 )
 def test_openai_is_no_default_beside_another_provider(config):
-    assert isinstance(Pool(Settings(Config.model_validate(config), None, {}), {}).target("typo").backend, Nowhere)
+    assert isinstance(Router(Settings(Config.model_validate(config), None, {}), {}).target("typo").backend, Nowhere)
 
 
 @pytest.mark.parametrize(
@@ -149,10 +149,10 @@ def test_another_programs_database_is_left_as_it_was(tmp_path):
 
 @pytest.mark.parametrize("route", [True, "anthropic/c"])
 def test_a_translated_route_does_not_start_on_an_old_litellm(monkeypatch, route):
-    def pool(installed, **models):
+    def router(installed, **models):
         monkeypatch.setattr("transom.upstream.litellm.library.version", lambda _: installed)
-        return Pool(Settings(Config.model_validate({"models": models}), None, {}), {})
+        return Router(Settings(Config.model_validate({"models": models}), None, {}), {})
 
-    assert pool("1.108.22", plain={}) and pool("1.115.0", c={"litellm": route})
+    assert router("1.108.22", plain={}) and router("1.115.0", c={"litellm": route})
     with pytest.raises(SetupError, match=r"models.\"c\".litellm: .* 1\.99\.3 .* pip install 'litellm>=1\.115'"):
-        pool("1.99.3", c={"litellm": route})
+        router("1.99.3", c={"litellm": route})

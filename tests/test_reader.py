@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness import words
 from transom.errors import Problem
-from transom.history.history import Outline
+from transom.history.history import HistoryFacts
 from transom.wire import reader as module
 from transom.wire.apis import CHAT
 from transom.wire.reader import Reader
@@ -27,7 +27,7 @@ def read(reader, body):
 
 def facts(request):
     parsed = request.parsed
-    return request.fields, parsed.starts, parsed.ends, [getattr(parsed.outline, name) for name in Outline.__slots__]
+    return request.fields, parsed.starts, parsed.ends, [getattr(parsed.facts, name) for name in HistoryFacts.__slots__]
 
 
 @pytest.mark.parametrize("depth", [1, 5])

@@ -201,7 +201,7 @@ def history_of(texts, system="Be brief.", loaded=None):
     turns = [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), texts)]
     body = {"model": "any", "messages": [{"role": "system", "content": system}, *turns]}
     history = Reader(0).read(CHAT, json.dumps(body).encode()).history
-    return history if loaded is None else History(history.outline, lambda at: loaded.append(at) or history.load(at), {})
+    return history if loaded is None else History(history.facts, lambda at: loaded.append(at) or history.load(at), {})
 
 
 def found(indexes, texts, query, tenant=1):
@@ -261,7 +261,7 @@ def test_an_index_outlives_a_message_that_fails_to_load():
     indexes.prepare(1, history)
     other = history_of([*FILLER[:10], "a falcon", "an otter"])
     with pytest.raises(KeyError):
-        indexes.prepare(1, History(other.outline, {11: other[11]}.__getitem__, {}))
+        indexes.prepare(1, History(other.facts, {11: other[11]}.__getitem__, {}))
     assert [hit.id for hit in indexes.search(1, history, 99, "walnut")] == [41]
 
 

@@ -23,7 +23,7 @@ from transom.overview import documents
 from transom.overview.lines import lines_of
 from transom.overview.texts import search
 from transom.store import database
-from transom.store.rows import Incident, Origin, Standing
+from transom.store.rows import Incident, Origin, SessionPart
 from transom.store.store import Store
 from transom.store.tables import MOST_INCIDENTS, Entry, Link
 from transom.wire.apis import CHAT
@@ -215,7 +215,11 @@ class TestAnyDatabase:
             assert (await tables.queries.incidents(), await tables.queries.totals()) == ([], (0, 0, {}))
 
     async def test_a_session_is_found_with_what_is_folded_under_it(self, url):
-        origins = Origin("ann", "s", Standing.WITH_TOOLS), Origin("ann", "s", Standing.SUB_AGENT), Origin("bob", "t")
+        origins = (
+            Origin("ann", "s", SessionPart.WITH_TOOLS),
+            Origin("ann", "s", SessionPart.SUB_AGENT),
+            Origin("bob", "t"),
+        )
         async with opened(url) as tables:
             await tables.add([entry(n, f"c{n}")._replace(origin=one) for n, one in enumerate(origins, 1)])
             found = await tables.queries.conversations(1, tenant="ann", user="ann", session="s")

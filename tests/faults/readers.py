@@ -72,11 +72,11 @@ def _read(reader, api, body):
 def _facts(request):
     if request is None:
         return None
-    outline = request.history.outline
+    facts = request.history.facts
     messages = [request.message(index) for index in range(len(request.history))]
     # Half of a surrogate pair may or may not have been mended, which keeps its length.
     fields = {name: len(raw) if b"\\u" in raw else raw for name, raw in request.fields.items()}
-    return fields, messages, outline.roles, outline.chain, outline.weights
+    return fields, messages, facts.roles, facts.chain, facts.weights
 
 
 @cache

@@ -34,11 +34,11 @@ class TooSlow(Problem):
 
 class Admission:
     def __init__(self) -> None:
-        self.shares: set[Share] = set()
+        self.allowances: set[Allowance] = set()
         self.waiting = 0
 
 
-class Share:
+class Allowance:
     """One request's part of the bound. It must be released."""
 
     __slots__ = ("_admission", "_arrived", "_settings", "_since", "has_waited", "size")
@@ -61,9 +61,9 @@ class Share:
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             admission.waiting -= 1
-        free = bound - sum(share.size for share in self._others())
+        free = bound - sum(allowance.size for allowance in self._others())
         self.size, self._arrived, self._since = max(wanted, min(guess, free)), arrived, time.monotonic()
-        admission.shares.add(self)
+        admission.allowances.add(self)
 
     def fill(self, arrived: int) -> None:
         """Notes how much is in memory now. What is beyond the reservation must fit at once."""
@@ -80,19 +80,19 @@ class Share:
             raise TooSlow
 
     def release(self) -> None:
-        self._admission.shares.discard(self)
+        self._admission.allowances.discard(self)
 
-    def _others(self) -> set["Share"]:
+    def _others(self) -> set["Allowance"]:
         """A copy, since another thread may change the set."""
-        return self._admission.shares - {self}
+        return self._admission.allowances - {self}
 
     def _fits(self, size: int) -> bool:
         """A body that is alone always does."""
         if not (others := self._others()):
             return True
         space, overdue = open_bytes(self._settings) - size, time.monotonic() - _PROMISE_SECONDS
-        if sum(share.size for share in others) > space:
-            for share in others:
-                if share._since < overdue:
-                    share.size = share._arrived
-        return sum(share.size for share in others) <= space
+        if sum(allowance.size for allowance in others) > space:
+            for allowance in others:
+                if allowance._since < overdue:
+                    allowance.size = allowance._arrived
+        return sum(allowance.size for allowance in others) <= space

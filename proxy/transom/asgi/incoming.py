@@ -11,7 +11,7 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
-from transom.asgi.admission import LARGE_BYTES, Share
+from transom.asgi.admission import LARGE_BYTES, Allowance
 from transom.config.schema import Server
 from transom.errors import Problem, invalid
 from transom.threads import in_thread
@@ -41,17 +41,19 @@ def read_headers(scope: Scope) -> dict[str, str]:
     return headers
 
 
-async def read_body(receive: Receive, headers: Mapping[str, str], settings: Server, share: Share) -> list[bytes]:
-    """The body in pieces. A large one takes its `share` of the bound on open bodies, once it has shown its size."""
+async def read_body(
+    receive: Receive, headers: Mapping[str, str], settings: Server, allowance: Allowance
+) -> list[bytes]:
+    """The body in pieces. A large one takes its `allowance` of the bound on open bodies, once it has shown its size."""
     limit, declared = settings.max_body_bytes, int(headers.get("content-length", 0))
     if declared > limit:
         raise _too_large(limit)
     encoding = headers.get("content-encoding", "identity").lower()
-    body = await _received(receive, settings, share, declared, not declared or encoding != "identity")
+    body = await _received(receive, settings, allowance, declared, not declared or encoding != "identity")
     if encoding != "identity":
-        body = [await _decoded(b"".join(body), encoding, limit, share)]
-    if share.size:
-        share.settle(sum(map(len, body)))
+        body = [await _decoded(b"".join(body), encoding, limit, allowance)]
+    if allowance.size:
+        allowance.settle(sum(map(len, body)))
     return body
 
 
@@ -63,7 +65,9 @@ async def has_left(receive: Receive) -> bool:
     return False
 
 
-async def _received(receive: Receive, settings: Server, share: Share, declared: int, may_grow: bool) -> list[bytes]:
+async def _received(
+    receive: Receive, settings: Server, allowance: Allowance, declared: int, may_grow: bool
+) -> list[bytes]:
     chunks, size, loop = [], 0, asyncio.get_running_loop()
     try:
         async with asyncio.timeout(settings.client_timeout) as deadline:
@@ -74,29 +78,29 @@ async def _received(receive: Receive, settings: Server, share: Share, declared: 
                 chunks.append(message.get("body", b""))
                 if (size := size + len(chunks[-1])) > settings.max_body_bytes:
                     raise _too_large(settings.max_body_bytes)
-                if share.size:
-                    share.fill(size)
+                if allowance.size:
+                    allowance.fill(size)
                 elif size > LARGE_BYTES:
                     deadline.reschedule(None)
-                    await share.reserve(max(declared, size), size, may_grow)
+                    await allowance.reserve(max(declared, size), size, may_grow)
                 if not message.get("more_body"):
                     return chunks
-                if share.size:
-                    share.check_pace()
+                if allowance.size:
+                    allowance.check_pace()
                 if (deadline.when() or 0) - loop.time() < settings.client_timeout * 0.9:
                     deadline.reschedule(loop.time() + settings.client_timeout)
     except TimeoutError:
         raise Problem(408, "request_timeout", "The request's body stopped arriving.") from None
 
 
-async def _decoded(body: bytes, encoding: str, limit: int, share: Share) -> bytes:
+async def _decoded(body: bytes, encoding: str, limit: int, allowance: Allowance) -> bytes:
     """It is unpacked no further than it has space, and from the start again once it has more."""
     if encoding not in _UNPACKERS:
         raise Problem(415, "unsupported_encoding", "Send the body with gzip, deflate, zstd or no Content-Encoding.")
-    space = min(max(share.size, LARGE_BYTES), limit)
+    space = min(max(allowance.size, LARGE_BYTES), limit)
     while True:
-        if share.size:
-            share.fill(space)
+        if allowance.size:
+            allowance.fill(space)
         try:
             if (unpacked := await in_thread(_unpacked, body, encoding, space)) is not None:
                 return unpacked
@@ -104,9 +108,9 @@ async def _decoded(body: bytes, encoding: str, limit: int, share: Share) -> byte
             raise invalid(f"The request body is not valid {encoding}.") from None
         if space == limit:
             raise _too_large(limit)
-        if not share.size:
-            await share.reserve(space, 0, may_grow=True)
-        space = min(share.size if share.size > space else 2 * space, limit)
+        if not allowance.size:
+            await allowance.reserve(space, 0, may_grow=True)
+        space = min(allowance.size if allowance.size > space else 2 * space, limit)
 
 
 def _unpacked(body: bytes, encoding: str, space: int) -> bytes | None:

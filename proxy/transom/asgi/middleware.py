@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from transom.asgi.admission import Admission, Overloaded, Share, TooSlow
+from transom.asgi.admission import Admission, Allowance, Overloaded, TooSlow
 from transom.asgi.incoming import has_left, read_body, read_headers
 from transom.asgi.piped import Piped
 from transom.asgi.streaming import Streaming
@@ -42,19 +42,21 @@ class TransomMiddleware:
             return await self.app(scope, receive, send_once_written)
         if scope["type"] != "http" or scope["method"] != "POST" or not (place := api_at(scope["path"])):
             return await self.app(scope, receive, send)
-        share = Share(self._admission, self.transom.config.server)
+        allowance = Allowance(self._admission, self.transom.config.server)
         try:
-            return await self._manage(scope, receive, send, place, share)
+            return await self._manage(scope, receive, send, place, allowance)
         finally:
-            share.release()
+            allowance.release()
 
     async def _manage(
-        self, scope: Scope, receive: Receive, send: Send, place: tuple[Api, str, bool], share: Share
+        self, scope: Scope, receive: Receive, send: Send, place: tuple[Api, str, bool], allowance: Allowance
     ) -> None:
         transom, headers, (api, prefix, count_only) = self.transom, read_headers(scope), place
         recorder, request = _Recorder(receive), None
         try:
-            request = await transom.read(api, *await read_body(recorder.record, headers, transom.config.server, share))
+            request = await transom.read(
+                api, *await read_body(recorder.record, headers, transom.config.server, allowance)
+            )
             request = request if is_model_call(request) else None
         except (Overloaded, TooSlow) as problem:
             # Unmanaged, a long history would reach the model whole.
@@ -62,10 +64,10 @@ class TransomMiddleware:
         except (Problem, ClientDisconnect):
             request = None
         if request is None:
-            share.release()
+            allowance.release()
             # It may be a route of the app's own, and the app's authentication comes before any error.
             return await self.app(scope, recorder.replay, send)
-        if share.has_waited and await has_left(receive):
+        if allowance.has_waited and await has_left(receive):
             return None
         recorder.messages.clear()
         caller = make_caller(transom.tenant_of(headers), headers, scope["query_string"])

@@ -17,7 +17,7 @@ from transom.store.tables import open_tables
 from transom.upstream.backend import Headers, fetch_json
 from transom.upstream.defaults import OPENAI, PROVIDERS, Provider, provider_for
 from transom.upstream.http import Http, is_loopback
-from transom.upstream.pool import Pool
+from transom.upstream.router import Router
 from transom.wire.codec import as_object, as_text, objects
 
 _LIST_SECONDS = 15
@@ -31,21 +31,21 @@ async def examine(
         yield finding
     yield await _store(settings)
     try:
-        pool = Pool(settings, environment)
-        meter_for(pool.target(model or "").route.settings.tokenizer)
+        router = Router(settings, environment)
+        meter_for(router.target(model or "").route.settings.tokenizer)
         given = read_secret(key_env, "--key-env", environment) if key_env else None
     except SetupError as error:
         yield Finding("fail", "upstream", str(error))
         return
 
-    is_translated = bool(model and pool.target(model).route.settings.litellm)
+    is_translated = bool(model and router.target(model).route.settings.litellm)
     provider = OPENAI if is_translated else provider_for(f"/{api}", [])
 
     def headers(upstream: str) -> Headers:
         """A key goes only to the upstream that it is meant for."""
-        host = urlsplit(pool.server(upstream, provider).base_url).hostname
+        host = urlsplit(router.server(upstream, provider).base_url).hostname
         usual = next((_own_key(one, environment) for one in PROVIDERS if urlsplit(one.url).hostname == host), None)
-        meant = upstream == (pool.target(model).route.upstream if model else DEFAULT_UPSTREAM)
+        meant = upstream == (router.target(model).route.upstream if model else DEFAULT_UPSTREAM)
         key = given if given and meant else usual
         if api == "messages":
             return [("anthropic-version", "2023-06-01"), *([("x-api-key", key)] if key else [])]
@@ -53,8 +53,8 @@ async def examine(
 
     try:
         listed: list[str] = []
-        for name in _upstreams_to_ask(settings, pool, model):
-            finding, models = await _upstream(pool.server(name, provider), headers(name))
+        for name in _upstreams_to_ask(settings, router, model):
+            finding, models = await _upstream(router.server(name, provider), headers(name))
             yield finding
             listed += models
             if finding.verdict == "fail" and model:
@@ -65,12 +65,12 @@ async def examine(
             yield Finding("warn", "model", "No model's window or tools were checked.", fix)
             return
         chosen = model or listed[0]
-        target = pool.target(chosen, provider)
+        target = router.target(chosen, provider)
         yield _model(target.route, listed)
         async for finding in try_model(settings.config, target, chosen, api, headers(target.route.upstream)):
             yield finding
     finally:
-        await pool.close()
+        await router.close()
 
 
 def _own_key(provider: Provider, environment: Mapping[str, str]) -> str | None:
@@ -107,10 +107,10 @@ async def _store(settings: Settings) -> Finding:
     return Finding("ok", "store", f"{tables.database.name} can be read and written.")
 
 
-def _upstreams_to_ask(settings: Settings, pool: Pool, model: str | None) -> list[str]:
+def _upstreams_to_ask(settings: Settings, router: Router, model: str | None) -> list[str]:
     if model is None:
         return settings.config.listed_upstreams
-    target = pool.target(model)
+    target = router.target(model)
     return [target.route.upstream] if target.server else []
 
 

@@ -14,21 +14,21 @@ _SECRET_NAME = re.compile(r"key|secret|token(?!s)|pass|pwd|credential|auth|heade
 _WHEN_UNSET = {"context_window": "found by itself; `transom doctor` shows it"}
 
 
-class Line(NamedTuple):
+class TomlLine(NamedTuple):
     code: str
     comment: str = ""
 
 
-def export(settings: Settings, model: str | None) -> Iterator[Line]:
+def export(settings: Settings, model: str | None) -> Iterator[TomlLine]:
     config, file = settings.config, str(settings.file)
 
-    def table(path: tuple[str, ...], values: BaseModel, unpinned: Collection[str] = ()) -> Iterator[Line]:
+    def table(path: tuple[str, ...], values: BaseModel, unpinned: Collection[str] = ()) -> Iterator[TomlLine]:
         sources = {key: settings.overrides.get((*path, key), file) for key in values.model_fields_set}
         return _table(path, dict(values), sources, unpinned)
 
     catalog = catalog_of(config) if model is None else {}
     if not catalog:
-        yield Line("catalog = false", "what it said is below" if model is not None else file)
+        yield TomlLine("catalog = false", "what it said is below" if model is not None else file)
     yield from table(("server",), config.server)
     yield from table(("store",), config.store)
     # An upstream that was never named is left out of the merged list of models.
@@ -58,16 +58,16 @@ def _set_keys(values: BaseModel, wanted: Callable[[str], bool]) -> dict[str, Any
 
 def _table(
     path: tuple[str, ...], values: Mapping[str, Any], sources: Mapping[str, str], unpinned: Collection[str] = ()
-) -> Iterator[Line]:
-    yield Line("")
-    yield Line(f"[{'.'.join(map(_key, path))}]")
+) -> Iterator[TomlLine]:
+    yield TomlLine("")
+    yield TomlLine(f"[{'.'.join(map(_key, path))}]")
     for key, value in values.items():
         if value is None:
-            yield Line(f"# {key}", _WHEN_UNSET.get(key, "not set"))
+            yield TomlLine(f"# {key}", _WHEN_UNSET.get(key, "not set"))
             continue
         shown = _without_secrets(value) if key in ("url", "otlp_endpoint", "litellm_options") else value
         code = f"{'# ' if key in unpinned and key not in sources else ''}{key} = {toml_value(shown)}"
-        yield Line(code, sources.get(key, "default") + ("" if shown == value else "; a secret is left out"))
+        yield TomlLine(code, sources.get(key, "default") + ("" if shown == value else "; a secret is left out"))
 
 
 def _without_secrets(value: Any) -> Any:

@@ -24,7 +24,7 @@ from transom.history.kinds import has_traits, traits_of
 from transom.history.proofs import Proof
 from transom.history.sources import find_sources
 from transom.history.steps import Prepared, Quirk, Recalled, Usage
-from transom.store.rows import Origin, Standing
+from transom.store.rows import Origin, SessionPart
 from transom.store.tables import Entry
 from transom.upstream.backend import JSON, Headers, Target
 from transom.upstream.refusals import read_refusal, refuses_any_tool
@@ -278,11 +278,11 @@ class Exchange:
         before = parent and parent.reading.baseline
         # Some clients change their system prompt on every request.
         new_system = state.inputs.system_changed and not (before and before.system_changed)
-        standing = Standing.WITH_TOOLS if state.params.tool_names else Standing.PLAIN
+        part = SessionPart.WITH_TOOLS if state.params.tool_names else SessionPart.PLAIN
         return Origin(
             state.params.user,
             caller.parent_session or caller.session,
-            Standing.SUB_AGENT if caller.parent_session or caller.is_sub_agent else standing,
+            SessionPart.SUB_AGENT if caller.parent_session or caller.is_sub_agent else part,
             self._known.listed_as,
             parent is not None and (parent.model != state.inputs.model or new_system),
         )

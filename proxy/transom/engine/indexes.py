@@ -44,7 +44,7 @@ class _Indexed:
 
     def unchanged(self, history: History) -> int:
         """How many messages still stand. System prompts are not indexed, so one that changes costs nothing."""
-        old, new, head = self.fingerprints, history.outline.fingerprints, history.head
+        old, new, head = self.fingerprints, history.facts.fingerprints, history.head
         if head != self.head:
             return 0
         shared = min(len(old), len(new))
@@ -122,7 +122,7 @@ class Indexes:
                 if len(index.text) > pause_at:
                     pause_at = len(index.text) + _BYTES_AT_ONCE
                     time.sleep(0)  # This hands the interpreter to the event loop, if it is waiting.
-            indexed.fingerprints = history.outline.fingerprints
+            indexed.fingerprints = history.facts.fingerprints
             self._oversized.put(key, indexed) if index.size > self._cache_bytes else self._oversized.pop(key)
             self._cache.put(key, indexed, index.size)
             yield index

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from transom.history.canonical import extend
 from transom.history.items import Item, Role
 
-SIGNED, LEANING = 1, 2
+SIGNED, REFERS_BACK = 1, 2
 _MOST_STANDING = 16
 _REPLYING = bytes([Role.ASSISTANT, Role.ASIDE])
 
 
-class Facts(NamedTuple):
+class MessageFacts(NamedTuple):
     role: int
     digest: int
     weight: int
@@ -21,12 +21,12 @@ class Facts(NamedTuple):
     """A hash of the message's exact bytes."""
     calling: bool
     signed: int
-    """SIGNED, else LEANING, else 0."""
+    """SIGNED, else REFERS_BACK, else 0."""
     marked: bool
     """It holds a cache marker."""
 
 
-class Outline:
+class HistoryFacts:
     """The facts of a history in columns, so that growing it is a copy and scanning it runs in C."""
 
     __slots__ = ("calling", "chain", "digests", "fingerprints", "head", "marked", "roles", "signed", "weights")
@@ -42,11 +42,11 @@ class Outline:
         self.weights = array("Q", [0])
         """`weights[i]` is the weight of the messages before `i`."""
 
-    def plus(self, facts: list[Facts]) -> "Outline":
+    def plus(self, facts: list[MessageFacts]) -> "HistoryFacts":
         if not facts:
             return self
         roles, digests, weights, fingerprints, calling, signed, marked = zip(*facts, strict=True)
-        new = Outline.__new__(Outline)
+        new = HistoryFacts.__new__(HistoryFacts)
         new.roles = self.roles + bytes(roles)
         new.calling = self.calling + bytes(calling)
         new.signed = self.signed + bytes(signed)
@@ -60,8 +60,8 @@ class Outline:
         new.weights = self.weights + array("Q", accumulate(weights, initial=self.weights[-1]))[1:]
         return new
 
-    def before(self, stop: int) -> "Outline":
-        new = Outline.__new__(Outline)
+    def before(self, stop: int) -> "HistoryFacts":
+        new = HistoryFacts.__new__(HistoryFacts)
         new.roles, new.calling = self.roles[:stop], self.calling[:stop]
         new.signed, new.marked = self.signed[:stop], self.marked[:stop]
         new.digests, new.fingerprints = self.digests[:stop], self.fingerprints[:stop]
@@ -73,12 +73,12 @@ class Outline:
 class History:
     """A reply is a run of assistant messages and asides. Windows begin only where one does."""
 
-    def __init__(self, outline: Outline, load: Callable[[int], Item], loaded: dict[int, Item]) -> None:
-        self.outline = outline
-        self.roles = outline.roles
-        self.digests = outline.digests
-        self.chain = outline.chain
-        self.head = outline.head
+    def __init__(self, facts: HistoryFacts, load: Callable[[int], Item], loaded: dict[int, Item]) -> None:
+        self.facts = facts
+        self.roles = facts.roles
+        self.digests = facts.digests
+        self.chain = facts.chain
+        self.head = facts.head
         self.load = load
         self._loaded = loaded
 
@@ -124,7 +124,7 @@ class History:
         return sorted(standing - {-1})
 
     def has_calls(self, reply: range) -> bool:
-        return self.outline.calling.find(1, reply.start, reply.stop) >= 0
+        return self.facts.calling.find(1, reply.start, reply.stop) >= 0
 
     def echo_from(self, start: int, span: int) -> range:
         """Where a reply of `span` assistant messages stands. An aside after the last of them may be the client's."""
@@ -153,13 +153,12 @@ class History:
         return self.digest_of(range(self.head))
 
     def weight(self, start: int, stop: int) -> int:
-        return self.outline.weights[stop] - self.outline.weights[start]
+        return self.facts.weights[stop] - self.facts.weights[start]
 
     def _joins_next(self, index: int) -> bool:
         """Two plain messages in a row are two replies, unless they may share a reasoning item."""
         if not (self.is_reply(index) and self.is_reply(index + 1)):
             return False
         return (
-            any(self.outline.calling[index : index + 2])
-            or self.roles.find(Role.ASIDE, max(0, index - 8), index + 2) >= 0
+            any(self.facts.calling[index : index + 2]) or self.roles.find(Role.ASIDE, max(0, index - 8), index + 2) >= 0
         )

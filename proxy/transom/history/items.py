@@ -52,7 +52,7 @@ class Item(Struct, frozen=True):
     reasoning: str = ""
     signed: bool = False
     """Its reasoning is valid only after the very prefix that it followed."""
-    leans: bool = False
+    refers_back: bool = False
     """It cites, or completes, what a provider's own tool did in an earlier message."""
     id: str = ""
     """The provider's id for the message, by which a client may refer to it."""

@@ -64,13 +64,13 @@ def traits_of(history: History, stop: int) -> list[Traits]:
     known = _known_for(history)
     return [
         known.get(fingerprint) or known.keep(fingerprint, _traits(history.load(index)))
-        for index, fingerprint in enumerate(history.outline.fingerprints[:stop])
+        for index, fingerprint in enumerate(history.facts.fingerprints[:stop])
     ]
 
 
 def has_traits(history: History) -> bool:
     """Whether `traits_of` has little left to read, by a sample of the messages."""
-    return all(map(_known_for(history).__contains__, history.outline.fingerprints[:-_FEW:_FEW]))
+    return all(map(_known_for(history).__contains__, history.facts.fingerprints[:-_FEW:_FEW]))
 
 
 def _known_for(history: History) -> Memo[int, Traits]:

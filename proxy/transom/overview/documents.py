@@ -11,7 +11,7 @@ from transom.overview.story import Story
 from transom.overview.texts import titles_of
 from transom.store.excerpts import Excerpt
 from transom.store.queries import Tallies
-from transom.store.rows import Conversation, Incidents, Standing
+from transom.store.rows import Conversation, Incidents, SessionPart
 from transom.store.tables import Tables
 from transom.wire.codec import Json
 
@@ -80,6 +80,6 @@ def _row(one: Conversation, titles: Mapping[str, str], tallies: Mapping[str, Tal
     return {
         **{name: getattr(one, name) for name in (*_SHOWN, *_COUNTS)},
         "title": titles.get(one.id) or None,
-        "sub_agent": one.standing == Standing.SUB_AGENT,
+        "sub_agent": one.part == SessionPart.SUB_AGENT,
         "costs": costs_of(tallies[one.id], one.requests),
     }

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from transom.store.queries import Queries
-from transom.store.rows import Conversation, Standing
+from transom.store.rows import Conversation, SessionPart
 
 
 class Line(NamedTuple):
@@ -25,8 +25,8 @@ def fold_sides(found: Sequence[Conversation], others: Sequence[Conversation]) ->
     folded: dict[str, Line] = {}
     for members in sessions.values():
         main = max(members, key=_claim)
-        if main.standing != Standing.SUB_AGENT:
-            sides = [one for one in members if one is not main and (one.depth == 1 or not one.standing)]
+        if main.part != SessionPart.SUB_AGENT:
+            sides = [one for one in members if one is not main and (one.depth == 1 or not one.part)]
             line = Line(main, sorted(sides, key=lambda one: one.head, reverse=True))
             folded |= {one.id: line for one in (main, *sides)}
     lines = (folded.get(one.id) or Line(one, []) for one in found)
@@ -36,4 +36,4 @@ def fold_sides(found: Sequence[Conversation], others: Sequence[Conversation]) ->
 def _claim(one: Conversation) -> tuple[int, ...]:
     """Of those that have gone on, the newest. Before any has, the first, unless a later one has tools."""
     has_gone_on = one.depth != 1
-    return one.standing != Standing.SUB_AGENT, has_gone_on, one.standing, one.head if has_gone_on else -one.head
+    return one.part != SessionPart.SUB_AGENT, has_gone_on, one.part, one.head if has_gone_on else -one.head

@@ -25,7 +25,7 @@ _QUOTED = re.compile(r"^<(\w+)[^>\n]*>\n.*?\n</\1>$", re.DOTALL | re.MULTILINE)
 _HANDOFF = re.compile(r'^<handoff window="\d+">\n(.*?)\n</handoff>$', re.DOTALL | re.MULTILINE)
 
 
-class Request(Struct, frozen=True, gc=False):
+class RequestRow(Struct, frozen=True, gc=False):
     time: int
     """Milliseconds since 1970."""
     window: int
@@ -46,7 +46,7 @@ class Side(Struct, frozen=True):
     cost: int | None
 
 
-class Passage(Struct, frozen=True):
+class RecalledPassage(Struct, frozen=True):
     request: int
     message: int
     start: int
@@ -79,7 +79,7 @@ class Contents(Struct, frozen=True):
     tail: int | None
     """The message from which on the window holds the history as it is."""
     shortened: list[Shortened]
-    recalled: list[Passage]
+    recalled: list[RecalledPassage]
     calls: list[HiddenCall]
 
 
@@ -108,9 +108,9 @@ class Story:
         self._numbers = {step.id: number for number, step in enumerate(self._line, 1)}
         self._windows = {number: list(own) for number, own in groupby(self._line, lambda step: step.reading.window)}
 
-    def requests(self) -> list[Request]:
+    def requests(self) -> list[RequestRow]:
         return [
-            Request(_time(step), how.window, how.used, how.limit, _history(step), how.events)
+            RequestRow(_time(step), how.window, how.used, how.limit, _history(step), how.events)
             for step in self._line
             for how in (step.reading,)
         ]
@@ -143,7 +143,7 @@ class Story:
             tail=opened.start if opened and opening else None,
             shortened=[Shortened(cut.index, ", and ".join(what_stays(cut))) for cut in (now.cuts if now else ())],
             recalled=[
-                Passage(request, one.at, one.start, one.stop, passages.get(one))
+                RecalledPassage(request, one.at, one.start, one.stop, passages.get(one))
                 for request, turn in turns
                 for one in (turn.recall.passages if turn.recall else ())
             ],

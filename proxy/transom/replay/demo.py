@@ -17,7 +17,7 @@ from transom.replay.model import ScriptedModel
 from transom.replay.player import Played
 from transom.replay.recording import Recording
 from transom.replay.report import rollover
-from transom.replay.story import TOOLS, Story
+from transom.replay.story import TOOLS, DemoScript
 from transom.server.process import address_of, listen, open_server
 from transom.server.token import dashboard_token
 from transom.store.tables import open_tables
@@ -34,7 +34,7 @@ class Demo:
         self.url = self.dashboard = ""
         self.answer = ""
         """The newest reply, as the client got it."""
-        self._story, self._meter = Story(), meter_for(None)
+        self._story, self._meter = DemoScript(), meter_for(None)
         self._model = ScriptedModel(CHAT, self._meter)
         self._turns: list[Played] = []
         self.recording = Recording(CHAT, {"model": "scripted-demo", "tools": TOOLS}, self._story.messages)

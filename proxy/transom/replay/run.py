@@ -11,13 +11,13 @@ from transom.replay.player import open_player
 from transom.replay.recording import Recording
 
 
-class Outcome(NamedTuple):
+class ReplayResult(NamedTuple):
     comparison: Comparison
     last_request: bytes
     """What the model answered in the last turn."""
 
 
-async def run_replay(recording: Recording, settings: Settings, turns: int, advance: Callable[[], None]) -> Outcome:
+async def run_replay(recording: Recording, settings: Settings, turns: int, advance: Callable[[], None]) -> ReplayResult:
     route = route_for(settings, recording.whole.params.model)
     if not route.settings.enabled:
         raise SetupError(f"{route.sources['enabled']} has enabled = false, so Transom would change nothing.")
@@ -34,4 +34,4 @@ async def run_replay(recording: Recording, settings: Settings, turns: int, advan
         except Problem as problem:
             raise SetupError(f"Turn {len(played) + 1} cannot be replayed: {problem.message}") from None
         comparison = compare(recording, played, player.meter, first.context_window, first.limits.limit)
-        return Outcome(comparison, player.model.last_body)
+        return ReplayResult(comparison, player.model.last_body)

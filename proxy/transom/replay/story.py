@@ -25,7 +25,7 @@ _COLUMNS = ("created_at", "updated_at", "paid_at", "shipped_at", "expires_at", "
 _SNAPSHOT = re.compile(r"snap-[0-9a-f]{8}")
 
 
-class Story:
+class DemoScript:
     """Plays the model. `messages` is the whole conversation, as a client would have saved it."""
 
     def __init__(self) -> None:

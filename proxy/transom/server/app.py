@@ -27,7 +27,7 @@ from transom.server.observer import Observer
 from transom.server.reload import announce, prepare_reload
 from transom.server.token import dashboard_token
 from transom.upstream.backend import offered_keys
-from transom.upstream.pool import Pool
+from transom.upstream.router import Router
 from transom.wire.apis import CHAT, MESSAGES
 
 _OWN = frozenset({"healthz", "readyz", "metrics", "ui"})
@@ -40,11 +40,11 @@ class App:
 
     def __init__(self, settings: Settings, environment: Mapping[str, str], metrics_folder: Path | None = None) -> None:
         self._environment, self._admission = environment, Admission()
-        guards, pool = Guards(settings.config, environment), Pool(settings, environment)
+        guards, router = Guards(settings.config, environment), Router(settings, environment)
         self._observer = Observer(settings.config, metrics_folder)
         self.transom = Transom(settings, on_report=self._observer.request)
         self.transom.on_store_failure = self._observer.metrics.store_failure
-        self._gateway = Gateway(self.transom, guards, pool, self._observer, self._admission)
+        self._gateway = Gateway(self.transom, guards, router, self._observer, self._admission)
         self._tasks: set[asyncio.Task[None]] = set()
         self._reloading = asyncio.Lock()
 
@@ -70,19 +70,19 @@ class App:
                 for task in self._tasks:
                     task.cancel()
                 await asyncio.gather(*self._tasks, return_exceptions=True)
-                await self._gateway.pool.close()
+                await self._gateway.router.close()
                 if self._observer.tracing:
                     self._observer.tracing.close()
 
     @asynccontextmanager
     async def before(self, settings: Settings) -> AsyncIterator["App"]:
         """The same engine and guards, before the upstreams of other settings."""
-        other, pool = copy(self), Pool(settings, self._environment)
-        other._gateway = Gateway(self.transom, self._gateway.guards, pool, self._observer, self._admission)
+        other, router = copy(self), Router(settings, self._environment)
+        other._gateway = Gateway(self.transom, self._gateway.guards, router, self._observer, self._admission)
         try:
             yield other
         finally:
-            await pool.close()
+            await router.close()
 
     def reload(self, read: Callable[[], Settings]) -> None:
         """Later requests get the settings that `read` gives, if they are sound. Open ones finish as they began."""
@@ -95,7 +95,9 @@ class App:
                 return
             old, config = self._gateway, new.settings.config
             self.transom.reload(new.settings)
-            self._gateway = old.successor = Gateway(self.transom, new.guards, new.pool, self._observer, self._admission)
+            self._gateway = old.successor = Gateway(
+                self.transom, new.guards, new.router, self._observer, self._admission
+            )
             self._observer.metrics.configured = config.models
             announce(new)
         try:
@@ -103,7 +105,7 @@ class App:
                 await asyncio.sleep(_RETIRE_SECONDS)
             await self.transom.services.handoffs.idle()
         finally:
-            await old.pool.close()
+            await old.router.close()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from transom.asgi.admission import Admission, Share
+from transom.asgi.admission import Admission, Allowance
 from transom.asgi.incoming import has_left, read_body
 from transom.asgi.streaming import Streaming
 from transom.engine.caller import Caller, make_caller
@@ -21,7 +21,7 @@ from transom.server.passthrough import pass_other_route
 from transom.server.paths import ModelCall, address_of, model_call_at
 from transom.upstream.backend import FRAMING, KEY_HEADERS, Target, key_headers
 from transom.upstream.defaults import provider_for
-from transom.upstream.pool import Pool
+from transom.upstream.router import Router
 from transom.wire.api import Api
 from transom.wire.apis import CHAT, COUNT_TOKENS, MESSAGES, is_model_call
 from transom.wire.request import Request
@@ -34,27 +34,32 @@ _NOT_FORWARDED = FRAMING | {"host", "cookie", "origin", "http2-settings"}
 class Gateway:
     """It has one set of guards and upstreams. After a reload, it only finishes the requests that it has."""
 
-    def __init__(self, transom: Transom, guards: Guards, pool: Pool, observer: Observer, admission: Admission) -> None:
+    def __init__(
+        self, transom: Transom, guards: Guards, router: Router, observer: Observer, admission: Admission
+    ) -> None:
         self._transom, self._observer, self._admission = transom, observer, admission
-        self.guards, self.pool, self.open_requests = guards, pool, 0
+        self.guards, self.router, self.open_requests = guards, router, 0
         self.successor: Gateway | None = None
-        self._key_headers = frozenset(key_headers(pool.config))
+        self._key_headers = frozenset(key_headers(router.config))
         # The client's key is then Transom's own, and no upstream may see it.
-        self._withheld = _NOT_FORWARDED.union(KEY_HEADERS if pool.config.has_client_keys else ())
+        self._withheld = _NOT_FORWARDED.union(KEY_HEADERS if router.config.has_client_keys else ())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        settings, headers = self.pool.config.server, scope["state"]["headers"]
+        settings, headers = self.router.config.server, scope["state"]["headers"]
         call = model_call_at(scope["path"])
         api = call.api if call and call.is_certain else None
-        downstream, share = Streaming(receive, send, settings, scope["state"]["cors"]), Share(self._admission, settings)
+        downstream, allowance = (
+            Streaming(receive, send, settings, scope["state"]["cors"]),
+            Allowance(self._admission, settings),
+        )
         began, tenant, problem, is_reported, trace = time.perf_counter(), "", None, False, None
         if tracing := self._observer.tracing:
             trace = tracing.begin(scope["method"], f"/v1{call.address.path}" if call and api else "", headers)
         self.open_requests += 1
         try:
             client = self._admit(scope, headers)
-            body = await read_body(receive, headers, settings, share)
-            if share.has_waited and await has_left(receive):
+            body = await read_body(receive, headers, settings, allowance)
+            if allowance.has_waited and await has_left(receive):
                 raise ClientDisconnect
             self._check_key_again(scope, headers)
             caller = self._caller(client, scope, headers)
@@ -77,7 +82,7 @@ class Gateway:
             problem = Problem(500, "internal_error", "The request failed inside Transom. Its log has the details.")
         finally:
             self.open_requests -= 1
-            share.release()
+            allowance.release()
         if problem:
             await downstream.refuse(problem, api or (MESSAGES if "anthropic-version" in headers else CHAT))
         if not is_reported:
@@ -123,14 +128,14 @@ class Gateway:
         model, prefix = client.check_models(request.fields, address.model), self.guards.allowed_prefix(address)
         caller.checked_model |= bool(address.model and request.fields)
         caller.may_reach_stored = self.guards.passes(call.api.path[1:])
-        return self.pool.target(model, provider_for(address.path, caller.headers), prefix)
+        return self.router.target(model, provider_for(address.path, caller.headers), prefix)
 
     def _must_see_fields(self, client: Client, api: Api) -> bool:
         """A body that is not JSON to Transom may still name a model, or a stored conversation, to the upstream."""
         guards_stored = api is not CHAT and not self.guards.passes(api.path[1:])
-        return guards_stored or client.key.models is not None or not self.pool.has_one_upstream
+        return guards_stored or client.key.models is not None or not self.router.has_one_upstream
 
     async def _pass(self, scope: Scope, client: Client, caller: Caller, body: bytes, downstream: Streaming) -> None:
         self.guards.check_route(scope["method"], address := address_of(scope["path"]))
         address = address._replace(prefix=self.guards.allowed_prefix(address), raw=scope.get("raw_path", b""))
-        await pass_other_route(self.pool, client, caller, scope["method"], address, body, downstream)
+        await pass_other_route(self.router, client, caller, scope["method"], address, body, downstream)

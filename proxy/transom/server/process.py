@@ -54,7 +54,7 @@ def address_of(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-class Server(uvicorn.Server):
+class SignalFreeServer(uvicorn.Server):
     """A uvicorn server that installs no signal handlers."""
 
     def __init__(self, config: uvicorn.Config, app: App) -> None:
@@ -94,10 +94,10 @@ def _uvicorn_config(make_app: Callable[[], ASGIApp], settings: schema.Server) ->
 @asynccontextmanager
 async def open_server(
     settings: Settings, front: Callable[[App], AbstractAsyncContextManager[ASGIApp]] = nullcontext
-) -> AsyncIterator[Server]:
+) -> AsyncIterator[SignalFreeServer]:
     app = App(settings, os.environ)
     async with app.opened(), front(app) as outermost:
-        yield Server(_uvicorn_config(lambda: outermost, settings.config.server), app)
+        yield SignalFreeServer(_uvicorn_config(lambda: outermost, settings.config.server), app)
 
 
 def serve(read: Callable[[], Settings]) -> None:

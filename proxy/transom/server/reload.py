@@ -12,7 +12,7 @@ from transom.config.sources import Settings
 from transom.engine.transom import load_tokenizers
 from transom.errors import SetupError
 from transom.server.guards import Guards, check_exposure
-from transom.upstream.pool import Pool
+from transom.upstream.router import Router
 
 log = logging.getLogger("transom")
 
@@ -28,7 +28,7 @@ class Reload(NamedTuple):
     """With the running values of those that cannot change."""
     needing_restart: list[str]
     guards: Guards
-    pool: Pool
+    router: Router
 
 
 def prepare_reload(running: Config, read: Callable[[], Settings], environment: Mapping[str, str]) -> Reload | None:
@@ -73,4 +73,4 @@ def _checked(running: Config, wanted: Settings, environment: Mapping[str, str]) 
     check_exposure(config)
     load_tokenizers(config)
     settings = replace(wanted, config=config)
-    return Reload(settings, needing_restart, Guards(config, environment), Pool(settings, environment))
+    return Reload(settings, needing_restart, Guards(config, environment), Router(settings, environment))

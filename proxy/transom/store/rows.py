@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 
-class Standing(IntEnum):
+class SessionPart(IntEnum):
     """Of the conversations in one session, the higher is the likelier to be its main line."""
 
     SUB_AGENT = 0
@@ -19,7 +19,7 @@ class Origin(NamedTuple):
 
     user: str = ""
     session: str = ""
-    standing: Standing = Standing.PLAIN
+    part: SessionPart = SessionPart.PLAIN
     listed_as: tuple[str, str] = ("", "")
     """The model and its provider, as LiteLLM's table names them."""
     departs: bool = False
@@ -44,7 +44,7 @@ class Conversation(msgspec.Struct):
     depth: int
     end_user: str
     session: str
-    standing: int
+    part: int
 
 
 class Incident(NamedTuple):

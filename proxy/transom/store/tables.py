@@ -265,7 +265,7 @@ class Tables:
         return (
             step.conversation, entry.tenant, _text(step.model), entry.api, entry.time, entry.time, counts[0],
             how.window, how.used, how.limit, *counts[1:], step.id, step.lineage.depth,
-            salted(self.salt, origin.user), salted(self.salt, origin.session), int(origin.standing),
+            salted(self.salt, origin.user), salted(self.salt, origin.session), int(origin.part),
             step.parent, -1 if origin.departs else step.lineage.depth,
         )  # fmt: skip
 

@@ -39,7 +39,7 @@ class Meter:
         return tokens
 
     def message(self, history: History, index: int, cut: Cut | None = None) -> int:
-        fingerprint = history.outline.fingerprints[index]
+        fingerprint = history.facts.fingerprints[index]
         known = self._known.get(key := (fingerprint, cut) if cut else fingerprint)
         if known is None:
             item = cut_item(history[index], cut) if cut else history[index]
@@ -49,7 +49,7 @@ class Meter:
     def messages(self, history: History, indexes: Sequence[int], cuts: tuple[Cut, ...]) -> int:
         if not cuts and isinstance(indexes, range):
             # This looks up a whole window without a call in Python for each message.
-            sizes = list(map(self._known.get, history.outline.fingerprints[indexes.start : indexes.stop]))
+            sizes = list(map(self._known.get, history.facts.fingerprints[indexes.start : indexes.stop]))
             missing = (at for at, size in zip(indexes, sizes, strict=True) if size is None) if None in sizes else ()
             return sum(filter(None, sizes)) + sum(self.message(history, at) for at in missing)
         cut_at = {cut.index: cut for cut in cuts}
@@ -57,8 +57,8 @@ class Meter:
 
     def roughly(self, history: History, start: int) -> int:
         """The messages from `start` on, with its weight for each that has not been counted."""
-        sizes = list(map(self._known.get, history.outline.fingerprints[start:]))
-        weights = history.outline.weights
+        sizes = list(map(self._known.get, history.facts.fingerprints[start:]))
+        weights = history.facts.weights
         each = map(sub, weights[start + 1 :], weights[start:])
         return sum(filter(None, sizes)) + sum(compress(each, map(not_, sizes)))
 

@@ -68,7 +68,7 @@ def first_window(inputs: Inputs, size: int | None, can_take_tools: bool) -> Star
     if not inputs.session:
         for index in range(min(len(history), history.head + 1)):
             start += history[index].text[: _THREAD_CHARACTERS - len(start)]
-    reply, signed, because = history.reply_before(len(history)), SIGNED in history.outline.signed, ""
+    reply, signed, because = history.reply_before(len(history)), SIGNED in history.facts.signed, ""
     if ends_in_prefill(history):
         because = "its first request ends in a prefill"
     elif signed and reply and history.has_calls(reply):
@@ -127,7 +127,7 @@ def _written_again(inputs: Inputs, window: Window, old: Opening, horizon: int) -
 def _seeded(history: History) -> int:
     """The number of assistant messages that came with the first request as examples."""
     stop = len(history) - ends_in_prefill(history)
-    if 1 in history.outline.calling or history.roles.count(Role.ASSISTANT, 0, stop) > _MOST_SEEDED_REPLIES:
+    if 1 in history.facts.calling or history.roles.count(Role.ASSISTANT, 0, stop) > _MOST_SEEDED_REPLIES:
         return 0
     replies = list(history.backwards(Role.ASSISTANT, stop))
     return len(replies) if sum(history.weight(at, at + 1) for at in replies) <= _MOST_SEEDED_TOKENS else 0

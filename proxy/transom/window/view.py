@@ -188,7 +188,7 @@ class Layout:
         start, window = self._next, self._window
         changed = self._changed[bisect_left(self._changed, start) : bisect_left(self._changed, stop)]
         if start < window.signed_from or start < window.reasoning_from:
-            signed, early = self._history.outline.signed, range(start, min(stop, window.signed_from))
+            signed, early = self._history.facts.signed, range(start, min(stop, window.signed_from))
             replies = filter(self._history.is_reply, range(start, min(stop, window.reasoning_from)))
             changed = sorted({*changed, *compress(early, signed[early.start : early.stop]), *replies})
         for index in changed:
@@ -201,12 +201,12 @@ class Layout:
         self._next = max(self._next, stop)
 
     def _edit(self, index: int) -> Edit:
-        unsigned = self._history.is_reply(index) and self._unsigned(index, self._history.outline.signed[index])
+        unsigned = self._history.is_reply(index) and self._unsigned(index, self._history.facts.signed[index])
         return Edit(index, self._cuts.get(index), unsigned, recalled=self._recalled.get(index, ()))
 
     def _unsigned(self, index: int, signed: int) -> bool:
         return index < self._window.reasoning_from or bool(signed and index < self._window.signed_from)
 
     def _marker(self, start: int, stop: int) -> int | None:
-        index = self._history.outline.marked.rfind(1, start, stop)
+        index = self._history.facts.marked.rfind(1, start, stop)
         return index if index >= 0 else None

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from transom.wire.api import Api
-from transom.wire.chat.api import Chat
+from transom.wire.chat.api import ChatApi
 from transom.wire.messages.api import Messages
 from transom.wire.request import Request
 from transom.wire.responses.api import Responses
 
-CHAT, RESPONSES, MESSAGES = Chat(), Responses(), Messages()
+CHAT, RESPONSES, MESSAGES = ChatApi(), Responses(), Messages()
 APIS: dict[str, Api] = {api.path: api for api in (CHAT, RESPONSES, MESSAGES)}
 COUNT_TOKENS = "/messages/count_tokens"
 

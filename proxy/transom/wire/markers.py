@@ -19,7 +19,7 @@ _MOVING = 4
 
 def marked_at_end(request: Request, parts: list[Part]) -> list[Part]:
     """A client that marks no message has chosen not to pay for entries. Automatic caching marks the end anyway."""
-    flags, last = request.history.outline.marked, parts[-1]
+    flags, last = request.history.facts.marked, parts[-1]
     newest = flags.rfind(1, request.history.head)
     if newest < 0 or "cache_control" in request.fields or not isinstance(last, Say | Answer) or last.marker is not None:
         return parts

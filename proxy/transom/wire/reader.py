@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 from transom.errors import Problem, invalid
 from transom.history.canonical import MAX_VALUES, measure
-from transom.history.history import LEANING, SIGNED, Facts, Outline
+from transom.history.history import REFERS_BACK, SIGNED, HistoryFacts, MessageFacts
 from transom.history.items import Item, Role
 from transom.lru import Lru, Memo
 from transom.wire.api import Api
@@ -77,7 +77,7 @@ def split_fields(body: bytes) -> dict[str, Raw]:
 class Reader:
     def __init__(self, cache_bytes: int) -> None:
         self._bodies: Lru[_Key, tuple[Parsed, ...]] = Lru(cache_bytes * 8 // 10, _TYPICAL_BODY)
-        self._facts: Memo[int, Facts] = Memo(cache_bytes // 10 // _BYTES_PER_FACT + 1)
+        self._facts: Memo[int, MessageFacts] = Memo(cache_bytes // 10 // _BYTES_PER_FACT + 1)
         self._derived: Lru[Hashable, Any] = Lru(cache_bytes // 10)
 
     def clear(self) -> None:
@@ -124,8 +124,8 @@ class Reader:
             fact = known.get(fingerprint)
             if fact is None:
                 item, marked = _read_message(api, raw, index)
-                signed = SIGNED if item.signed else LEANING if item.leans else 0
-                fact = Facts(item.role, *measure(item), fingerprint, bool(item.calls), signed, marked)
+                signed = SIGNED if item.signed else REFERS_BACK if item.refers_back else 0
+                fact = MessageFacts(item.role, *measure(item), fingerprint, bool(item.calls), signed, marked)
                 known.keep(fingerprint, fact)
                 if index >= newest:
                     loaded[index] = item
@@ -138,7 +138,7 @@ class Reader:
             starts.append(offset + position)
             position += len(raw)
             ends.append(offset + position)
-        return Parsed(body, base.before, starts, ends, base.outline.plus(facts))
+        return Parsed(body, base.before, starts, ends, base.facts.plus(facts))
 
     def _remember(self, api: Api, parsed: Parsed, known: Parsed | None) -> None:
         """The new body takes the place of the one that it began with."""
@@ -192,7 +192,7 @@ def _split_whole(api: Api, body: Rope) -> Generator[None, None, _Split]:
     if position < 0 or not _stands_at(text, history, position, 0) or not _precede(before, text[:position]):
         # A field came twice, or looks like the history. In first place, nothing can be taken for it.
         return (yield from rewritten({name: bytes(history), **before, **_copied(after)}))
-    return _Split(body, Parsed(body, before, array("Q"), array("Q"), Outline()), text, position, messages, after)
+    return _Split(body, Parsed(body, before, array("Q"), array("Q"), HistoryFacts()), text, position, messages, after)
 
 
 def _is_a_flood(body: bytes) -> bool:
@@ -221,13 +221,13 @@ def _shared_start(parsed: Parsed, body: Rope) -> Parsed | None:
     """The part of a history that a body repeats, if only its newest messages differ."""
     old, ends = parsed.body, parsed.ends
     # Strangers share a system prompt, and must not take each other's place.
-    first_reply = parsed.outline.roles.find(Role.ASSISTANT)
+    first_reply = parsed.facts.roles.find(Role.ASSISTANT)
     stop = max(len(ends) - _REWRITTEN, len(ends) // 2, first_reply + 1)
     if first_reply < 0 or not body.agrees(old, 0, ends[stop - 1]):
         return None
     while stop < len(ends) and body.agrees(old, ends[stop - 1], ends[stop]):
         stop += 1
-    return Parsed(parsed.body, parsed.before, parsed.starts[:stop], ends[:stop], parsed.outline.before(stop))
+    return Parsed(parsed.body, parsed.before, parsed.starts[:stop], ends[:stop], parsed.facts.before(stop))
 
 
 def _indexed_at(parsed: Parsed) -> int:

@@ -83,7 +83,7 @@ def _extended_head(request: Request, preamble: str) -> list[Piece]:
             return encode([message, api.say("system", preamble)])[1:-1]
         return encode({**message, "content": content.extended_prompt(message.get("content"), preamble, api.text_type)})
 
-    extended = request.remembered((request.history.outline.fingerprints[last], preamble), extend)
+    extended = request.remembered((request.history.facts.fingerprints[last], preamble), extend)
     return [request.span(0, last), extended] if last else [extended]
 
 
@@ -99,13 +99,13 @@ def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
         case Edit(marker=int()):
             yield encode(_edited(request, part, fill))[1:-1]
         case Edit(index):
-            key = history.outline.fingerprints[index], part, fill
+            key = history.facts.fingerprints[index], part, fill
             yield request.remembered(key, lambda: encode(_edited(request, part, fill))[1:-1])
         case Say(text, developer, media, marker):
             parts = [one for index in media for one in content.media_parts(request.message(index).get("content"))]
             message = api.say("developer" if developer else "user", text, parts)
             # A marker needs parts, and the form must not change when the client moves its markers on.
-            if not developer and 1 in history.outline.marked:
+            if not developer and 1 in history.facts.marked:
                 message["content"] = content.parts_of(message["content"], api.text_type)
             yield encode(_marked(request, message, marker))
         case Replay(messages, False, None) if not (fill or plain):

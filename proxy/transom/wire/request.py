@@ -10,7 +10,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from transom.errors import Problem, invalid
-from transom.history.history import History, Outline
+from transom.history.history import History, HistoryFacts
 from transom.history.items import Item
 from transom.lru import Lru
 from transom.window.inputs import Params
@@ -30,7 +30,7 @@ class Parsed(NamedTuple):
     """The fields that precede the history."""
     starts: "array[int]"
     ends: "array[int]"
-    outline: Outline
+    facts: HistoryFacts
 
 
 class Tools(NamedTuple):
@@ -92,7 +92,7 @@ class Request:
     def params(self) -> Params:
         if self._params is None:
             fields, history = self.fields, self.history
-            head = history.outline.fingerprints[: history.head]
+            head = history.facts.fingerprints[: history.head]
             key = self.api, *fields, *map(xxh3_64_intdigest, fields.values()), *head
             try:
                 self._params = self.remembered(key, lambda: self.api.params(self), sum(map(len, fields.values())))
@@ -137,7 +137,7 @@ class Request:
 
     def tools_in(self, index: int) -> Tools:
         """Those that a system item declares, as Codex's do."""
-        key = "tools", self.history.outline.fingerprints[index]
+        key = "tools", self.history.facts.fingerprints[index]
         size = len(self.span(index, index + 1))
         return self.remembered(key, lambda: _tools(objects(self.message(index).get("tools"))), size)
 
@@ -160,7 +160,7 @@ class Request:
 
 def history_of(api: Api, parsed: Parsed, loaded: dict[int, Item]) -> History:
     body, starts, ends = parsed.body, parsed.starts, parsed.ends
-    return History(parsed.outline, lambda index: api.item(decode(body.part(starts[index], ends[index]))), loaded)
+    return History(parsed.facts, lambda index: api.item(decode(body.part(starts[index], ends[index]))), loaded)
 
 
 def _tools(tools: list[Json] | None) -> Tools:

@@ -5,7 +5,7 @@ from array import array
 import msgspec
 
 from transom.errors import Problem
-from transom.history.history import Outline
+from transom.history.history import HistoryFacts
 from transom.lru import Lru
 from transom.wire.api import Api
 from transom.wire.codec import decode
@@ -27,6 +27,6 @@ def unread_request(api: Api, body: Rope, problem: Problem) -> Request:
     if len(fields) > MAX_FIELDS:
         raise problem
     kept = {name: b"" if name == api.history_field else bytes(raw) for name, raw in fields.items()}
-    request = Request(api, Parsed(body, {}, array("Q"), array("Q"), Outline()), kept, {}, Lru(0))
+    request = Request(api, Parsed(body, {}, array("Q"), array("Q"), HistoryFacts()), kept, {}, Lru(0))
     request.unread = problem
     return request

@@ -13,7 +13,7 @@ TOOLS_RUN_BY_LITELLM = ("advisor", "file_search", "mcp")
 
 
 @dataclass(frozen=True)
-class Api:
+class LitellmApi:
     function: str
     parameters: str
     """All that is passed on. Any other name could be one of litellm's own arguments."""
@@ -50,7 +50,7 @@ def _responses_error_event(problem: Problem) -> Json:
     return {**error, **error["error"], "type": "error"}
 
 
-CHAT = Api(
+CHAT = LitellmApi(
     "acompletion",
     "messages stream stream_options tools tool_choice parallel_tool_calls functions function_call max_tokens "
     "max_completion_tokens temperature top_p top_k n stop seed frequency_penalty presence_penalty logit_bias logprobs "
@@ -63,7 +63,7 @@ CHAT = Api(
     stream=answers.completion_chunks,
     end=b"data: [DONE]\n\n",
 )
-RESPONSES = Api(
+RESPONSES = LitellmApi(
     "aresponses",
     "input instructions stream tools tool_choice parallel_tool_calls max_output_tokens max_tool_calls temperature "
     "top_p top_logprobs text reasoning include truncation previous_response_id context_management service_tier store "
@@ -74,7 +74,7 @@ RESPONSES = Api(
     whole=answers.response,
     stream=answers.response_events,
 )
-MESSAGES = Api(
+MESSAGES = LitellmApi(
     "anthropic_messages",
     "messages system stream tools tool_choice max_tokens temperature top_p top_k stop_sequences thinking "
     "output_config output_format cache_control context_management service_tier",

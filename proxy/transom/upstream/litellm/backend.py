@@ -11,9 +11,9 @@ from transom.threads import in_thread
 from transom.upstream.backend import Body, Headers, Response
 from transom.upstream.litellm import library
 from transom.upstream.litellm.answers import Json, events, plain
-from transom.upstream.litellm.apis import APIS, CHAT, MESSAGES, Api
+from transom.upstream.litellm.apis import APIS, CHAT, MESSAGES, LitellmApi
 from transom.upstream.litellm.failures import read_failure
-from transom.upstream.litellm.providers import Route
+from transom.upstream.litellm.providers import LitellmRoute
 
 # litellm sends these before the provider has said anything, so an error that follows them can still have its status.
 OPENING_EVENTS = ("message_start", "ping", "response.created", "response.in_progress")
@@ -31,7 +31,7 @@ class Translated:
         timeout: float,
         chat_only: bool,
     ) -> None:
-        self._route = Route(model, api_base, api_key, options, timeout, chat_only)
+        self._route = LitellmRoute(model, api_base, api_key, options, timeout, chat_only)
 
     async def send(self, method: str, path: str, headers: Headers, body: Body) -> Response:
         path = path.partition("?")[0]
@@ -84,7 +84,7 @@ class Stream:
     streamed = True
     status = 200
 
-    def __init__(self, api: Api, source: Any, arguments: Json) -> None:
+    def __init__(self, api: LitellmApi, source: Any, arguments: Json) -> None:
         self.headers: Headers = [("content-type", "text/event-stream")]
         self._api = api
         self._opening: list[Json] = []

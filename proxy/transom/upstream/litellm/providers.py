@@ -24,7 +24,7 @@ GOOGLE_CREDENTIALS = ("vertex_credentials", "VERTEXAI_CREDENTIALS", "GOOGLE_APPL
 
 
 @dataclass(frozen=True)
-class Route:
+class LitellmRoute:
     model: str
     api_base: str | None
     api_key: str | None = field(repr=False)

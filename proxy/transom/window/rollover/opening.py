@@ -80,7 +80,7 @@ class Writer:
                     (
                         self._current(),
                         timing if handoff else "",
-                        texts.files if any(history.outline.calling[: kept.start]) else "",
+                        texts.files if any(history.facts.calling[: kept.start]) else "",
                     ),
                 )
             ),

@@ -38,7 +38,7 @@ def in_signed_exchange(state: WindowState) -> bool:
     if reply is None or not history.has_calls(reply):
         return False
     hidden = (one for turn in state.settled.turns for one in (*turn.rounds, turn.reply))
-    return history.outline.signed.find(SIGNED, state.window.start) >= 0 or any(one and one.signed for one in hidden)
+    return history.facts.signed.find(SIGNED, state.window.start) >= 0 or any(one and one.signed for one in hidden)
 
 
 def quotes_open_exchange(state: WindowState) -> bool:

@@ -49,7 +49,7 @@ def exchanges(
     """The calls before `stop`, newest first. `names` narrows them to those tools."""
     index, answered = stop, stop
     results: dict[str, int] = {}
-    while (index := history.outline.calling.rfind(1, 0, index)) >= 0:
+    while (index := history.facts.calling.rfind(1, 0, index)) >= 0:
         if names is not None and traits[index].tools.isdisjoint(names):
             continue
         if index < answered and (reply := history.reply_before(index + 1)):

@@ -50,7 +50,7 @@ _PLAIN = {"role", "content", "tool_calls", "function_call", "audio", *_ANY_REASO
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
-class Chat(Api):
+class ChatApi(Api):
     name = "chat"
     path = "/chat/completions"
 

@@ -150,8 +150,8 @@ class Messages(Api):
         blocks = [block for block in content.parts_of(message.get("content")) if content.kind_of(block) not in THINKING]
         for block in blocks:
             block.pop("citations", None)
-        leans = _leaning(blocks)
-        blocks = [block for block in blocks if not leans(block)]
+        refers_back = _referring_back(blocks)
+        blocks = [block for block in blocks if not refers_back(block)]
         message["content"] = blocks or [{"type": "text", "text": NO_TEXT}]
 
     def error(self, problem: Problem) -> Json:
@@ -174,14 +174,14 @@ def _reply(text: str, media: content.Media, blocks: list[Json], of: dict[str, li
         Role.ASSISTANT, text, calls, (), media,
         reasoning="".join(as_text(block.get("thinking")) for block in thoughts),
         signed=any(block.get("signature") or block.get("data") for block in thoughts),
-        leans=any(map(_leaning(blocks), blocks)),
+        refers_back=any(map(_referring_back(blocks), blocks)),
         changes_tools="tool_search_tool_result" in of,
         waits=any(as_text(one.get("id")) not in answered for one in _blocks(blocks, "server_tool_use", "mcp_tool_use")),
         compaction=any(block.get("content") for block in of.get("compaction", ())),
     )  # fmt: skip
 
 
-def _leaning(blocks: list[Json]) -> Callable[[Json], bool]:
+def _referring_back(blocks: list[Json]) -> Callable[[Json], bool]:
     """Tells the blocks that need a server tool's call, or its result, from an earlier message."""
     made = {as_text(block.get("id")) for block in blocks}
     return lambda one: bool(one.get("citations")) or ("tool_use_id" in one and as_text(one["tool_use_id"]) not in made)

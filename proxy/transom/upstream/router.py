@@ -14,7 +14,7 @@ from transom.upstream.litellm.backend import Translated
 from transom.upstream.litellm.library import check_version
 
 
-class Pool:
+class Router:
     """`provider` is the one that a request would go to by default. It counts only if no upstream is named."""
 
     def __init__(self, settings: Settings, environment: Mapping[str, str]) -> None:
