@@ -65,6 +65,21 @@ async def restore(url, recording):
                 connection.execute(*statement)
 
 
+async def contents(url):
+    """Reads the schema and every row, with no help from the store's own code."""
+    if "://" in url:
+        connection = await asyncpg.connect(url)
+        columns = "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = 'public'"
+        schema = sorted(map(tuple, await connection.fetch(columns)))
+        rows = {name: set(map(tuple, await connection.fetch(f"SELECT * FROM {name}"))) for name in dict(schema)}
+        await connection.close()
+        return schema, rows
+    with closing(sqlite3.connect(url)) as connection:
+        schema = connection.execute("SELECT type, name, sql FROM sqlite_master").fetchall()
+        names = [name for kind, name, _ in schema if kind == "table"]
+        return schema, {name: set(connection.execute(f"SELECT * FROM {name}")) for name in names}
+
+
 def _talk(proxy, server, api):
     """A window with an opening, notes, a hidden round, a cut and a mixed reply that is still open."""
     talk = Conversation(proxy.url, server.model(key=f"sk-{api}"), "recorded", api, tools=["read"])

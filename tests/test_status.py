@@ -68,7 +68,7 @@ def test_status_takes_filters_and_never_falls_back_to_another_conversation(talks
     assert done.stdout == "Transom: no conversation yet\n" and not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("version", "advice"), [(1, "restart the server"), (99, "upgrade Transom")])
+@pytest.mark.parametrize(("version", "advice"), [(1, "Start a server of this version"), (99, "Upgrade")])
 def test_status_names_another_format_and_leaves_the_store_as_it_is(tmp_path, version, advice):
     store = tmp_path / "store.db"
     asyncio.run(restore(str(store), json.loads((FORMATS / "1.json").read_text())))
@@ -76,7 +76,7 @@ def test_status_names_another_format_and_leaves_the_store_as_it_is(tmp_path, ver
         connection.execute("UPDATE meta SET value = ? WHERE name = 'version'", [version])
     before = store.read_bytes()
     done = CliRunner().invoke(make_app(), ["status", "--session", "a", "--store", str(store)], catch_exceptions=False)
-    assert f"has format {version}; {advice}" in done.stdout and store.read_bytes() == before
+    assert re.search(f"has format {version}, .* {advice}", done.stdout) and store.read_bytes() == before
 
 
 def test_status_claims_no_saving_that_the_output_of_handoffs_has_eaten(run, start):

@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import logging
 import stat
+import subprocess
+import sys
 import threading
 import time
 from contextlib import asynccontextmanager
@@ -10,11 +13,16 @@ from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
+from typer.testing import CliRunner
 
+from tests.cli import ROOT, environment, transom
 from tests.harness import Conversation, check_fits, profile, words
 from tests.harness.moves import proceed, roll, use
 from tests.plain import asking, call, eventually
-from tests.stores import FORMATS, RECORDED_CONFIG, ask, opened, restore
+from tests.stores import FORMATS, RECORDED_CONFIG, ask, contents, opened, restore
+from transom.cli.main import make_app
+from transom.cli.stored import describe_store
+from transom.config import schema
 from transom.cost import Tally
 from transom.errors import SetupError
 from transom.history.lineage import Lineage
@@ -83,7 +91,8 @@ async def held_up(database):
             yield
         return
     over = threading.Event()
-    held = asyncio.ensure_future(database._connections[-1].run(lambda _: over.wait()))
+    await database._browser.create_function("wait", 0, over.wait)
+    held = asyncio.ensure_future(database.browse("SELECT wait()"))
     try:
         yield
     finally:
@@ -91,7 +100,65 @@ async def held_up(database):
         await held
 
 
+def restored(url, name):
+    recording = json.loads((FORMATS / name).read_text())
+    if "://" not in url:
+        Path(url).parent.mkdir()
+    asyncio.run(restore(url, recording))
+    return recording
+
+
+def command(url, *arguments):
+    return CliRunner().invoke(make_app(), [*arguments, "--store", url], catch_exceptions=False).stdout
+
+
+@pytest.fixture
+def newer_release(tmp_path, monkeypatch):
+    """This process has one more migration than any recording."""
+    folder = tmp_path / "newer" / "migrations"
+    folder.mkdir(parents=True)
+    for script in (database.files("transom.store") / "migrations").iterdir():
+        (folder / script.name).write_bytes(script.read_bytes())
+    (folder / "999_later.sql").write_text("CREATE TABLE later (id BIGINT);")
+    monkeypatch.setattr(database, "files", lambda _: folder.parent)
+
+
 class TestAnyDatabase:
+    def test_newer_commands_read_and_delete_without_migrating(self, url, newer_release):
+        recording = restored(url, "2.json")
+        first, *others = [row[0] for row in recording["rows"]["conversations"]]
+        before = asyncio.run(contents(url))
+        # PostgreSQL then refuses even a write that changes nothing.
+        read_only = f"{url}?default_transaction_read_only=on" if "://" in url else url
+        assert first in command(read_only, "show")
+        assert "Use red." in command(read_only, "show", first)
+        assert "Use red." in command(read_only, "show", first, "--json")
+        assert "window 2" in command(read_only, "status", first)
+        assert "?token=" in command(read_only, "ui", "--no-browser")
+        assert "can be read" in asyncio.run(describe_store(schema.Store(url=read_only)))
+        assert asyncio.run(contents(url)) == before
+
+        assert "Deleted 1 conversation" in command(url, "forget", first)
+        tables, rows = asyncio.run(contents(url))
+        assert tables == before[0] and ("version", "2") in rows["meta"]
+        assert {row[1] for row in rows["steps"]} == set(others)
+
+    def test_commands_leave_a_store_that_is_too_old_to_a_server(self, url):
+        first = restored(url, "1.json")["rows"]["conversations"][0][0]
+        before = asyncio.run(contents(url))
+        for arguments in (["show"], ["ui", "--no-browser"], ["forget", first]):
+            assert "Start a server of this version once" in transom(*arguments, "--store", url, status=2).stderr
+        assert asyncio.run(contents(url)) == before
+
+    def test_commands_create_no_store_in_an_empty_database(self, url):
+        if "://" not in url:
+            Path(url).parent.mkdir()
+            Path(url).touch()
+        for arguments in (["show"], ["forget", "c"]):
+            assert "There is no store at" in transom(*arguments, "--store", url, status=2).stderr
+        assert "no store yet" in asyncio.run(describe_store(schema.Store(url=url)))
+        assert asyncio.run(contents(url)) == ([], {})
+
     async def test_what_is_added_is_read_back_after_reopening(self, url):
         entries = [entry(1), entry(2, link=1), entry(3, link=1), entry(4, link=3, time=2000, keys=[4, 2**63 - 1])]
         async with opened(url) as tables:
@@ -292,10 +359,7 @@ class TestAnyDatabase:
 
     @pytest.mark.parametrize("name", sorted(path.name for path in FORMATS.iterdir() if path.stem.isdigit()))
     def test_conversations_go_on_from_a_store_of_each_released_format(self, url, launch, server, name):
-        recording = json.loads((FORMATS / name).read_text())
-        if "://" not in url:
-            Path(url).parent.mkdir()
-        asyncio.run(restore(url, recording))
+        recording = restored(url, name)
         proxy = launch(RECORDED_CONFIG, ["--store", url])
         for then in recording["talks"]:
             api = then["api"]
@@ -366,6 +430,58 @@ async def test_only_its_owner_can_read_the_store(url):
         assert modes == dict.fromkeys(("store.db", "store.db-wal", "store.db-shm"), 0o600)
         Path(url).chmod(0o644)
     assert stat.S_IMODE(Path(url).parent.stat().st_mode) == 0o700
+
+
+async def test_a_write_that_has_begun_outlives_its_caller_and_the_close_waits_for_it(url):
+    async with opened(url) as tables:
+        caller = asyncio.create_task(tables.add([entry(1)]))
+        await asyncio.sleep(0)
+        caller.cancel()
+    assert caller.cancelled()
+    async with opened(url) as tables:
+        assert await counts(tables) == [1] * 4
+
+
+async def test_a_hosts_debug_log_gets_no_stored_text_and_no_salt(url, caplog):
+    with caplog.at_level(logging.DEBUG):
+        async with opened(url) as tables:
+            await tables.add([entry(1)])
+    assert "INSERT INTO steps" in caplog.text
+    assert "Written in" not in caplog.text and tables.salt not in caplog.text
+
+
+HOST = """
+import asyncio, gc, os, sys, time
+from msgspec.structs import replace
+from tests.test_store import Entry, Incident, Window, entry
+from transom import Transom
+from transom.store import store
+
+def add(number):
+    plain = Entry(replace(entry(number, link=1).step, turn=None), [number], "ann", "chat", int(time.time()))
+    asyncio.run(engine.services.store.add(plain, Window("thread")))
+
+store._WRITE_DELAY = 3600
+engine = Transom(store=sys.argv[1])
+add(2)
+# A fork must not catch SQLite inside a transaction. Incidents are the last thing that the store writes.
+engine.services.store.note(Incident("failed", "No.", 500, "ann", "m"))
+while not asyncio.run(engine.services.store.run(engine.services.store.tables.queries.incidents())):
+    time.sleep(0.01)
+if not (child := os.fork()):
+    add(3)
+    gc.collect()
+    sys.exit()
+assert os.waitpid(child, 0)[1] == 0
+add(4)
+"""
+
+
+def test_a_host_that_forks_and_never_closes_ends_with_its_steps_written(url):
+    script = [sys.executable, "-W", "error::ResourceWarning", "-c", HOST, url]
+    ran = subprocess.run(script, env=environment(), cwd=ROOT, capture_output=True, text=True, timeout=90)
+    assert ran.returncode == 0 and "ResourceWarning" not in ran.stderr, ran.stderr
+    assert {row[0] for row in asyncio.run(contents(url))[1]["steps"]} == {2, 3, 4}
 
 
 async def test_forgotten_text_is_gone_from_the_files(url):

@@ -24,6 +24,12 @@ async def test_a_wrong_password_is_explained_and_not_shown(postgres, url, passwo
         assert "hunter2" not in str(refusal.value)
 
 
+async def test_a_url_that_cannot_be_parsed_is_explained_and_not_shown():
+    with pytest.raises(SetupError, match="its URL is not valid") as refusal:
+        await opened("postgresql://transom:secret@127.0.0.1:hunter2?x@y").__aenter__()
+    assert "hunter2" not in str(refusal.value)
+
+
 @pytest.mark.parametrize("outage", ["stopped", "frozen"])
 def test_requests_are_served_through_an_outage_and_stored_after_it(postgres, url, launch, start, outage):
     proxy = launch({"store": {"timeout": 2}}, ["--store", url])

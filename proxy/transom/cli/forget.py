@@ -20,6 +20,7 @@ def forget(
     Running servers drop them from memory within seconds. The status is 1 if there was none.
     """
     from transom.cli.stored import with_store
+    from transom.store.database import Access
 
     if (conversation is None) == (tenant is None):
         raise SetupError("Give either a conversation's id or --tenant NAME. `transom show` lists both.")
@@ -27,6 +28,7 @@ def forget(
     deleted = with_store(
         settings_from(config, store=store).config.store,
         lambda tables: tables.forget_tenant(name) if tenant else tables.forget_conversation(name),
+        Access.DELETE,
     )
     if not deleted:
         whose = "of the tenant" if tenant else "with the whole id"

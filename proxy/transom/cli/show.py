@@ -30,7 +30,9 @@ def show(
     prefix = plain(conversation or "").strip().lower()
 
     async def run(tables: "Tables") -> bool:
-        found = await tables.queries.conversations(max(limit, 2) if prefix else limit, prefix, tenant or "", user or "")
+        # A second match shows that a prefix is ambiguous.
+        most = max(limit, 2) if prefix else limit
+        found = await tables.queries.conversations(most, prefix, tenant or "", user or "")
         if not prefix:
             await _list(tables, found, tenant, user, as_json)
         elif len(found) == 1:
@@ -52,19 +54,21 @@ async def _list(
 
     # A session may be shared by several users.
     lines = await lines_of(tables.queries, found, among_themselves=bool(user))
-    ids, everything = {one.id for one in found}, await tables.queries.incidents()
+    ids = {one.id for one in found}
+    everything = await tables.queries.incidents()
     incidents = [row for row in everything if tenant in (None, "", row.incident.tenant)]
     incidents = [row for row in incidents if not user or row.incident.conversation in ids]
     if as_json:
         rows = await documents.listing(tables, lines, {})
         return _print_json({"conversations": rows, "incidents": documents.incidents(incidents)})
-    console, nothing = (
-        open_console(),
-        "No conversation matches." if tenant or user else "The store holds no conversation yet.",
-    )
-    console.print(
-        story.listing(lines, await tables.queries.tallies([line.main.id for line in lines])) if lines else nothing
-    )
+    console = open_console()
+    if lines:
+        tallies = await tables.queries.tallies([line.main.id for line in lines])
+        console.print(story.listing(lines, tallies))
+    elif tenant or user:
+        console.print("No conversation matches.")
+    else:
+        console.print("The store holds no conversation yet.")
     return story.tell_incidents(console, incidents)
 
 
@@ -74,7 +78,8 @@ async def _tell(tables: "Tables", conversation: "Conversation", as_json: bool) -
 
     if as_json:
         return _print_json(await documents.whole(tables, conversation))
-    console, tallies = open_console(), await tables.queries.tallies([conversation.id])
+    console = open_console()
+    tallies = await tables.queries.tallies([conversation.id])
     story.tell(console, conversation, tallies[conversation.id], await tables.all_steps(conversation.id))
     return story.tell_incidents(console, await tables.queries.incidents(conversation.id))
 

@@ -8,7 +8,7 @@ from threading import Thread
 import msgspec
 
 from transom.overview.status import NOTHING_YET, status_line
-from transom.store.database import VERSION, StoreFailure, newest_format
+from transom.store.database import VERSION, StoreFailure, why_unreadable
 from transom.store.location import default_store
 from transom.store.queries import Queries
 from transom.store.readonly import ReadOnly, finished
@@ -21,18 +21,21 @@ def print_status(
     conversation: str = "", session: str = "", tenant: str = "", user: str = "", config: str = "", store: str = ""
 ) -> None:
     prefix = conversation.strip().lower()
-    filters = {"prefix": prefix, "tenant": tenant, "user": user}
-    filters["session"] = session or ("" if prefix else _session_on_stdin())
+    if not (session or prefix):
+        session = _session_on_stdin()
+    filters = {"prefix": prefix, "tenant": tenant, "user": user, "session": session}
     url = store or os.environ.get("TRANSOM_STORE", "")
     if "://" in url or (not url and (config or os.environ.get("TRANSOM_CONFIG"))):
         from transom.config.sources import load_settings
 
         settings = load_settings(Path(config) if config else None, {"store": store or None}, os.environ).config.store
-        if "://" in (url := settings.url):
+        url = settings.url
+        if "://" in url:
             from transom.cli.stored import with_store
 
             return print(with_store(settings, lambda tables: status_line(tables.queries, filters)))
-    return print(finished(_from_file(Path(os.path.expanduser(url or default_store())), filters)))
+    path = Path(os.path.expanduser(url or default_store()))
+    return print(finished(_from_file(path, filters)))
 
 
 async def _from_file(path: Path, filters: dict[str, str]) -> str:
@@ -40,10 +43,9 @@ async def _from_file(path: Path, filters: dict[str, str]) -> str:
         return NOTHING_YET
     try:
         with closing(ReadOnly(path)) as reader:
-            has = next((int(row[0]) for row in await reader.fetch(VERSION)), 0)
-            if has != newest_format():
-                advice = "restart the server to upgrade it" if has < newest_format() else "upgrade Transom to read it"
-                return f"Transom: the store has format {has}; {advice}"
+            version = next((int(row[0]) for row in await reader.fetch(VERSION)), 0)
+            if reason := why_unreadable(version):
+                return f"Transom: the store {reason}"
             return await status_line(await Queries.of(reader.fetch), filters)
     except StoreFailure as error:
         # A status bar shows stdout, and only of a command that succeeds.
@@ -61,7 +63,8 @@ def _session_on_stdin() -> str:
             while len(data) < _MOST_STDIN_BYTES and (piece := os.read(0, 65536)):
                 data.extend(piece)
 
-    (reader := Thread(target=read, daemon=True)).start()
+    reader = Thread(target=read, daemon=True)
+    reader.start()
     reader.join(_STDIN_SECONDS)
     with suppress(ValueError, RecursionError):
         session = msgspec.json.decode(bytes(data).decode("utf-8-sig"), type=dict[str, object]).get("session_id")

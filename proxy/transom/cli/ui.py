@@ -31,8 +31,11 @@ def ui(
 
     name = settings.server.host.strip("[]")
     name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(name, name)
-    url = f"http://{f'[{name}]' if ':' in name else name}:{settings.server.port}/ui"
-    url += "" if settings.keys else f"?token={with_store(settings.store, token)}"
+    if ":" in name:
+        name = f"[{name}]"
+    url = f"http://{name}:{settings.server.port}/ui"
+    if not settings.keys:
+        url += f"?token={with_store(settings.store, token)}"
     print(url, flush=True)
     if browser and os.isatty(1):
         _open(url)

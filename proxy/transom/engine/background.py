@@ -11,7 +11,7 @@ from transom.threads import in_thread
 
 T = TypeVar("T")
 
-# Below this, a thread would cost more than the wait that it spares other requests.
+# Below this size, a thread would cost more than the wait that it spares other requests.
 HEAVY_TOKENS = 20_000
 
 
@@ -24,7 +24,11 @@ async def maybe_in_thread(heavy: bool, work: Callable[[], T]) -> T:
 
 
 class Background:
-    """An event loop in a thread of its own. The store lives on it, so callers may come from any loop, or have none."""
+    """An event loop in a thread of its own. The store lives on it, so callers may come from any loop, or have none.
+
+    The thread is a daemon, and so are the threads that are started from it, such as aiosqlite's. Python waits for all
+    other threads before it runs the exit handler that closes the store, so a host that never closes it would hang.
+    """
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()

@@ -1,6 +1,5 @@
 """The store and the caches that the exchanges of one process share."""
 
-import asyncio
 import os
 import time
 from collections.abc import Callable
@@ -13,24 +12,23 @@ from transom.engine.handoffs import Handoffs
 from transom.engine.indexes import Indexes
 from transom.engine.rollouts import Rollouts
 from transom.store.store import Store
-from transom.store.tables import Tables, open_tables
+from transom.store.tables import open_tables
 from transom.upstream.models import Models
 from transom.wire.reader import Reader
 
 
 class Services:
-    def __init__(self, config: Config, on_store_failure: Callable[[], None], tables: Tables | None = None) -> None:
-        """`tables` were opened on the running loop, where the store then stays. Otherwise it gets a loop of its own."""
+    def __init__(self, config: Config, on_store_failure: Callable[[], None]) -> None:
         self.process = os.getpid()
-        self.background = background = Background()
-        loop = asyncio.get_running_loop() if tables else background.loop
+        self.background = Background()
         try:
-            tables = tables or background.submit(open_tables(config.store)).result()
+            tables = self.background.submit(open_tables(config.store)).result()
         except BaseException:
-            background.stop()
+            self.background.stop()
             raise
         share = cache_bytes(config.server) // 100
-        self.store = Store(tables, loop, config.server.workers > 1, config.store.retention_days, share * 10)
+        shared = config.server.workers > 1
+        self.store = Store(tables, self.background.loop, shared, config.store.retention_days, share * 10)
         self.reader = Reader(share * 53)
         self.indexes = Indexes(share * 30)
         self.chains = Chains(self.store, share * 6)

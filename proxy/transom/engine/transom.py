@@ -7,8 +7,7 @@ import inspect
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache, partial
 from threading import Lock
 from typing import Any, Self
@@ -29,7 +28,6 @@ from transom.engine.services import Services
 from transom.errors import HostError, OutOfMemory, Problem, SetupError, invalid
 from transom.history.proofs import Proof
 from transom.store.rows import Incident
-from transom.store.tables import open_tables
 from transom.tokens import load_tokenizer
 from transom.upstream.backend import Target, key_headers, offered_keys
 from transom.window.counting import Meter
@@ -69,7 +67,8 @@ class Transom:
 
     def _adopt(self, settings: Settings) -> None:
         load_tokenizers(settings.config)
-        self.settings, self.config = settings, settings.config
+        self.settings = settings
+        self.config = settings.config
         self._key_headers = key_headers(settings.config)
         self.route = lru_cache(1000)(partial(route_for, settings))
 
@@ -87,19 +86,6 @@ class Transom:
                 self._services = Services(self.config, lambda: self.on_store_failure())
                 atexit.register(self.close)
             return self._services
-
-    @asynccontextmanager
-    async def on_this_loop(self) -> AsyncIterator[Services]:
-        """Keeps the store on the running loop, which spares each write the waking of a thread."""
-        tables = await open_tables(self.config.store)
-        self._services = services = Services(self.config, lambda: self.on_store_failure(), tables)
-        try:
-            yield services
-        finally:
-            await services.handoffs.cancel()
-            await services.store.close()
-            services.background.stop()
-            self._services = None
 
     def close(self) -> None:
         """Writes what is still unwritten, and closes the store. A later request opens it again."""
@@ -119,14 +105,15 @@ class Transom:
         """A digest of the request's keys, or else of its cookies."""
         if self.config.server.single_tenant:
             return "default"
-        secrets = "\n".join(sorted(set(offered_keys(headers, self._key_headers)))) or headers.get("cookie", "")
-        return hashlib.blake2b(
-            secrets.encode(), key=self.services.store.tables.salt.encode(), digest_size=12
-        ).hexdigest()
+        keys = sorted(set(offered_keys(headers, self._key_headers)))
+        secrets = "\n".join(keys) or headers.get("cookie", "")
+        salt = self.services.store.tables.salt
+        return hashlib.blake2b(secrets.encode(), key=salt.encode(), digest_size=12).hexdigest()
 
     async def read(self, api: Api, *pieces: bytes) -> Request:
-        """It reads in slices on the event loop. A thread would take the interpreter from it at each system call."""
-        reading = self.services.reader.reading(api, body := Rope(pieces))
+        """Reads in slices on the event loop. A thread would take the interpreter from the loop at each system call."""
+        body = Rope(pieces)
+        reading = self.services.reader.reading(api, body)
         try:
             while (request := next(reading)) is None:
                 await asyncio.sleep(0)
@@ -135,16 +122,20 @@ class Transom:
         return request
 
     async def preview(self, request: Request, target: Target, caller: Caller) -> Report:
-        """How the request stands before any call. Nothing is recorded."""
+        """Reports how the request stands before any call. Nothing is recorded."""
         return (await self._exchange(request, target, caller, 0)).report(200)
 
     async def handle(
         self, request: Request, target: Target, caller: Caller, downstream: Downstream, count_only: bool = False
     ) -> Report:
         """Answers the request, with its errors in the API's shape. Only the host's own exceptions are raised."""
-        api, exchange, error, unmanaged = request.api, None, "", ""
-        own = (value for name, value in caller.headers if name in self.config.server.session_headers)
-        caller.session, caller.key_may_rotate = next(own, caller.session), not self.config.has_client_keys
+        api = request.api
+        exchange = None
+        error = ""
+        unmanaged = ""
+        sessions = (value for name, value in caller.headers if name in self.config.server.session_headers)
+        caller.session = next(sessions, caller.session)
+        caller.key_may_rotate = not self.config.has_client_keys
         try:
             if caller.command not in ("", "off", "rollover"):
                 raise invalid("Invalid 'x-transom' header: it must be off or rollover.", "x-transom")
@@ -154,10 +145,13 @@ class Transom:
                 unmanaged = unmanaged or causes.STORED_UPSTREAM
                 if not caller.may_reach_stored:
                     raise refuse_stored(request)
-            if unmanaged := unmanaged or ("" if len(request.history) else causes.NO_MESSAGES):
+            if not unmanaged and not len(request.history):
+                unmanaged = causes.NO_MESSAGES
+            if unmanaged:
                 await pass_through(self.services.rollouts, request, target, caller, downstream, count_only)
             elif count_only:
-                await (await self._exchange(request, target, caller, step)).count_tokens(downstream)
+                counter = await self._exchange(request, target, caller, step)
+                await counter.count_tokens(downstream)
             else:
                 exchange = await self._exchange(request, target, caller, step)
                 await exchange.run(downstream)
@@ -167,7 +161,8 @@ class Transom:
         except Exception as failure:
             error = failure.code if isinstance(failure, Problem) else "internal_error"
             if isinstance(failure, HostError) or not isinstance(failure, Problem):
-                downstream.status = downstream.status if downstream.started else 500
+                if not downstream.started:
+                    downstream.status = 500
                 raise
             await downstream.refuse(failure, api)
         finally:
@@ -190,11 +185,14 @@ class Transom:
 
     def note(self, report: Report, model: str = "", unmanaged: str = "") -> Report:
         """Lists a request that left no step for the dashboard, and returns its report with the cause."""
-        status, kind, cause = report.status, "failed", report.cause
+        status = report.status
+        kind = "failed"
+        cause = report.cause
         if report.error:
             cause = causes.of_problem(status, report.error)
         elif unmanaged and status < 400:
-            kind, cause = "unmanaged", unmanaged
+            kind = "unmanaged"
+            cause = unmanaged
         elif unmanaged and status != 499:
             cause = f"{causes.of_upstream(Failure(status, b''))} It was not managed. {unmanaged}"
         cause = cause or causes.CLIENT_LEFT
@@ -219,15 +217,18 @@ class Transom:
         previous = request.value("previous_response_id", Any) if request.api is RESPONSES else None
         if request.unread or not isinstance(previous, str):
             return request, 0
-        if not (previous and (chain := await self.services.chains.resolve(request, caller.tenant, previous))):
+        chain = await self.services.chains.resolve(request, caller.tenant, previous) if previous else None
+        if not chain:
             return request, 0
-        request = await self.read(request.api, chain[1])
+        step, body = chain
+        request = await self.read(request.api, body)
         request.continues = previous
-        return request, chain[0]
+        return request, step
 
     async def _exchange(self, request: Request, target: Target, caller: Caller, continues: int) -> Exchange:
         exchange = Exchange(self.services, request, target, caller)
-        settings, writer = target.route.settings, None
+        settings = target.route.settings
+        writer = None
         if (name := settings.handoff_model) and name != request.params.model:
             writer = target.resolve(name) if target.resolve else target._replace(route=self.route(name))
         await exchange.prepare(meter_for(settings.tokenizer), continues, writer)

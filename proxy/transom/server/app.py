@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,9 @@ class App:
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        async with self.transom.on_this_loop() as services:
+        async with AsyncExitStack() as stack:
+            services = self.transom.services
+            stack.push_async_callback(asyncio.to_thread, self.transom.close)
             self._store = services.store
             self._pages = Starlette(
                 routes=[

@@ -23,7 +23,7 @@ class Excerpt:
     at: int = 0
     digest: int = 0
     passages: dict[Recalled, str] = field(default_factory=dict)
-    """The newest that were recalled."""
+    """These are the passages that were recalled most recently."""
 
     def size(self) -> int:
         return 400 + sum(100 + len(text.encode()) for text in (self.task, *self.passages.values()))
@@ -46,12 +46,11 @@ class Excerpts:
     def take(self, conversation: str, history: History, recalled: Iterable[Recalled], trimmed: bool) -> None:
         """What the client has edited or removed goes. Only a client that drops its oldest messages keeps its task."""
         held = self.get(conversation)
-        task, at, digest, digests = held.task, held.at, held.digest, history.digests
-        if not (digest and (trimmed or (at < len(digests) and digests[at] == digest))):
+        if held.digest and (trimmed or _is_at(history, held.at, held.digest)):
+            task, at, digest = held.task, held.at, held.digest
+        else:
             task, at, digest = _task(history)
-        passages = held.passages and {
-            one: text for one, text in held.passages.items() if one.at < len(digests) and digests[one.at] == one.digest
-        }
+        passages = {one: text for one, text in held.passages.items() if _is_at(history, one.at, one.digest)}
         for one in recalled:
             passages = {one: history[one.at].transcript()[one.start : one.stop].strip(), **passages}
         if digest != held.digest or passages != held.passages:
@@ -62,11 +61,16 @@ class Excerpts:
 _NONE = Excerpt()
 
 
+def _is_at(history: History, at: int, digest: int) -> bool:
+    return at < len(history.digests) and history.digests[at] == digest
+
+
 def _task(history: History) -> tuple[str, int, int]:
     at = -1
     for _ in range(_MOST_BEFORE_TASK):
-        if (following := history.roles.find(Role.USER, at + 1)) < 0:
+        at = history.roles.find(Role.USER, at + 1)
+        if at < 0:
             return "", 0, 0
-        if typed := text_of(history[at := following], Kind.TYPED).lstrip()[:TASK_CHARACTERS]:
+        if typed := text_of(history[at], Kind.TYPED).lstrip()[:TASK_CHARACTERS]:
             break
     return typed, at, history.digests[at]

@@ -8,8 +8,7 @@ from typing import Any, Literal, TypeVar
 
 import asyncpg
 
-from transom.errors import SetupError
-from transom.store.database import META, VERSION, Row, Statement, StoreFailure, pending_migrations
+from transom.store.database import META, VERSION, Access, Row, Statement, StoreFailure, pending_migrations
 
 T = TypeVar("T")
 _User = Literal["requests", "people"]
@@ -17,7 +16,7 @@ _User = Literal["requests", "people"]
 DIALECT = {"ROW_ID": "BIGINT", "BYTES": "BYTEA", "KEY_ONLY": ""}
 _CONNECTIONS: dict[_User, int] = {"requests": 8, "people": 2}
 _MIGRATION_LOCK = 0x7472616E736F6D
-# It does not match where a password with unescaped characters could be taken for the address.
+# This pattern does not match where a password with unescaped characters could be taken for the address.
 _ADDRESS = re.compile(r"\w+://(?:[^/?#]*@)?([^?#@]*)(?:\?[^@]*)?")
 _PASSING = (
     OSError,
@@ -39,21 +38,24 @@ class Postgres:
         self._timeout = timeout
         self._pools: dict[_User, asyncpg.Pool[asyncpg.Record]] = {}
 
-    async def open(self) -> None:
-        async def migrate(connection: Any) -> None:
-            await connection.execute(f"BEGIN; SELECT pg_advisory_xact_lock({_MIGRATION_LOCK}); {META}")
-            version = int(await connection.fetchval(VERSION) or 0)
-            await connection.execute(";".join([*pending_migrations(self.name, version, DIALECT.__getitem__), "COMMIT"]))
-
+    async def open(self, access: Access) -> None:
         for user, most in _CONNECTIONS.items():
-            self._pools[user] = await asyncpg.create_pool(self._url, min_size=0, max_size=most, reset=_nothing_to_reset)
-        await self._run(migrate)
+            self._pools[user] = await asyncpg.create_pool(
+                self._url, min_size=0, max_size=most, connect=_connect, reset=_nothing_to_reset
+            )
+        if access is Access.SERVE:
+            await self._run(self._migrate)
+
+    async def version(self) -> int:
+        [(has_meta,)] = await self.fetch("SELECT to_regclass('meta') IS NOT NULL")
+        rows = await self.fetch(VERSION) if has_meta else []
+        return int(rows[0][0]) if rows else 0
 
     async def fetch(self, sql: str, *values: Any) -> Sequence[Row]:
-        return list(map(tuple, await self._run(lambda connection: connection.fetch(sql, *values))))
+        return await self._fetch("requests", sql, values)
 
     async def browse(self, sql: str, *values: Any) -> Sequence[Row]:
-        return list(map(tuple, await self._run(lambda connection: connection.fetch(sql, *values), "people")))
+        return await self._fetch("people", sql, values)
 
     async def write(self, statements: Sequence[Statement]) -> None:
         async def transact(connection: Any) -> None:
@@ -66,11 +68,21 @@ class Postgres:
         await self._run(transact)
 
     async def scrub(self) -> None:
-        """That is for the server's own vacuum."""
+        """PostgreSQL leaves deleted rows to its own vacuum."""
 
     async def close(self) -> None:
         for pool in self._pools.values():
             pool.terminate()
+
+    async def _fetch(self, user: _User, sql: str, values: Row) -> Sequence[Row]:
+        records = await self._run(lambda connection: connection.fetch(sql, *values), user)
+        return [tuple(record) for record in records]
+
+    async def _migrate(self, connection: Any) -> None:
+        await connection.execute(f"BEGIN; SELECT pg_advisory_xact_lock({_MIGRATION_LOCK}); {META}")
+        version = int(await connection.fetchval(VERSION) or 0)
+        statements = pending_migrations(self.name, version, DIALECT.__getitem__)
+        await connection.execute(";".join([*statements, "COMMIT"]))
 
     async def _run(self, work: Callable[[Any], Awaitable[T]], user: _User = "requests") -> T:
         """Waits out a restart of the server, since a replica that went on without it would lose the prefix."""
@@ -81,10 +93,6 @@ class Postgres:
                     try:
                         async with self._pools[user].acquire() as connection:
                             return await _or_hang_up(connection, work)
-                    except SetupError:
-                        raise
-                    except ValueError:
-                        raise StoreFailure("its URL, or a value for it, is not valid") from None
                     except _PASSING as error:
                         failure = str(error) or type(error).__name__
                         await asyncio.sleep(0.1)
@@ -94,8 +102,16 @@ class Postgres:
             raise StoreFailure(str(error).partition("\n")[0]) from None
 
 
+async def _connect(*arguments: Any, **options: Any) -> Any:
+    try:
+        return await asyncpg.connect(*arguments, **options)
+    except ValueError:
+        # asyncpg's own message may quote a part of the password.
+        raise StoreFailure("its URL is not valid") from None
+
+
 async def _or_hang_up(connection: Any, work: Callable[[Any], Awaitable[T]]) -> T:
-    """Hanging up rolls back. Asking to would wait, past any timeout, for a server that has stopped answering."""
+    """Hanging up rolls back. A ROLLBACK would wait, past any timeout, for a server that has stopped answering."""
     try:
         return await work(connection)
     except BaseException:

@@ -4,31 +4,41 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 from transom.cost import Tally
-from transom.store.database import Fetch, among
+from transom.store.database import Fetch, StoreFailure, among
 from transom.store.rows import Conversation, Incident, Incidents
 
 Tallies = dict[tuple[str, str], Tally]
-"""By model and provider."""
+"""The key is a model and its provider."""
 
 _MOST_IN_SESSIONS = 5000
+_CONVERSATIONS = """
+SELECT id, tenant, model, api, started, seen, requests, windows, used, token_limit, received, forwarded, cached,
+    head, depth, end_user, session, standing
+FROM conversations"""
 _SUMS = ", ".join(f"CAST(sum({name}) AS BIGINT)" for name in Tally._fields)
 _NAMES = "model || ' ' || tenant"
 _NAMED = f"(id LIKE {{0}} || '%' ESCAPE '!' OR lower({_NAMES}) LIKE '%' || {{0}} || '%' ESCAPE '!')"
 
 
 def salted(salt: str, name: str) -> str:
-    return name and blake2b(name.encode(errors="replace"), key=salt.encode(), digest_size=8, person=b"name").hexdigest()
+    if not name:
+        return ""
+    return blake2b(name.encode(errors="replace"), key=salt.encode(), digest_size=8, person=b"name").hexdigest()
 
 
 class Queries:
     """Each method raises StoreFailure."""
 
     def __init__(self, fetch: Fetch, salt: str) -> None:
-        self._fetch, self.salt = fetch, salt
+        self._fetch = fetch
+        self.salt = salt
 
     @classmethod
     async def of(cls, fetch: Fetch) -> "Queries":
-        return cls(fetch, (await fetch("SELECT value FROM meta WHERE name = 'salt'"))[0][0])
+        rows = await fetch("SELECT value FROM meta WHERE name = 'salt'")
+        if not rows:
+            raise StoreFailure("no server has finished creating it")
+        return cls(fetch, rows[0][0])
 
     async def conversations(
         self,
@@ -39,7 +49,7 @@ class Queries:
         session: str = "",
         words: Sequence[str] = (),
     ) -> list[Conversation]:
-        """The most recently seen. Each of the `words`, in lower case, begins the id or is in the model or tenant."""
+        """Returns the most recently seen. Each lower-case word must begin the id, or be in the model or tenant."""
         if prefix and not (prefix.isascii() and prefix.isalnum()):
             return []
         filters = [
@@ -52,34 +62,32 @@ class Queries:
         ]
         given = [(sql, value) for sql, value in filters if value]
         where = " AND ".join(sql.format(f"${n}") for n, (sql, _) in enumerate(given, 2)) or "1 = 1"
-        sql = f"SELECT * FROM conversations WHERE {where} ORDER BY seen DESC, head DESC LIMIT $1"
+        sql = f"{_CONVERSATIONS} WHERE {where} ORDER BY seen DESC, head DESC LIMIT $1"
         return [Conversation(*row) for row in await self._fetch(sql, limit, *(value for _, value in given))]
 
     async def named(self, limit: int, words: Sequence[str]) -> list[Conversation]:
-        """Like `conversations`, for words in any script. It may find more than `limit`."""
+        """This is `conversations` for words in any script. It may find more than `limit`."""
         if all(map(str.isascii, words)):
             return await self.conversations(limit, words=words)
         # SQLite knows letter case only in ASCII.
         names = [row[0] for row in await self._fetch(f"SELECT DISTINCT {_NAMES} FROM conversations")]
         fitting = [name for name in names if all(word in name.lower() for word in words)]
-        sql = f"SELECT * FROM conversations WHERE {_NAMES} IN ({{}}) ORDER BY seen DESC, head DESC LIMIT {limit}"
+        sql = f"{_CONVERSATIONS} WHERE {_NAMES} IN ({{}}) ORDER BY seen DESC, head DESC LIMIT {limit}"
         return [Conversation(*row) for row in await among(self._fetch, sql, fitting)]
 
     async def by_id(self, ids: Sequence[str]) -> list[Conversation]:
-        return [
-            Conversation(*row) for row in await among(self._fetch, "SELECT * FROM conversations WHERE id IN ({})", ids)
-        ]
+        rows = await among(self._fetch, _CONVERSATIONS + " WHERE id IN ({})", ids)
+        return [Conversation(*row) for row in rows]
 
     async def in_sessions_of(self, conversations: Sequence[Conversation]) -> list[Conversation]:
         sessions = list({one.session for one in conversations if one.session})
-        sql = "SELECT * FROM conversations WHERE session IN ({}) AND session <> '' ORDER BY requests DESC, seen DESC"
+        sql = _CONVERSATIONS + " WHERE session IN ({}) AND session <> '' ORDER BY requests DESC, seen DESC"
         return [Conversation(*row) for row in await among(self._fetch, f"{sql} LIMIT {_MOST_IN_SESSIONS}", sessions)]
 
     async def tallies(self, ids: Sequence[str]) -> dict[str, Tallies]:
         found: dict[str, Tallies] = {name: {} for name in ids}
-        for name, model, provider, *sums in await among(
-            self._fetch, "SELECT * FROM tallies WHERE conversation IN ({})", ids
-        ):
+        sql = f"SELECT conversation, model, provider, {', '.join(Tally._fields)} FROM tallies"
+        for name, model, provider, *sums in await among(self._fetch, sql + " WHERE conversation IN ({})", ids):
             found[name][model, provider] = Tally(*sums)
         return found
 
@@ -88,9 +96,11 @@ class Queries:
         fetch = self._fetch
         [(number, requests)] = await fetch("SELECT count(*), CAST(sum(requests) AS BIGINT) FROM conversations")
         rows = await fetch(f"SELECT model, provider, {_SUMS} FROM tallies GROUP BY model, provider")
-        return number, requests or 0, {(model, provider): Tally(*sums) for model, provider, *sums in rows}
+        tallies = {(model, provider): Tally(*sums) for model, provider, *sums in rows}
+        return number, requests or 0, tallies
 
     async def incidents(self, conversation: str = "") -> list[Incidents]:
-        """The newest first."""
-        sql = "SELECT * FROM incidents WHERE $1 IN ('', conversation) ORDER BY seen DESC, digest"
-        return [Incidents(Incident(*row[1:7]), *row[7:]) for row in await self._fetch(sql, conversation)]
+        """The newest come first."""
+        sql = f"SELECT seen, times, {', '.join(Incident._fields)} FROM incidents"
+        rows = await self._fetch(f"{sql} WHERE $1 IN ('', conversation) ORDER BY seen DESC, digest", conversation)
+        return [Incidents(Incident(*fields), seen, times) for seen, times, *fields in rows]

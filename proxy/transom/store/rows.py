@@ -23,7 +23,7 @@ class Origin(NamedTuple):
     listed_as: tuple[str, str] = ("", "")
     """The model and its provider, as LiteLLM's table names them."""
     departs: bool = False
-    """It has another model or system prompt than the step that it continues."""
+    """The request has another model or system prompt than the step that it continues."""
 
 
 class Conversation(msgspec.Struct):
@@ -51,7 +51,7 @@ class Incident(NamedTuple):
     """A request that failed or went unmanaged, or a handoff that failed. It holds no text of a user's."""
 
     kind: str
-    """`failed`, `unmanaged` or `handoff`."""
+    """The kind is `failed`, `unmanaged` or `handoff`."""
     cause: str
     status: int
     tenant: str
@@ -60,7 +60,7 @@ class Incident(NamedTuple):
 
 
 class Incidents(NamedTuple):
-    """Those that are alike."""
+    """Incidents that are alike are counted together."""
 
     incident: Incident
     seen: int

@@ -37,7 +37,8 @@ class Store:
     def __init__(
         self, tables: Tables, loop: asyncio.AbstractEventLoop, shared: bool, retention_days: float, cache_bytes: int
     ) -> None:
-        self.tables, self._loop = tables, loop
+        self.tables = tables
+        self._loop = loop
         self.shared = shared or tables.database.shared
         """Another process may serve the next request, so memory alone is never enough."""
         self.failure: str | None = None
@@ -45,12 +46,13 @@ class Store:
         self._by_key: Lru[int, tuple[Step, ...]] = Lru(cache_bytes * 2 // 5)
         self._windows: Lru[int, Window] = Lru(cache_bytes * 2 // 5)
         self.excerpts = Excerpts(cache_bytes // 5)
+        # Incidents and spent tokens wait here for `write_reports`.
         self._incidents = Counter[Incident]()
         self._spent: dict[TallyKey, Tally] = {}
-        """These two wait for `write_reports`."""
         self._unwritten: deque[tuple[Entry, int]] = deque()
-        """Entries and their sizes, which stay here until they are committed."""
-        self._unwritten_bytes, self._most_unwritten = 0, cache_bytes
+        """Entries stay here, with their sizes, until they are committed."""
+        self._unwritten_bytes = 0
+        self._most_unwritten = cache_bytes
         self._waiting: list[asyncio.Future[None]] = []
         self._wake = asyncio.Event()
         self._write_is_due = False
@@ -60,13 +62,15 @@ class Store:
         self._lock = Lock()
 
     def start(self, on_failure: Callable[[], None], on_deletion: Callable[[], None]) -> None:
-        self._on_failure, self._on_deletion = on_failure, on_deletion
-        self._loop.call_soon_threadsafe(
-            self._tasks.extend, map(self._loop.create_task, (self._write_forever(), self._watch()))
-        )
+        def start_tasks() -> None:
+            self._tasks = [self._loop.create_task(self._write_forever()), self._loop.create_task(self._watch())]
+
+        self._on_failure = on_failure
+        self._on_deletion = on_deletion
+        self._loop.call_soon_threadsafe(start_tasks)
 
     async def close(self) -> None:
-        """Runs on the store's own loop."""
+        """The caller must be on the store's own loop."""
         # The tasks that `start` has scheduled may not exist yet.
         await asyncio.sleep(0)
         await self._wait_for_writer()
@@ -95,7 +99,10 @@ class Store:
         return found
 
     async def hold(self, step: int) -> bool:
-        """Keeps an old step's conversation from expiring under the request that continues it. False if it has."""
+        """Keeps an old step's conversation from expiring under the request that continues it.
+
+        Returns False if the conversation has expired already.
+        """
         now = time.time()
         if now - (step >> _ID_NOISE_BITS) / 1e6 < self._retention / 2:
             return True
@@ -140,27 +147,28 @@ class Store:
             self._loop.call_soon_threadsafe(self._write_later)
 
     def note(self, incident: Incident) -> None:
-        """It is written within about a second, and nothing waits for that."""
+        """The incident is written within about a second, and nothing waits for that."""
         with self._lock:
             if incident in self._incidents or len(self._incidents) < MOST_INCIDENTS:
                 self._incidents[incident] += 1
 
     def spend(self, key: TallyKey, tally: Tally) -> None:
-        """For calls that are in no step. It is written like an incident."""
+        """Counts calls that are in no step. The tally is written as an incident is."""
         with self._lock:
             if key in self._spent or len(self._spent) < _MOST_SPENT:
                 self._spent[key] = total([self._spent.get(key, Tally()), tally])
 
     async def write_reports(self) -> None:
-        """Runs on the store's own loop. What cannot be written is lost, as no request depends on it."""
+        """The caller must be on the store's loop. What cannot be written is lost, as no request depends on it."""
         with self._lock:
-            incidents, spent, self._incidents, self._spent = self._incidents, self._spent, Counter(), {}
+            incidents, self._incidents = self._incidents, Counter()
+            spent, self._spent = self._spent, {}
         if incidents or spent:
             await self.written()
             await self.tables.add_reports(incidents, spent, int(time.time()))
 
     async def _drop_excerpts(self) -> None:
-        """Of conversations that are gone, whichever process deleted them."""
+        """Drops the excerpts of conversations that are gone, whichever process deleted them."""
         if held := set(self.excerpts.all()):
             await self.written()
             self.excerpts.drop(held - await self.tables.existing(list(held)))
@@ -170,8 +178,6 @@ class Store:
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs a query of `tables` on the store's loop. It is the one method that raises StoreFailure."""
-        if asyncio.get_running_loop() is self._loop:
-            return await work
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 
     async def attempt(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T | None:
@@ -189,7 +195,8 @@ class Store:
 
     async def _wait_for_writer(self) -> None:
         if self._unwritten and not self.failure:
-            self._waiting.append(waiter := self._loop.create_future())
+            waiter = self._loop.create_future()
+            self._waiting.append(waiter)
             self._wake.set()
             await waiter
 
@@ -198,10 +205,11 @@ class Store:
             await self._wake.wait()
             self._wake.clear()
             if self._timer:
-                # Left running, it would cut the next batch short, and so on for as long as requests come.
+                # A timer left running would cut the next batch short, and so on for as long as requests come.
                 self._timer.cancel()
                 self._timer = None
-            waiting, self._waiting, self._write_is_due = self._waiting, [], False
+            waiting, self._waiting = self._waiting, []
+            self._write_is_due = False
             with self._lock:
                 batch = [entry for entry, _ in self._unwritten]
             try:
@@ -209,7 +217,10 @@ class Store:
                     await self.tables.add(batch)
                     self._recovered()
             except StoreFailure as error:
-                batch, waiting, self._waiting = [], waiting + self._waiting, []
+                # The batch stays unwritten for a later try, and no request waits for that.
+                batch = []
+                waiting += self._waiting
+                self._waiting = []
                 self._failed(error)
             except Exception as error:
                 # Requests wait for this task, so it must outlive a step that cannot be written.
@@ -222,10 +233,12 @@ class Store:
                     waiter.set_result(None)
 
     async def _watch(self) -> None:
-        deletion, next_expiry = None, 0.0
+        deletion = None
+        next_expiry = 0.0
         while True:
             try:
-                before, deletion = deletion, await self.tables.last_deletion()
+                before = deletion
+                deletion = await self.tables.last_deletion()
                 if before not in (None, deletion):
                     await self.written()
                     self._by_key.clear()
@@ -265,4 +278,6 @@ def _size(window: Window) -> int:
     rounds = [one for turn in window.turns for one in (*turn.rounds, turn.reply) if one]
     hidden = sum(300 + sum(map(len, one.messages)) + sum(len(text or "") for text in one.results) for one in rounds)
     texts = len(window.opening.text) * 2 if window.opening else 0
-    return 1500 + texts + hidden + sum(map(len, window.notes.values())) + 300 * (len(window.turns) + len(window.cuts))
+    notes = sum(map(len, window.notes.values()))
+    overhead = 1500 + 300 * (len(window.turns) + len(window.cuts))
+    return overhead + texts + hidden + notes

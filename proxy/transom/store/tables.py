@@ -13,7 +13,17 @@ from transom.cost import Tally, tally_of, total
 from transom.errors import SetupError
 from transom.history.canonical import digest
 from transom.history.steps import PreparedHandoff, Step
-from transom.store.database import Database, Row, Statement, StoreFailure, among
+from transom.store.database import (
+    Access,
+    Database,
+    NoStoreYet,
+    Row,
+    Statement,
+    StoreFailure,
+    among,
+    placeholders,
+    why_unreadable,
+)
 from transom.store.queries import Queries, salted
 from transom.store.rows import Incident, Origin
 from transom.store.sqlite import Sqlite
@@ -21,13 +31,14 @@ from transom.store.sqlite import Sqlite
 T = TypeVar("T")
 log = logging.getLogger("transom")
 
-_steps, _handoffs = msgspec.msgpack.Decoder(Step), msgspec.msgpack.Decoder(PreparedHandoff)
+_steps = msgspec.msgpack.Decoder(Step)
+_handoffs = msgspec.msgpack.Decoder(PreparedHandoff)
 STEPS_PER_KEY = 16
 _MOST_CANDIDATES = 2000
 _EXPIRED_AT_ONCE = 100
 MOST_INCIDENTS = 300
 _BESIDE = ("rollouts", "incidents")
-"""The tables whose rows do not go with a conversation's."""
+"""Deleting a conversation does not cascade to the rows of these tables."""
 
 
 TallyKey = tuple[str, str, str]
@@ -38,7 +49,7 @@ class Link(NamedTuple):
     """A response's place in its chain."""
 
     name: str
-    """Its id, within its tenant."""
+    """This is the response's id, within its tenant."""
     parent: int
     items: bytes
 
@@ -53,39 +64,74 @@ class Entry(NamedTuple):
     origin: Origin = Origin()
 
 
-# A step becomes the head if it goes on from a branch that is newer than the head, or is as deep and does not depart.
-# So a title request leaves the row alone, and an edit or another model takes it over with its second request.
-_OF_THE_HEAD = ("model", "windows", "used", "token_limit", "head", "depth", "end_user", "session", "standing")
-_IF_HEAD = """
-{0} = CASE WHEN $19 > conversations.head OR $20 >= conversations.depth THEN excluded.{0} ELSE conversations.{0} END"""
+class _ConversationUpdate(NamedTuple):
+    """What one step brings to its conversation's row. The fields before `parent` are the columns of those names."""
+
+    id: str
+    tenant: str
+    model: str
+    api: str
+    started: int
+    seen: int
+    requests: int
+    windows: int
+    used: int
+    token_limit: int | None
+    received: int
+    forwarded: int
+    cached: int
+    head: int
+    depth: int
+    end_user: str
+    session: str
+    standing: int
+    parent: int
+    claimed_depth: int
+    """This is the step's depth, or -1 if the step departs from its parent's model or system prompt."""
 
 
-def _upsert(table: str, columns: int, key: str, sums: Sequence[str], *others: str, rows: str = "VALUES ({})") -> str:
-    rows = rows.format(", ".join(f"${n + 1}" for n in range(columns)))
-    changes = [*others, *(f"{name} = {table}.{name} + excluded.{name}" for name in sums)]
-    return f"INSERT INTO {table} {rows} ON CONFLICT ({key}) DO UPDATE SET {', '.join(changes)}"
+def _upsert(into: str, rows: str, key: str, changes: Sequence[str]) -> str:
+    return f"INSERT INTO {into} {rows} ON CONFLICT ({key}) DO UPDATE SET {', '.join(changes)}"
 
 
-_SEEN = "seen = excluded.seen"
-_ADD_CONVERSATION = _upsert(
-    "conversations",
-    18,
-    "id",
-    ("requests", "received", "forwarded", "cached"),
-    _SEEN,
-    *map(_IF_HEAD.format, _OF_THE_HEAD),
-)
-_tallying = partial(_upsert, "tallies", 3 + len(Tally._fields), "conversation, model, provider", Tally._fields)
-_ADD_TALLY = _tallying()
+def _added_up(table: str, columns: Sequence[str]) -> list[str]:
+    return [f"{name} = {table}.{name} + excluded.{name}" for name in columns]
+
+
+def _conversation_upsert() -> str:
+    """A step becomes the head if its parent is newer than the head, or if it is as deep and does not depart.
+
+    So a title request leaves the row alone, and an edit or another model takes it over with its second request.
+    """
+    fields = _ConversationUpdate._fields
+    columns = fields[: fields.index("parent")]
+    value = {name: f"${number}" for number, name in enumerate(fields, 1)}
+    is_head = f"{value['parent']} > conversations.head OR {value['claimed_depth']} >= conversations.depth"
+    of_the_head = ("model", "windows", "used", "token_limit", "head", "depth", "end_user", "session", "standing")
+    changes = [
+        "seen = excluded.seen",
+        *(f"{name} = CASE WHEN {is_head} THEN excluded.{name} ELSE conversations.{name} END" for name in of_the_head),
+        *_added_up("conversations", ("requests", "received", "forwarded", "cached")),
+    ]
+    return _upsert(f"conversations ({', '.join(columns)})", f"VALUES ({placeholders(len(columns))})", "id", changes)
+
+
+_ADD_CONVERSATION = _conversation_upsert()
+_TALLY_KEY = "conversation, model, provider"
+_TALLY_VALUES = placeholders(3 + len(Tally._fields))
+_TALLY_SUMS = _added_up("tallies", Tally._fields)
+_ADD_TALLY = _upsert("tallies", f"VALUES ({_TALLY_VALUES})", _TALLY_KEY, _TALLY_SUMS)
 # A conversation may have been forgotten meanwhile, or never have had a reply.
-_ADD_SPENT = _tallying(rows="SELECT {} FROM conversations WHERE id = $1")
-_ADD_INCIDENT = _upsert("incidents", 9, "digest", ("times",), _SEEN)
+_ADD_SPENT = _upsert("tallies", f"SELECT {_TALLY_VALUES} FROM conversations WHERE id = $1", _TALLY_KEY, _TALLY_SUMS)
+_ADD_INCIDENT = f"""
+INSERT INTO incidents VALUES ({placeholders(9)})
+ON CONFLICT (digest) DO UPDATE SET seen = excluded.seen, times = incidents.times + excluded.times"""
 # Each kind has a bound of its own, so that a busy unmanaged client does not push the failures out.
 _TRIM_INCIDENTS = f"""
 DELETE FROM incidents WHERE kind = $1 AND digest NOT IN (
     SELECT digest FROM incidents WHERE kind = $1 ORDER BY seen DESC LIMIT {MOST_INCIDENTS}
 )"""
-# The newest steps of each key, so that one that many share ("hi" and "Hello!") does not crowd out the others.
+# Each key gives only its newest steps, so that a key that many share ("hi" and "Hello!") does not crowd out the others.
 _FIND = f"""
 WITH wanted (k) AS (VALUES {{}})
 SELECT k, data FROM wanted CROSS JOIN proofs CROSS JOIN steps WHERE digest = k AND id = step AND step > coalesce(
@@ -105,7 +151,7 @@ _RENEW = "UPDATE conversations SET seen = $2 WHERE id = (SELECT conversation FRO
 _ANNOUNCE_DELETION = "UPDATE meta SET value = $1 WHERE name = 'deletion'"
 
 
-async def open_tables(settings: schema.Store) -> "Tables":
+async def open_tables(settings: schema.Store, access: Access = Access.SERVE) -> "Tables":
     database: Database
     if "://" in settings.url:
         from transom.store.postgres import Postgres
@@ -114,10 +160,14 @@ async def open_tables(settings: schema.Store) -> "Tables":
     else:
         database = Sqlite(settings.url, settings.timeout)
     try:
-        await database.open()
-        rows = [("salt", secrets.token_hex(16)), ("deletion", "")]
-        await database.write([("INSERT INTO meta VALUES ($1, $2) ON CONFLICT DO NOTHING", rows)])
-        return Tables(database, (await Queries.of(database.fetch)).salt)
+        await database.open(access)
+        if access is Access.SERVE:
+            rows = [("salt", secrets.token_hex(16)), ("deletion", "")]
+            await database.write([("INSERT INTO meta VALUES ($1, $2) ON CONFLICT DO NOTHING", rows)])
+        else:
+            await _check_readable(database)
+        queries = await Queries.of(database.fetch)
+        return Tables(database, queries.salt)
     except BaseException as error:
         await database.close()
         if isinstance(error, StoreFailure):
@@ -125,6 +175,14 @@ async def open_tables(settings: schema.Store) -> "Tables":
                 f"The store {database.name} cannot be opened: {error}. Fix that, or set another store (--store)."
             ) from None
         raise
+
+
+async def _check_readable(database: Database) -> None:
+    version = await database.version()
+    if not version:
+        raise NoStoreYet(database.name)
+    if reason := why_unreadable(version):
+        raise SetupError(f"The store {database.name} {reason}")
 
 
 class Tables:
@@ -137,11 +195,13 @@ class Tables:
 
     async def add(self, entries: Sequence[Entry]) -> None:
         # Replicas lock their rows in one order.
-        rows = [self._row(entry) for entry in sorted(entries, key=lambda entry: entry.step.conversation)]
-        tallies: dict[tuple[str, ...], list[Tally]] = {}
+        in_order = sorted(entries, key=lambda entry: entry.step.conversation)
+        updates = [self._update_from(entry) for entry in in_order]
+        tallies: dict[TallyKey, list[Tally]] = {}
         for entry in entries:
             if (tally := tally_of(entry.step.reading)).requests:
-                tallies.setdefault((entry.step.conversation, *map(_text, entry.origin.listed_as)), []).append(tally)
+                model, provider = map(_text, entry.origin.listed_as)
+                tallies.setdefault((entry.step.conversation, model, provider), []).append(tally)
         holding = (entry.step for entry in entries if entry.step.holds_something and entry.step.holds_text)
         texts = [(step.id, step.conversation, int(step.opening is not None)) for step in holding]
         steps = [(e.step.id, e.step.conversation, e.step.link, msgspec.msgpack.encode(e.step)) for e in entries]
@@ -149,7 +209,7 @@ class Tables:
         links = [(entry.step.id, *entry.link) for entry in entries if entry.link]
         await self.database.write(
             [
-                (_ADD_CONVERSATION, rows),
+                (_ADD_CONVERSATION, updates),
                 (_ADD_TALLY, [(*key, *total(tallies[key])) for key in sorted(tallies)]),
                 ("INSERT INTO steps VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING", steps),
                 ("INSERT INTO proofs VALUES ($1, $2) ON CONFLICT DO NOTHING", proofs),
@@ -159,7 +219,10 @@ class Tables:
         )
 
     async def add_reports(self, incidents: Mapping[Incident, int], spent: Mapping[TallyKey, Tally], time: int) -> None:
-        rows = [(digest(*one), *one._replace(model=_text(one.model)), time, times) for one, times in incidents.items()]
+        rows = []
+        for incident, times in incidents.items():
+            storable = incident._replace(model=_text(incident.model))
+            rows.append((digest(*incident), *storable, time, times))
         await self.database.write(
             [
                 (_ADD_SPENT, [(*map(_text, key), *spent[key]) for key in sorted(spent)]),
@@ -189,12 +252,14 @@ class Tables:
         return _decoded(_handoffs, rows[0][0]) if rows else None
 
     async def renew(self, step: int, time: int) -> bool:
-        """Puts off the expiry of a step's conversation. False if it is gone."""
+        """Puts off the expiry of a step's conversation. Returns False if it is gone."""
         await self.database.write([(_RENEW, [(step, time)])])
         return bool(await self.database.fetch("SELECT 1 FROM steps WHERE id = $1", step))
 
     async def response(self, name: str) -> int | None:
-        return (await self.database.fetch("SELECT max(step) FROM responses WHERE name = $1", name))[0][0]  # type: ignore[no-any-return]
+        rows = await self.database.fetch("SELECT max(step) FROM responses WHERE name = $1", name)
+        step: int | None = rows[0][0]
+        return step
 
     async def has_response(self, step: int) -> bool:
         return bool(await self.database.fetch("SELECT 1 FROM responses WHERE step = $1", step))
@@ -216,22 +281,22 @@ class Tables:
         return _steps_in(await self.database.fetch(_STEPS_AFTER, conversation, after))
 
     async def existing(self, ids: Sequence[str]) -> set[str]:
-        return {
-            row[0] for row in await among(self.database.fetch, "SELECT id FROM conversations WHERE id IN ({})", ids)
-        }
+        rows = await among(self.database.fetch, "SELECT id FROM conversations WHERE id IN ({})", ids)
+        return {row[0] for row in rows}
 
     async def all_steps(self, conversation: str) -> list[Step]:
         return _steps_in(await self.database.browse(_STEPS_AFTER, conversation, 0))
 
     async def texts(self, before: int, most: int, wanted: Callable[[bytes], bool]) -> tuple[list[Step], int]:
-        """Of the newest steps with text before that id, those whose bytes are `wanted`. Then the id to go on from."""
+        """Reads the newest steps with text before an id. Returns the `wanted` ones, and the id to go on from or 0."""
         newest = "SELECT step FROM texts WHERE step < $1 ORDER BY step DESC LIMIT $2"
         rows = await self.database.browse(f"SELECT id, data FROM steps WHERE id IN ({newest})", before, most)
         steps = [step for _, data in rows if wanted(data) and (step := _step(data))]
-        return steps, min(row[0] for row in rows) if len(rows) == most else 0
+        go_on_from = min(row[0] for row in rows) if len(rows) == most else 0
+        return steps, go_on_from
 
     async def newest_texts(self, conversations: Sequence[str]) -> list[Step]:
-        """For each, its newest step with an opening, or else with a note."""
+        """Returns each conversation's newest step with an opening, or else with a note."""
         newest = "SELECT step FROM texts WHERE conversation = c.id ORDER BY opens DESC, step DESC LIMIT 1"
         sql = f"SELECT data FROM conversations c JOIN steps s ON s.id = ({newest}) WHERE c.id IN ({{}})"
         return _steps_in(await among(self.database.browse, sql, conversations))
@@ -245,32 +310,52 @@ class Tables:
         return await self._forget("tenant = $1", tenant, also)
 
     async def expire(self, before: int) -> int:
-        """A few at a time, so that requests can write in between. A conversation goes whole or not at all."""
+        """Deletes a few conversations at a time, each of them whole, so that requests can write in between."""
         idle = f"seen < $1 AND id IN (SELECT id FROM conversations WHERE seen < $1 LIMIT {_EXPIRED_AT_ONCE})"
-        total = 0
+        expired = 0
         while deleted := await self._delete(idle, before, []):
-            total += deleted
-        if total:
+            expired += deleted
+        if expired:
             await self.database.scrub()
         await self.database.write([(f"DELETE FROM {table} WHERE seen < $1", [(before,)]) for table in _BESIDE])
-        return total
+        return expired
 
     async def last_deletion(self) -> str:
-        """Changes whenever conversations are forgotten, so that running servers drop them from memory too."""
+        """This value changes whenever conversations are forgotten, so that running servers drop them too."""
         return str((await self.database.fetch("SELECT value FROM meta WHERE name = 'deletion'"))[0][0])
 
-    def _row(self, entry: Entry) -> Row:
-        step, how, origin = entry.step, entry.step.reading, entry.origin
-        counts = (1, how.received, how.billed.prompt or how.used, how.billed.cached) if how.calls else (0, 0, 0, 0)
-        return (
-            step.conversation, entry.tenant, _text(step.model), entry.api, entry.time, entry.time, counts[0],
-            how.window, how.used, how.limit, *counts[1:], step.id, step.lineage.depth,
-            salted(self.salt, origin.user), salted(self.salt, origin.session), int(origin.part),
-            step.parent, -1 if origin.departs else step.lineage.depth,
-        )  # fmt: skip
+    def _update_from(self, entry: Entry) -> _ConversationUpdate:
+        step = entry.step
+        reading = step.reading
+        origin = entry.origin
+        # A step that made no call is not a request, and adds nothing to the sums.
+        requests = 1 if reading.calls else 0
+        return _ConversationUpdate(
+            id=step.conversation,
+            tenant=entry.tenant,
+            model=_text(step.model),
+            api=entry.api,
+            started=entry.time,
+            seen=entry.time,
+            requests=requests,
+            windows=reading.window,
+            used=reading.used,
+            token_limit=reading.limit,
+            received=requests * reading.received,
+            forwarded=requests * (reading.billed.prompt or reading.used),
+            cached=requests * reading.billed.cached,
+            head=step.id,
+            depth=step.lineage.depth,
+            end_user=salted(self.salt, origin.user),
+            session=salted(self.salt, origin.session),
+            standing=int(origin.part),
+            parent=step.parent,
+            claimed_depth=-1 if origin.departs else step.lineage.depth,
+        )
 
     async def _forget(self, where: str, value: str, also: list[Statement]) -> int:
-        number = await self._delete(where, value, [*also, (_ANNOUNCE_DELETION, [(secrets.token_hex(8),)])])
+        announcement = (_ANNOUNCE_DELETION, [(secrets.token_hex(8),)])
+        number = await self._delete(where, value, [*also, announcement])
         await self.database.scrub()
         return number
 
@@ -281,7 +366,7 @@ class Tables:
         return number
 
     async def _ancestors(self, start: int, **names: str) -> list[bytes]:
-        """Oldest first; empty if one of them is gone."""
+        """Returns the data of a row and its ancestors, oldest first, or nothing if one of them is gone."""
         rows = {row[0]: row[1:] for row in await self.database.fetch(_ANCESTORS.format(**names), start)}
         line = []
         while start:
