@@ -7,7 +7,7 @@ from tests.harness import profile
 from tests.harness.moves import use
 from tests.plain import call, eventually
 from tests.stores import opened
-from tests.test_store import TestAnyDatabase  # noqa: F401
+from tests.test_store import TestAnyDatabase, newer_release  # noqa: F401
 from transom.errors import SetupError
 
 MODEL = profile(context_window=8000)
