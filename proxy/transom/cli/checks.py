@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from difflib import get_close_matches
 from urllib.parse import urlsplit
 
+from transom.cli.stored import describe_store
 from transom.cli.terminal import counted
 from transom.cli.trial import KEY_FIX, Finding, try_model
 from transom.config.routes import Route
@@ -13,7 +14,6 @@ from transom.engine.transom import meter_for
 from transom.errors import Problem, SetupError
 from transom.server.guards import Guards, check_exposure
 from transom.server.observer import open_tracing
-from transom.store.tables import open_tables
 from transom.upstream.backend import Headers, fetch_json
 from transom.upstream.defaults import OPENAI, PROVIDERS, Provider, provider_for
 from transom.upstream.http import Http, is_loopback
@@ -98,13 +98,10 @@ def _config(settings: Settings, environment: Mapping[str, str]) -> Iterator[Find
 
 
 async def _store(settings: Settings) -> Finding:
-    """Opening a store writes to it."""
     try:
-        tables = await open_tables(settings.config.store)
+        return Finding("ok", "store", await describe_store(settings.config.store))
     except SetupError as error:
         return Finding("fail", "store", str(error))
-    await tables.database.close()
-    return Finding("ok", "store", f"{tables.database.name} can be read and written.")
 
 
 def _upstreams_to_ask(settings: Settings, router: Router, model: str | None) -> list[str]:
