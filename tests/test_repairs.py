@@ -62,11 +62,11 @@ def test_an_overflow_leads_to_a_rollover_and_a_retry(start, api, stream, setting
 
 
 @pytest.mark.parametrize("api", ["chat", "messages"])
-def test_a_named_limit_holds_for_the_tenant_alone(start, api):
+def test_a_named_limit_holds_for_the_conversation_alone(start, api):
     talk = start(UNKNOWN, api, window=4000)
     chat_until(talk, 2, size=900)
-    assert start(UNKNOWN, api, model=talk.model).say("Another conversation.").left < 4000
-    assert start(UNKNOWN, api).say("Another tenant.").left == "unknown"
+    assert proceed(talk).left < 4000
+    assert start(UNKNOWN, api, model=talk.model).say("Another conversation.").left == "unknown"
 
 
 def test_an_unnamed_limit_holds_for_the_conversation_alone(start):

@@ -73,7 +73,6 @@ class Exchange:
             price_tier=found.price_tier if found else None, rollover_wanted=caller.command == "rollover",
             system_changed=match is not None and match.step.lineage.system != recognised.sender.system,
             follows_unknown=reply is not None and history.chain[reply.start] in known.unknown,
-            seed_scale=known.scale, seed_window=known.named, accepted=known.accepted,
             known_quirks=services.models.quirks(known, request),
         )  # fmt: skip
         counted = match.echo.stop if match else 0
@@ -209,7 +208,7 @@ class Exchange:
     def _repair(self, refusal: Refusal) -> bool:
         state = self._state
         if refusal.limit:
-            self._services.models.learn_limit(self._known, refusal.limit)
+            self._services.models.doubt_window(self._known)
         if refusal.cause is Cause.OVERFLOW:
             state.overflowed(refusal)
         if len(self._repairs) >= MAX_REPAIRS or not (remedy := remedy_for(state, refusal)):
@@ -247,8 +246,6 @@ class Exchange:
 
     async def _record(self, joiner: Joiner) -> None:
         services, state, request, tenant = self._services, self._state, self._request, self._caller.tenant
-        self._known.scale = state.seed_scale or self._known.scale
-        self._known.accepted = max(self._known.accepted, state.accepted)
         if state.unseen:
             self._known.unknown.keep(state.history.chain[-1], True)
         if self._repairs:
@@ -256,7 +253,7 @@ class Exchange:
         if self._takes_no_tools and not request.params.tool_names:
             services.models.learn_no_tools(self._known, request)
         if state.seems_truncated:
-            self._known.found_until = 0
+            services.models.doubt_window(self._known)
         self._recorded = replace(self.report(200), delivered=True)
         reading, origin = self._recorded.reading(baseline_of(state, self._answers, self._calls.charges)), self._origin()
         for echo in joiner.echoes():

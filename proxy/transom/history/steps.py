@@ -6,7 +6,7 @@ window of its `link`, so a window is the fold of a few steps, and a step that ad
 
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from transom.history.items import Call
@@ -254,8 +254,8 @@ class Gauge(Record, frozen=True):
     estimate: int = 0
     """Transom's own count of the same tokens."""
     scale: float = 1.0
-    seeded: bool = False
-    """The scale is from another conversation or model. It may time a reminder, and decides nothing else."""
+    unreported: bool = field(default=False, name="seeded")
+    """The upstream has not yet reported a count for this conversation and model."""
     stalls: int = 0
     """The reports that did not grow with their requests, since the last one that was the largest yet."""
 
@@ -266,7 +266,7 @@ class Gauge(Record, frozen=True):
         return Gauge(reported, estimate, min(max(round(scaled / max(1, estimate), 3), MIN_SCALE), MAX_SCALE))
 
     def for_new_window(self) -> "Gauge":
-        return Gauge(self.overhead, 0, self.scale, self.seeded)
+        return Gauge(self.overhead, 0, self.scale, self.unreported)
 
     @property
     def overhead(self) -> int:
@@ -349,8 +349,6 @@ class Step(Record, frozen=True):
     """The context window that an overflow in this conversation has shown."""
     accepted: int = 0
     """The largest prompt that the upstream has accepted in it."""
-    seed_window: int | None = None
-    """The context window that another conversation's overflow had named when this one began."""
     api: str = ""
     requests: int = 0
     """The number of replies in its window."""

@@ -23,7 +23,9 @@ _NOT_FOUND_SECONDS = 30
 # Fields beside which a server may refuse tools, as OpenAI's chat completions do beside reasoning from GPT-5.4 on.
 _BEAR_ON_TOOLS = ("reasoning_effort", "reasoning", "thinking", "logprobs", "web_search_options")
 _GENERAL_QUIRKS = (Quirk.INLINE, Quirk.NO_STREAM_USAGE, Quirk.NO_INCLUDE, Quirk.PLAIN_REPLIES)
-_CACHE_BYTES, _FACTS_BYTES, _DIGEST_BYTES = 12 * 2**20, 1200, 80
+_CACHE_BYTES = 12 * 2**20
+_FACTS_BYTES = 1200
+_DIGEST_BYTES = 80
 _TIMEOUTS = {"GET": 5, "POST": 300}
 
 
@@ -36,19 +38,13 @@ class ModelFacts:
     found: Found | None = None
     found_until: float = 0
     price_tier: int | None = None
-    """By LiteLLM's table. It is 0 if the table has none."""
-    named: int | None = None
-    """A limit that an overflow error named."""
-    named_until: float = 0
-    accepted: int = 0
-    """The largest prompt that was accepted."""
-    scale: float | None = None
+    """The prompt size above which LiteLLM's table has higher prices. It is 0 if the table has none."""
     unknown: Memo[int, bool] = field(default_factory=lambda: Memo(1000))
     """The digests of the newest histories that were not recognised."""
     quirks: tuple[Quirk, ...] = ()
     quirks_until: float = 0
     no_tools_until: Memo[Hashable, float] = field(default_factory=lambda: Memo(100))
-    """By the form of request in which tools were refused."""
+    """For each form of request in which tools were refused, the time until which they are left out."""
     asking: dict[asyncio.AbstractEventLoop, asyncio.Lock] = field(default_factory=dict)
 
 
@@ -65,8 +61,6 @@ class Models:
             self._known.put(key, known, _FACTS_BYTES + _DIGEST_BYTES * len(known.unknown))
         if known.quirks and known.quirks_until < self._clock():
             known.quirks = ()
-        if known.named and known.named_until < self._clock():
-            known.named = None
         return known
 
     async def window(self, known: ModelFacts, target: Target, headers: Headers) -> Found | None:
@@ -87,11 +81,12 @@ class Models:
             known.price_tier = await in_thread(listed_price_tier, _listed_name(target), _provider(target)) or 0
         return replace(found, price_tier=known.price_tier) if known.price_tier else found
 
-    def learn_limit(self, known: ModelFacts, limit: int) -> None:
-        known.named, known.named_until, known.found_until = limit, self._clock() + LESSON_SECONDS, 0
+    def doubt_window(self, known: ModelFacts) -> None:
+        """Makes the next request ask the server for its window again."""
+        known.found_until = 0
 
     def learn_quirks(self, known: ModelFacts, quirks: tuple[Quirk, ...]) -> None:
-        """Only those that do not depend on the request."""
+        """Remembers the quirks that do not depend on the request."""
         general = tuple(quirk for quirk in quirks if quirk in _GENERAL_QUIRKS)
         known.quirks, known.quirks_until = general, self._clock() + LESSON_SECONDS
 
@@ -99,7 +94,7 @@ class Models:
         known.no_tools_until.keep(_form(request), self._clock() + LESSON_SECONDS)
 
     def quirks(self, known: ModelFacts, request: Request) -> tuple[Quirk, ...]:
-        """Those that a new conversation starts with."""
+        """The quirks that a new conversation starts with."""
         refused = known.no_tools_until and known.no_tools_until.get(_form(request), 0) > self._clock()
         return (*known.quirks, Quirk.NO_TOOLS) if refused else known.quirks
 
@@ -120,13 +115,19 @@ class Models:
 
         found = await discover(fetch, server.base_url, route.model) if server else None
         found = found and under_input_cap(found, route.model)
-        lasts = _NOT_FOUND_SECONDS if found is None else 0 if found.provisional else _FOUND_SECONDS
+        lasts = _seconds_valid(found)
         # A server that fails to answer once has not changed its window.
         if found is None and known.found and known.found.source != TABLE:
             found = known.found
         if found is None:
             found = await in_thread(listed_window, _listed_name(target), _provider(target))
         known.found, known.found_until = found, self._clock() + lasts
+
+
+def _seconds_valid(found: Found | None) -> int:
+    if found is None:
+        return _NOT_FOUND_SECONDS
+    return 0 if found.provisional else _FOUND_SECONDS
 
 
 def _form(request: Request) -> Hashable:

@@ -71,12 +71,8 @@ class Inputs(Struct, frozen=True):
     system_changed: bool = False
     follows_unknown: bool = False
     """The history is unknown, and so was the one that it extends."""
-
-    # What the tenant's other conversations have shown of this model.
-    seed_scale: float | None = None
-    seed_window: int | None = None
-    accepted: int = 0
     known_quirks: tuple[Quirk, ...] = ()
+    """The forms of request that the tenant's other conversations have found this model to need."""
 
     def limits(self, context_window: int | None, base: int) -> Limits | None:
         return limits_for(self.budget, context_window, base, self.params.max_tokens, self.price_tier)

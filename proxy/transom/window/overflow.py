@@ -14,17 +14,17 @@ def means_overflow(state: WindowState, reply: Reply | None) -> bool:
         return True
     if reply and (reply.calls or reply.dropped or reply.text.strip() or any(item.reasoning for item in reply.items)):
         return False
-    if not state.inputs.window_is_guessed or state.own_used <= max(state.accepted, TELLING_SIZE):
+    if not state.inputs.window_is_guessed or state.used <= max(state.accepted, TELLING_SIZE):
         return False
     # A model may also end its turn with nothing to say. Far below a guessed window, that is the likelier cause.
     has_run = reply and reply.usage and reply.usage.prompt and reply.usage.completion
-    return not has_run or state.own_used * 2 >= (state.inputs.context_window or 0)
+    return not has_run or state.used * 2 >= (state.inputs.context_window or 0)
 
 
 def stall(state: WindowState, reply: Reply) -> Stall | None:
     """A count that has stopped growing, while the request goes on, is that of a server which truncates."""
     match, history, gauge = state.match, state.history, state.gauge
-    if not (state.inputs.window_is_guessed and match and match.exact and gauge.estimate and not gauge.seeded):
+    if not (state.inputs.window_is_guessed and match and match.exact and gauge.estimate and not gauge.unreported):
         return None
     reported, expected = reply.measured.prompt if reply.measured else 0, state.used
     growth, shortfall = expected - gauge.used, expected - reported

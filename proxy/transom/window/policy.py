@@ -74,7 +74,7 @@ def next_action(state: WindowState, rollout_left: int | None = None) -> RollOver
 def rollover_due(state: WindowState) -> RolloverCause | None:
     if state.pending or state.just_opened or state.waits or state.as_sent or not can_roll_over(state):
         return state.pending
-    limits, params, used = state.own_limits, state.params, state.own_used
+    limits, params, used = state.limits, state.params, state.used
     if limits is None:
         return None
     cause = None
@@ -104,7 +104,7 @@ def is_put_off(state: WindowState) -> bool:
     if state.unseen and not state.inputs.follows_unknown:
         return True
     room, history, least = state.room if state.limits else state.size, state.history, least_window(state)
-    held = max(state.size, int((state.own_used - state.limits.base) / state.gauge.scale) if state.limits else 0)
+    held = max(state.size, int((state.used - state.limits.base) / state.gauge.scale) if state.limits else 0)
     if least.is_cut or held - least.size - percent(room, SCANT_OPTIONAL) < percent(room, LEAST_FREE):
         return True
     # The next question is often about a document that was just pasted. Only a budget is a reason to drop it early.
@@ -122,13 +122,13 @@ def least_window(state: WindowState) -> Required:
 
 def should_prepare(state: WindowState) -> bool:
     """Whether the next turn or two will reach a rollover, so that its handoff is best asked for now."""
-    limits = state.own_limits
+    limits = state.limits
     if limits is None or not state.budget.ask_for_handoff or state.window.handoff_is_fresh:
         return False
     # A client that was recognised only by an older reply will not be recognised by this one either.
     if state.as_sent or state.unseen or state.last_reply != state.history.reply_before(len(state.history)):
         return False
-    remaining = limits.remaining(state.own_used)
+    remaining = limits.remaining(state.used)
     is_full = state.parent is not None and remaining == 0
     if remaining > limits.threshold or (state.requests + 1 < _REQUESTS_BEFORE_PREPARING and not is_full):
         return False
@@ -139,7 +139,7 @@ def should_prepare(state: WindowState) -> bool:
     due = min(filter(None, (limits.limit + limits.buffer * bool(state.tools), limits.cap)))
     growth = min(state.largest_growth, percent(limits.room, MOST_SINCE))
     ahead = max(growth * 5 // 4, min(_TURNS_AHEAD * growth, percent(limits.room, _MOST_AHEAD)))
-    reach = state.own_used + (state.last_growth if for_next_only else ahead)
+    reach = state.used + (state.last_growth if for_next_only else ahead)
     if reach < due:
         return False
     # A rollover that is put off comes at the latest when the model's window is full.
@@ -204,7 +204,7 @@ def _question(state: WindowState) -> Question | None:
 
 def _still_fits(state: WindowState) -> bool:
     window = state.hard_window or state.context_window
-    return window is None or state.own_used + max(state.short_reply, state.params.max_tokens or 0) <= window * 99 // 100
+    return window is None or state.used + max(state.short_reply, state.params.max_tokens or 0) <= window * 99 // 100
 
 
 def _additions_overflow(state: WindowState) -> bool:
@@ -212,13 +212,13 @@ def _additions_overflow(state: WindowState) -> bool:
     window = state.hard_window
     if window is None or not state.has_additions:
         return False
-    if state.last_reply is None and not state.window.opening and state.own_used + state.short_reply > window:
+    if state.last_reply is None and not state.window.opening and state.used + state.short_reply > window:
         return True
-    past_the_cap = state.limits is None or state.own_used >= (state.limits.cap or 0)
+    past_the_cap = state.limits is None or state.used >= (state.limits.cap or 0)
     reply = (
         state.params.max_tokens if state.shared_window and state.params.max_tokens else state.short_reply * past_the_cap
     )
-    return state.own_used + reply > window and state.may_work_direct
+    return state.used + reply > window and state.may_work_direct
 
 
 def _has_cut_what_may_fit(state: WindowState) -> bool:
@@ -237,7 +237,7 @@ def _lowered_max_tokens(state: WindowState) -> int | None:
         # It loses nothing by a margin, and a fresh window is only estimated.
         fits = params.max_tokens <= most
     else:
-        used = state.own_used if Quirk.OUTPUT_SHARES in state.quirks else min(state.own_used, state.base + state.size)
+        used = state.used if Quirk.OUTPUT_SHARES in state.quirks else min(state.used, state.base + state.size)
         fits = used + params.max_tokens <= window or state.may_fit_direct(window, params.max_tokens)
     return most if not fits and params.may_lower_to(most) else None
 

@@ -74,7 +74,7 @@ def first_window(inputs: Inputs, size: int | None, can_take_tools: bool) -> Star
     elif signed and reply and history.has_calls(reply):
         because = "its first request has signed reasoning that a new prefix would void"
     engaged = can_take_tools and inputs.budget.engage == "always" and not params.steers_tools and not because
-    window = empty_window(inputs, size, fragments.label(inputs.session or start), 1, engaged, inputs.seed_scale or 1.0)
+    window = empty_window(inputs, size, fragments.label(inputs.session or start), 1, engaged, 1.0)
     window = replace(window, signed_from=len(history) if engaged and signed else 0, seeded_replies=_seeded(history))
     return Start(window, untouched_because=because)
 

@@ -19,7 +19,6 @@ from transom.history.items import Role
 from transom.history.lineage import Lineage
 from transom.history.proofs import Match
 from transom.history.steps import (
-    MAX_SCALE,
     MIN_SCALE,
     Cut,
     Gauge,
@@ -49,7 +48,6 @@ ROOM_WHEN_UNKNOWN = 16_000
 TOO_LARGE_WITH_ADDITIONS = "what the client sent fits the model's window only without Transom's additions"
 # Below this many tokens, a report says more of the server's template than of its tokenizer.
 TELLING_SIZE = 2000
-_MAX_SEED_SCALE = 2.0
 _MOST_MISSED_REPLIES = 3
 _COUNTED_AT_ONCE = 128
 # The least part of its estimate that new text is taken to have. The benefit of the doubt can cost one refusal.
@@ -169,9 +167,8 @@ class WindowState:
         self.quirks = same_model.quirks if same_model else inputs.known_quirks
         self.ceiling = same_model.ceiling if same_model else None
         self.accepted = same_model.accepted if same_model else 0
-        self.seed_window = same_model.seed_window if same_model else None if parent else inputs.seed_window
         self.developer = same_model.developer if same_model else wants_developer(inputs)
-        self.gauge = same_model.gauge if same_model else Gauge(scale=inputs.seed_scale or 1.0, seeded=True)
+        self.gauge = same_model.gauge if same_model and not same_model.gauge.unreported else Gauge(unreported=True)
         self.rollout_warned = bool(parent and parent.rollout_warned)
         self.pending = RolloverCause.ASKED if parent and parent.rollover_asked else None
         """A rollover that is due whatever the count."""
@@ -197,7 +194,6 @@ class WindowState:
         self.rollovers: tuple[RolloverCause, ...] = ()
         self.untouched_because = ""
         self.seems_truncated = self.compacted = False
-        self.seed_scale: float | None = None
 
         self.turn = self._no_turn = Turn(len(history))
         self._take_in_new_messages(recount=self._start(stored))
@@ -218,11 +214,6 @@ class WindowState:
         return self.limits.remaining(self.used) if self.limits else None
 
     @property
-    def own_used(self) -> int:
-        """The count without what other conversations have taught."""
-        return self.base + self.size if self.gauge.seeded else self.used
-
-    @property
     def context_window(self) -> int | None:
         """The size that the limits follow, certain or not."""
         return self.window_under(self.ceiling)
@@ -239,11 +230,6 @@ class WindowState:
         if Quirk.OUTPUT_SHARES in self.quirks:
             return self.context_window
         return self.hard_window if self.inputs.output_shares else None
-
-    @property
-    def own_limits(self) -> Limits | None:
-        """The limits without what other conversations have taught."""
-        return self.fit_of(self.window, self.context_window).limits if self.seed_window else self.limits
 
     @property
     def short_reply(self) -> int:
@@ -299,7 +285,7 @@ class WindowState:
         whole = self.base + self.size + meter.messages(history, left_behind, ())
         whole += meter.messages(history, shortened, ()) - meter.messages(history, shortened, cuts)
         least = min(gauge.scale, 1) * _LEAST_OF_ESTIMATE
-        if gauge.seeded:
+        if gauge.unreported:
             return (whole - tools - texts) * (least if self.inputs.follows_unknown else MIN_SCALE) + reply <= window
         added = (tools * _MOST_OF_TOOLS + texts * _MOST_OF_TEXTS) * max(gauge.scale, 1)
         # A fresh window has no report yet, so nothing of Transom's is in what was counted.
@@ -309,20 +295,20 @@ class WindowState:
 
     def reply_space(self, window: int) -> int:
         """What max tokens are lowered to. A window that is nearly full gives up most of its margin."""
-        return max(reply_space(window, self.own_used), min(self.short_reply, window * 99 // 100 - self.own_used))
+        return max(reply_space(window, self.used), min(self.short_reply, window * 99 // 100 - self.used))
 
     def capacity(self, fit: Fit) -> int | None:
         """The unscaled tokens after the base that the model's window has space for. None if that is not certain."""
         if (window := self.hard_window) is None:
             return None
-        gauge = Gauge() if self.gauge.seeded else self.gauge
+        gauge = self.gauge
         return int((window * 99 // 100 - self.short_reply - gauge.overhead) / gauge.scale) - fit.base
 
     def window_under(self, ceiling: int | None) -> int | None:
         """A guess gives way to what this conversation has shown, and is raised to any size that was accepted."""
         known = self.inputs.context_window
         if self.inputs.window_is_guessed:
-            known = None if ceiling or known is None else max(known, self.accepted, self.inputs.accepted)
+            known = None if ceiling or known is None else max(known, self.accepted)
         if ceiling and self.accepted > ceiling and not self.bound:
             ceiling = self.accepted
         return min(filter(None, (known, ceiling)), default=None)
@@ -389,7 +375,6 @@ class WindowState:
             quirks=self.quirks,
             ceiling=self.ceiling,
             accepted=self.accepted,
-            seed_window=self.seed_window,
             api=self.inputs.api,
             requests=self.requests + 1,
             growth=self.largest_growth,
@@ -461,17 +446,17 @@ class WindowState:
     def overflowed(self, refusal: Refusal) -> None:
         """Takes in the sizes that an overflow error names."""
         limit, prompt, estimate = refusal.limit, refusal.prompt_tokens, self.base + self.size
-        self.sent = self.own_used
+        self.sent = self.used
         self.fails_direct |= not self.has_additions
         self.window_refused |= not self.bypasses_window
         if limit and not prompt and not refusal.output_counts and self.sent + (self.params.max_tokens or 0) < limit:
             prompt = limit
         if prompt and prompt * 2 >= estimate and not self.bypasses_window:
             scale = Gauge.of(prompt, estimate).scale
-            self.gauge = Gauge(prompt, estimate, scale if self.gauge.seeded else max(self.gauge.scale, scale))
+            self.gauge = Gauge(prompt, estimate, scale if self.gauge.unreported else max(self.gauge.scale, scale))
         if limit:
             self.ceiling = self.bound = min(limit, self.bound or limit)
-            self.accepted, self.seed_window = min(self.accepted, limit), None
+            self.accepted = min(self.accepted, limit)
         if self.as_sent:
             # Going without them was no cure, so the handoff and the next window may as well have the tools.
             self.hide_tools = self.as_sent = False
@@ -516,17 +501,12 @@ class WindowState:
             if not self.window.measured and not self.hide_tools:
                 base = min(usage.prompt, self.gauge.overhead + int(self.base * scale))
                 self._settle(replace(self.settled, scale=base / max(1, self.base), measured=True))
-            if estimate >= TELLING_SIZE and scale < MAX_SCALE:
-                self.seed_scale = min(scale, _MAX_SEED_SCALE)
         elif usage.prompt >= TELLING_SIZE:
             self.seems_truncated = True
         if self.just_opened:
             self._settle(replace(self.settled, opened_at=max(usage.prompt, self.gauge.read(estimate) - spoken)))
         if not (stall or reply.overflowed):
             self.accepted = max(self.accepted, usage.prompt if usage.prompt * 2 >= estimate else estimate)
-        if self.seed_window and self.accepted > self.seed_window:
-            self.seed_window = None
-            self._refit()
         if self.as_sent and self.window_refused and self.window.tools and not self.rounds:
             # The history only grows, so the next request would be refused in the same way.
             self._disengage(TOO_LARGE_WITH_ADDITIONS)
@@ -625,9 +605,6 @@ class WindowState:
 
     def _refit(self) -> None:
         fit = self.fit_of(self.window, self.context_window)
-        if self.seed_window and self.seed_window < (self.context_window or 2 * self.seed_window):
-            seeded = self.fit_of(self.window, self.seed_window)
-            fit = seeded if seeded.limits and seeded.tools == fit.tools else fit
         self.fit = fit
         self.tools, self.base, self.limits = fit.tools, fit.base, fit.limits
         self.untouched_because = fit.untouched_because or self.untouched_because
