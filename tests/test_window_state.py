@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -13,12 +14,14 @@ from transom.history.items import Call, Item, Role
 from transom.history.proofs import Match, Proof, Sender, trace
 from transom.history.steps import Handoff, Quirk, Reading, Usage
 from transom.window import policy
+from transom.window.actions import Event, Remedy, RollOver, RolloverCause, Send
 from transom.window.inputs import Cause, Inputs, Refusal, Reply
 from transom.window.repairs import remedy_for
 from transom.window.rollover.handoff import Asker
 from transom.window.rollover.next_window import next_window
+from transom.window.rollover.outlook import Wait, weigh
 from transom.window.settings import Budget
-from transom.window.state import Event, Remedy, RolloverCause, Send, WindowState
+from transom.window.state import WindowState
 from transom.window.tools import Tool
 from transom.window.view import Attempt
 from transom.wire.apis import CHAT
@@ -57,6 +60,11 @@ class Script:
         return self.arrives()
 
 
+def next_action(state, rollout_left=None):
+    action = policy.next_action(state, rollout_left)
+    return policy.next_action(state, rollout_left, weigh(state)) if action == policy.Weigh() else action
+
+
 def reply(state, item):
     usage = Usage(state.base + state.size, 0, METER.item(item))
     return Reply([{}], (item,), item.calls, usage, bool(item.calls), usage)
@@ -76,33 +84,58 @@ def test_nothing_is_due_in_an_empty_window():
 def test_the_reminder_is_due_until_it_is_added_and_then_never_again_in_that_window():
     script = Script()
     state = script.reaches(8000)
-    due = policy.next_action(state)
+    due = next_action(state)
     assert due.reminder.startswith("<context_reminder>") and str(state.remaining) in due.reminder
-    assert policy.next_action(state) == due
+    assert next_action(state) == due
     state.add_fragments(due)
-    assert (policy.next_action(state), state.events) == (Send(), (Event.REMINDER,))
+    assert (next_action(state), state.progress.events) == (Send(), (Event.REMINDER,))
     script.answered()
-    assert policy.next_action(script.arrives()) == Send()
+    assert next_action(script.arrives()) == Send()
 
 
 def test_the_fallback_is_due_past_the_limit_and_a_rollover_past_the_cap():
-    assert policy.next_action(Script().reaches(9200)).fallback
-    assert policy.next_action(Script().reaches(9600)) == policy.RollOver(RolloverCause.LIMIT, ask_for_handoff=True)
+    assert next_action(Script().reaches(9200)).fallback
+    assert next_action(Script().reaches(9600)) == RollOver(RolloverCause.LIMIT, ask_for_handoff=True)
 
 
 def test_a_rollover_frees_the_room_and_is_not_due_again():
     state = Script().reaches(9600)
     state.roll_over(next_window(state, RolloverCause.LIMIT, Handoff("Half done.", 1)))
-    state.add_recall(policy.next_action(state), ())
-    assert (state.window.number, state.rollovers, policy.next_action(state)) == (2, (RolloverCause.LIMIT,), Send())
+    state.add_recall(next_action(state), ())
+    assert (state.window.number, state.progress.rollovers, next_action(state)) == (2, (RolloverCause.LIMIT,), Send())
     assert "Half done." in state.window.opening.text
     assert state.remaining >= state.limits.room // 2
+
+
+def test_a_rollover_waits_for_a_handoff_once_in_a_window():
+    script = Script(auto_compact_limit=5000)
+    state = script.reaches(6000)
+    assert next_action(state) == RollOver(RolloverCause.LIMIT, ask_for_handoff=True)
+    state.handoff_failed()
+    assert weigh(state).wait is Wait.NO_HANDOFF
+    due = next_action(state)
+    assert due.fallback
+    script.answered()
+    state = script.arrives()
+    assert next_action(state) == RollOver(RolloverCause.LIMIT, ask_for_handoff=True)
+    state.handoff_failed()
+    assert next_action(state) == RollOver(RolloverCause.LIMIT, ask_for_handoff=False)
+
+
+def test_a_rollover_that_would_free_little_waits_and_the_model_is_not_warned():
+    script = Script(auto_compact_limit=5000)
+    script.arrives()
+    script.answered()
+    state = script.arrives(6000)
+    assert policy.rollover_due(state) is RolloverCause.LIMIT
+    assert weigh(state).wait is Wait.FREES_LITTLE
+    assert next_action(state) == Send()
 
 
 def test_a_model_that_gives_its_handoff_is_not_asked_for_one():
     state = Script().reaches(3000)
     call(state, "new_context_window", handoff="Half done.")
-    assert policy.next_action(state) == policy.RollOver(RolloverCause.ASKED, ask_for_handoff=False)
+    assert next_action(state) == RollOver(RolloverCause.ASKED, ask_for_handoff=False)
 
 
 def test_a_tool_is_known_by_its_name_whatever_the_client_has_taken():
@@ -119,13 +152,16 @@ def test_remedies_come_mildest_first_and_then_run_out(cause):
     while remedy := remedy_for(state, Refusal(cause)):
         state.apply(remedy)
         tried.append(remedy.quirk)
-    assert (tried, state.tools, state.developer) == ([Quirk.INLINE, Quirk.NO_TOOLS], (), False)
+    assert (tried, state.tools, state.carried.developer) == ([Quirk.INLINE, Quirk.NO_TOOLS], (), False)
 
 
 def test_an_overflow_lowers_the_window_to_the_limit_that_it_names():
     state, refusal = Script().reaches(6000), Refusal(Cause.OVERFLOW, limit=5000)
     state.overflowed(refusal)
-    assert (state.context_window, remedy_for(state, refusal)) == (5000, Remedy(rollover=RolloverCause.OVERFLOW))
+    assert (state.capacity.context_window, remedy_for(state, refusal)) == (
+        5000,
+        Remedy(rollover=RolloverCause.OVERFLOW),
+    )
 
 
 @pytest.mark.parametrize("used", [1000, 8000, 9200, 9600])
@@ -136,7 +172,7 @@ def test_asking_changes_nothing(used):
         state, Item(Role.ASSISTANT, calls=(Call("1", "context_notes", '{"action":"write","name":"a","text":"b"}'),))
     )
     before = repr(vars(state))
-    policy.next_action(state, rollout_left=5)
+    next_action(state, rollout_left=5)
     policy.next_view(state)
     policy.spoilt_by_tools(state, note)
     policy.answer_calls(state, note, lambda query: [])
@@ -153,12 +189,12 @@ def assignments_to_state(source):
         for node in ast.walk(ast.parse(source))
         if isinstance(node, ast.Attribute)
         and isinstance(node.ctx, ast.Store)
-        and ast.unparse(node.value).endswith("state")
+        and re.search(r"state(\.(draft|capacity|carried|progress))?$", ast.unparse(node.value))
     ]
 
 
 def test_no_other_module_assigns_to_the_state():
-    assert assignments_to_state("state.a, b = 1, 2\nself._state.c += 1") == ["self._state.c", "state.a"]
+    assert assignments_to_state("state.a, b = 1, 2\nself._state.draft.c += 1") == ["self._state.draft.c", "state.a"]
     files = list(Path(transom.window.__file__).parents[1].rglob("*.py"))
     assert len(files) > 50
     assert [found for file in files for found in assignments_to_state(file.read_text("utf-8"))] == []

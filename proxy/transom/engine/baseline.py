@@ -10,6 +10,7 @@ from typing import NamedTuple
 from transom.cost import sent_whole
 from transom.engine.background import HEAVY_TOKENS
 from transom.history.steps import Baseline, Step, Usage
+from transom.window.form import Form
 from transom.window.state import WindowState
 from transom.wire.bill import Charge, has_cache_figures, total_of
 
@@ -28,24 +29,26 @@ class Answered(NamedTuple):
 
 
 def baseline_of(state: WindowState, answers: Sequence[Answered], charges: Sequence[Charge]) -> Baseline:
-    last, parent, prompt = answers[-1], state.parent, state.sent
+    last, parent, prompt = answers[-1], state.parent, state.progress.sent
     before = parent.reading.baseline if parent and parent.model == state.inputs.model else None
     ratio = prompt / max(1, last.estimate)
     ratio = 1 if abs(ratio - 1) < _SAME_TOKENIZER else ratio
-    if len(answers) == 1 and not (state.has_additions or (state.window.cuts and not state.as_sent)):
+    if len(answers) == 1 and not (
+        state.has_additions or (state.window.cuts and state.progress.form is not Form.AS_SENT)
+    ):
         whole, warm = sent_whole(prompt, last.usage.cached), last.usage.cached > 0
     else:
         size, new = _size(state, before, ratio, len(answers))
         first = answers[0].usage
         warm, unchanged = _cached(state, before, first.cached, size - new, charges)
-        if first.cached and first.prompt - first.cached <= (_CACHE_BLOCK if state.rollovers else 0):
+        if first.cached and first.prompt - first.cached <= (_CACHE_BLOCK if state.progress.rollovers else 0):
             # The same request was sent before, as for a reply that is asked for again.
             unchanged = size
         whole = sent_whole(size, max(0, unchanged))
     paid = total_of([charge for charge in charges if not charge.tallied])
     spent_prompt = paid.prompt or prompt * len(answers)
     spent = Usage(spent_prompt, min(spent_prompt, paid.cached), paid.completion - charges[-1].usage.completion)
-    too_large = whole.prompt > (state.context_window or whole.prompt)
+    too_large = whole.prompt > (state.capacity.context_window or whole.prompt)
     reported = has_cache_figures(charges[-1])
     return Baseline(spent, whole, prompt, warm, reported, too_large, state.inputs.system_changed)
 
@@ -57,9 +60,14 @@ def _size(state: WindowState, before: Baseline | None, ratio: float, rounds: int
         size = round((state.client_base + _tokens_from(state, state.history.head)) * ratio)
         return size, round(_tokens_from(state, match.echo.start) * ratio) if match else size
     is_appended = match.exact and not state.inputs.system_changed
-    if is_appended and rounds == 1 and not (state.rewritten or match.step.turn) and state.window is state.settled:
+    if (
+        is_appended
+        and rounds == 1
+        and not (state.draft.rewritten or match.step.turn)
+        and state.window is state.draft.settled
+    ):
         # Transom has added nothing since, so the upstream's own counts say how much the history has grown.
-        growth = state.sent - before.prompt
+        growth = state.progress.sent - before.prompt
         return max(1, before.whole.prompt + growth), max(0, growth)
     new = round(_tokens_from(state, match.echo.start) * ratio)
     if is_appended:
@@ -74,12 +82,12 @@ def _cached(
     base = int(state.base * state.window.scale)
     of_the_base = cached - int((state.base - state.client_base) * state.window.scale)
     if not (before and state.parent):
-        return cached > 0, old if state.parent and cached > base + (state.sent - base) // 2 else of_the_base
+        return cached > 0, old if state.parent and cached > base + (state.progress.sent - base) // 2 else of_the_base
     least_hit = min(before.prompt, base + max(0, before.prompt - base) // 10 + 1)
     # Beyond the request before, a cache may hold an earlier try at this one, or the upstream's own reply. After an
     # ask for a handoff it holds the reply because of that ask.
-    beyond = 0 if state.rollovers or _was_asked(state.parent) else max(0, cached - before.prompt)
-    if state.rollovers or _may_have_caused_a_miss(state):
+    beyond = 0 if state.progress.rollovers or _was_asked(state.parent) else max(0, cached - before.prompt)
+    if state.progress.rollovers or _may_have_caused_a_miss(state):
         warm = before.warm or any(charge.usage.cached >= least_hit for charge in charges)
         # A first request finds nothing in any cache, so its miss does not show that the next would have missed.
         is_untried = not state.parent.parent and before.has_cache_figures
@@ -96,7 +104,7 @@ def _may_have_caused_a_miss(state: WindowState) -> bool:
     if not (state.match and state.match.exact) or state.inputs.system_changed:
         return False
     step = state.match.step
-    return state.rewritten or _was_asked(step) or step.turn is not None or state.quirks != step.quirks
+    return state.draft.rewritten or _was_asked(step) or step.turn is not None or state.carried.quirks != step.quirks
 
 
 def _was_asked(step: Step) -> bool:

@@ -57,7 +57,7 @@ class Calls:
 
     def hidden_round(self, view: View) -> Awaitable[Reply | Failure]:
         """A round of which nothing reaches the client."""
-        purpose = Purpose.PREPARED_HANDOFF if self._state.prepared_now else Purpose.HANDOFF
+        purpose = Purpose.PREPARED_HANDOFF if self._state.progress.prepares_handoff else Purpose.HANDOFF
         return self._traced(purpose, self._hidden_round(view))
 
     def _traced(self, purpose: Purpose, work: Awaitable[T]) -> Awaitable[T]:

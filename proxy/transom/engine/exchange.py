@@ -2,7 +2,9 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from functools import partial
+from typing import ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
@@ -20,7 +22,6 @@ from transom.engine.stepless import Stepless
 from transom.errors import EmptyAnswer
 from transom.history.canonical import measure
 from transom.history.items import Role
-from transom.history.kinds import has_traits, traits_of
 from transom.history.proofs import Proof
 from transom.history.sources import find_sources
 from transom.history.steps import Prepared, Quirk, Recalled, Usage
@@ -30,14 +31,17 @@ from transom.upstream.backend import JSON, Headers, Target
 from transom.upstream.refusals import read_refusal, refuses_any_tool
 from transom.upstream.table import bounds_output_too
 from transom.window import policy
+from transom.window.actions import Remedy, RollOver, Send
 from transom.window.counting import Meter
 from transom.window.inputs import Cause, Inputs, Refusal, Reply
 from transom.window.overflow import means_overflow, stall
 from transom.window.recall import Question
 from transom.window.repairs import MAX_REPAIRS, remedy_for
+from transom.window.rollover.ahead import count_at_rollover, will_roll_over
 from transom.window.rollover.next_window import next_window
-from transom.window.state import Remedy, Send, WindowState
-from transom.window.tools import Tool
+from transom.window.rollover.outlook import weigh
+from transom.window.state import WindowState
+from transom.window.tools import Tool, ToolResults
 from transom.window.view import Keep, View
 from transom.wire.apis import COUNT_TOKENS
 from transom.wire.bill import total_of, with_costs
@@ -45,6 +49,9 @@ from transom.wire.joiner import Joiner
 from transom.wire.render import own_tools, render
 from transom.wire.request import Request
 from transom.wire.responses.joiner import ResponsesJoiner
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Exchange:
@@ -67,20 +74,28 @@ class Exchange:
         match, window, self._conversation = recognised.match, recognised.window, recognised.conversation
         reply = history.reply_before(len(history)) if match is None or match.echo.stop < len(history) - 1 else None
         inputs = Inputs(
-            history, params, route.settings, meter, route.model, found.tokens if found else None,
-            partial(own_tools, request.api), request.api.name, recognised.sender.session, caller.agent,
-            window_is_guessed=found is None or found.guessed, output_shares=bounds_output_too(found, route.model),
-            price_tier=found.price_tier if found else None, rollover_wanted=caller.command == "rollover",
+            history=history,
+            params=params,
+            budget=route.settings,
+            meter=meter,
+            model=route.model,
+            context_window=found.tokens if found else None,
+            tools_json=partial(own_tools, request.api),
+            api=request.api.name,
+            session=recognised.sender.session,
+            agent=caller.agent,
+            window_is_guessed=found is None or found.guessed,
+            output_shares=bounds_output_too(found, route.model),
+            price_tier=found.price_tier if found else None,
+            rollover_wanted=caller.command == "rollover",
             system_changed=match is not None and match.step.lineage.system != recognised.sender.system,
             follows_unknown=reply is not None and history.chain[reply.start] in known.unknown,
             known_quirks=services.models.quirks(known, request),
-        )  # fmt: skip
+        )
         counted = match.echo.stop if match else 0
         counted = 0 if window and not (window.traced and (match and match.exact)) else counted
         heavy = history.weight(counted, len(history)) > HEAVY_TOKENS
         self._state = await maybe_in_thread(heavy, partial(WindowState, inputs, match, window))
-        if policy.is_near_limit(self._state) and not has_traits(history):
-            await maybe_in_thread(is_long(history), partial(traits_of, history, len(history)))
         self._calls = Calls(request, self._target, caller, self._state, services.rollouts)
         self._stepless = Stepless(services.store, caller.tenant, params.model, self._conversation, known.listed_as)
         self._handover = Handover(
@@ -89,7 +104,8 @@ class Exchange:
 
     async def run(self, downstream: Downstream) -> None:
         state, calls, request = self._state, self._calls, self._request
-        downstream.headers, downstream.joiner = self._headers, (joiner := request.api.joiner(request))
+        downstream.headers = self._headers
+        downstream.joiner = joiner = request.api.joiner(request)
         account = calls.account = await self._services.rollouts.account(self._caller, self._conversation)
         while True:
             if account:
@@ -100,15 +116,15 @@ class Exchange:
             try:
                 outcome = await calls.round(view, joiner, downstream)
             except EmptyAnswer:
-                if means_overflow(state, None) and self._repair(Refusal(Cause.OVERFLOW)):
+                if means_overflow(state, None) and await self._repair(Refusal(Cause.OVERFLOW)):
                     continue
                 raise
             if isinstance(outcome, Failure):
-                if joiner.spoke_this_round or not self._repair(read_refusal(*outcome)):
+                if joiner.spoke_this_round or not await self._repair(read_refusal(*outcome)):
                     self._refused = outcome
                     return await calls.pass_on(outcome, joiner, downstream)
-                self._takes_no_tools |= Quirk.NO_TOOLS in state.quirks and refuses_any_tool(*outcome)
-            elif not joiner.spoken and means_overflow(state, outcome) and self._repair(Refusal(Cause.OVERFLOW)):
+                self._takes_no_tools |= Quirk.NO_TOOLS in state.carried.quirks and refuses_any_tool(*outcome)
+            elif not joiner.spoken and means_overflow(state, outcome) and await self._repair(Refusal(Cause.OVERFLOW)):
                 continue
             elif remedy := policy.spoilt_by_tools(state, outcome):
                 state.apply(remedy)
@@ -117,12 +133,12 @@ class Exchange:
                 if not outcome.goes_on:
                     break
         self._handover.collect_bill()
-        prepared = self._plan_ahead(joiner)
+        prepared = await self._plan_ahead(joiner)
         await self._record(joiner)
         try:
             return await downstream.end(200, joiner.finish(calls.bill()), joiner.streaming)
         finally:
-            if state.rollovers and state.budget.recall:
+            if state.progress.rollovers and state.budget.recall:
                 self._services.indexes.prepare_ahead(self._recognised.sender.tenant, state.history)
             # A client may hang up as soon as it has the last event.
             if prepared:
@@ -131,9 +147,10 @@ class Exchange:
     async def count_tokens(self, downstream: Downstream) -> None:
         """Answers with the upstream's count of the window, or with Transom's own where the upstream has none."""
         caller, target = self._caller, self._target
-        state, view = self._state, await self._next_view(None)
+        state = self._state
+        view = await self._next_view(None)
         # Clients also count parts of a request, such as its tools beside a dummy message, and add the counts up.
-        is_part = state.match is None and not state.rollovers
+        is_part = state.match is None and not state.progress.rollovers
         if is_part:
             view = View([Keep(state.history.head, len(state.history))])
         body = render(self._request, view, target.route.model)
@@ -150,52 +167,89 @@ class Exchange:
         self._stepless.tally(self._calls.charges)
 
     def report(self, status: int, error: str = "") -> Report:
-        state, calls, history = self._state, self._calls, self._request.history
+        state, calls = self._state, self._calls
         seconds = time.perf_counter() - self._caller.began
         if report := self._recorded:
             return replace(report, status=status, seconds=seconds, error=error, added_seconds=seconds - calls.seconds)
-        received = state.sent - int((state.base - state.client_base) * state.gauge.scale)
-        if received <= 0 or state.window.opening or state.window.cuts:
-            received = int((state.client_base + history.weight(history.head, len(history))) * state.gauge.scale)
+        proof = Proof.UNKNOWN if state.last_reply else Proof.NEW
+        progress = state.progress
         return Report(
-            self._request.api.name, self._caller.tenant, status, seconds, error, self._conversation,
-            model=state.params.model, added_seconds=seconds - calls.seconds,
-            proof=state.match.proof if state.match else Proof.UNKNOWN if state.last_reply else Proof.NEW,
-            window=state.window.number, context_window=state.context_window, found=self._found, base=state.base,
-            limits=state.limits, used=state.used, remaining=state.remaining, received=received,
-            billed=total_of(calls.charges), calls=len(calls.charges),
-            tools=state.tools, events=state.events,
-            rollovers=state.rollovers, repairs=self._repairs, quirks=state.quirks,
-            untouched_because=state.untouched_because, compacted=state.compacted,
-            waited_for_handoff=self._handover.waited, prepares_handoff=state.prepared_now,
+            api=self._request.api.name,
+            tenant=self._caller.tenant,
+            status=status,
+            seconds=seconds,
+            error=error,
+            conversation=self._conversation,
+            model=state.params.model,
+            added_seconds=seconds - calls.seconds,
+            proof=state.match.proof if state.match else proof,
+            window=state.window.number,
+            context_window=state.capacity.context_window,
+            found=self._found,
+            base=state.base,
+            limits=state.limits,
+            used=state.used,
+            remaining=state.remaining,
+            received=self._tokens_received(),
+            billed=total_of(calls.charges),
+            calls=len(calls.charges),
+            tools=state.tools,
+            events=progress.events,
+            rollovers=progress.rollovers,
+            repairs=self._repairs,
+            quirks=state.carried.quirks,
+            untouched_because=progress.untouched_because,
+            compacted=progress.compacted,
+            waited_for_handoff=self._handover.waited,
+            prepares_handoff=progress.prepares_handoff,
             cause=causes.of_upstream(self._refused) if self._refused else "",
-        )  # fmt: skip
+        )
+
+    def _tokens_received(self) -> int:
+        """An estimate of what the client sent. It rests on the upstream's count while the window holds all of that."""
+        state, history = self._state, self._request.history
+        counted = state.progress.sent - int((state.base - state.client_base) * state.gauge.scale)
+        if counted > 0 and not (state.window.opening or state.window.cuts):
+            return counted
+        return int((state.client_base + history.weight(history.head, len(history))) * state.gauge.scale)
 
     async def _next_view(self, downstream: Downstream | None) -> View:
         """With no `downstream` the request is only counted, and nothing is asked of the model."""
         state, account = self._state, self._calls.account
         while True:
-            action = policy.next_action(state, account.left_if_near(state.used) if account else None)
-            if isinstance(action, Send):
-                state.add_fragments(action)
-                state.sending(view := policy.next_view(state))
-                return view
-            if isinstance(action, Remedy):
-                state.apply(action)
-                continue
-            if isinstance(action, Question):
-                state.add_recall(action, await self._recall(action))
-                continue
-            handoff = None
-            if downstream and action.ask_for_handoff:
-                with downstream.patient():
-                    handoff = await self._handover.get()
-                if handoff is None:
-                    state.handoff_failed(put_off=action.can_wait)
-                    if action.can_wait:
-                        continue
-            fresh = partial(next_window, state, action.cause, handoff, self._handover.sources if handoff else None)
-            state.roll_over(await maybe_in_thread(is_long(state.history), fresh))
+            rollout_left = account.left_if_near(state.used) if account else None
+            action = policy.next_action(state, rollout_left)
+            if isinstance(action, policy.Weigh):
+                action = policy.next_action(state, rollout_left, await self._over_history(weigh, state))
+            match action:
+                case Send():
+                    state.add_fragments(action)
+                    view = policy.next_view(state)
+                    state.sending(view)
+                    return view
+                case Remedy():
+                    state.apply(action)
+                case Question():
+                    state.add_recall(action, await self._recall(action))
+                case RollOver():
+                    await self._roll_over(action, downstream)
+
+    async def _roll_over(self, action: RollOver, downstream: Downstream | None) -> None:
+        """If the ask for a handoff fails, the window stays, and the policy decides again."""
+        state = self._state
+        handoff = None
+        if downstream and action.ask_for_handoff:
+            with downstream.patient():
+                handoff = await self._handover.get()
+            if handoff is None:
+                state.handoff_failed()
+                return
+        sources = self._handover.sources if handoff else None
+        state.roll_over(await self._over_history(next_window, state, action.cause, handoff, sources))
+
+    async def _over_history(self, work: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+        """Runs work that grows with the history, in a thread if the history is long."""
+        return await maybe_in_thread(is_long(self._request.history), partial(work, *arguments, **options))
 
     async def _recall(self, question: Question) -> tuple[Recalled, ...]:
         state, indexes, tenant = self._state, self._services.indexes, self._recognised.sender.tenant
@@ -205,13 +259,17 @@ class Exchange:
         )
         return tuple(Recalled(one.index, one.start, one.stop, history.digests[one.index]) for one in found)
 
-    def _repair(self, refusal: Refusal) -> bool:
+    async def _repair(self, refusal: Refusal) -> bool:
+        """Returns whether the request is worth sending again."""
         state = self._state
         if refusal.limit:
             self._services.models.doubt_window(self._known)
         if refusal.cause is Cause.OVERFLOW:
             state.overflowed(refusal)
-        if len(self._repairs) >= MAX_REPAIRS or not (remedy := remedy_for(state, refusal)):
+        if len(self._repairs) >= MAX_REPAIRS:
+            return False
+        remedy = await self._over_history(remedy_for, state, refusal)
+        if remedy is None:
             return False
         state.apply(remedy)
         self._repairs += (refusal.cause,)
@@ -224,24 +282,33 @@ class Exchange:
         if reply.overflowed and not reply.goes_on:
             # The client has this reply already, so only the next request can make use of what it shows.
             state.apply(Remedy(ceiling=state.used))
-        if emptied or state.rounds or any(call.name in state.tools for call in reply.calls):
-            search = partial(
-                self._services.indexes.search, self._recognised.sender.tenant, state.history, state.window.start
-            )
-            searches = any(call.name == Tool.HISTORY.name_in(state.tools) for call in reply.calls)
-            results = await maybe_in_thread(searches, partial(policy.answer_calls, state, reply, search))
-            find = partial(find_sources, state.history, state.params.system, policy.new_words(state, reply, results))
-            state.add_round(reply, spoken, results, await maybe_in_thread(is_long(state.history), find))
+        if emptied or state.progress.rounds or any(call.name in state.tools for call in reply.calls):
+            results = await self._answer_calls(reply)
+            words = policy.new_words(state, reply, results)
+            sources = await self._over_history(find_sources, state.history, state.params.system, words)
+            state.add_round(reply, spoken, results, sources)
 
-    def _plan_ahead(self, joiner: Joiner) -> Prepared | None:
+    async def _answer_calls(self, reply: Reply) -> ToolResults:
+        state, tenant = self._state, self._recognised.sender.tenant
+        search = partial(self._services.indexes.search, tenant, state.history, state.window.start)
+        searches = reply.calls_tool(Tool.HISTORY.name_in(state.tools))
+        weighs = reply.calls_tool(Tool.NEW_WINDOW.name_in(state.tools)) and is_long(state.history)
+        return await maybe_in_thread(searches or weighs, partial(policy.answer_calls, state, reply, search))
+
+    async def _plan_ahead(self, joiner: Joiner) -> Prepared | None:
+        """Decides whether a handoff is asked for after this reply."""
         state, account = self._state, self._calls.account
-        if not policy.should_prepare(state) or (account and account.spent >= account.limit):
+        count = count_at_rollover(state)
+        if count is None or (account and account.spent >= account.limit):
+            return None
+        if not will_roll_over(state, count, await self._over_history(weigh, state)):
             return None
         echoes = joiner.echoes()
         said = [item for item in echoes[0] if item.role == Role.ASSISTANT]
         if len(echoes) > 1 or not said:
             return None
-        state.preparing(prepared := Prepared(secrets.randbits(63), len(state.history), measure(said[-1])[0]))
+        prepared = Prepared(secrets.randbits(63), len(state.history), measure(said[-1])[0])
+        state.preparing(prepared)
         return prepared
 
     async def _record(self, joiner: Joiner) -> None:
@@ -249,13 +316,14 @@ class Exchange:
         if state.unseen:
             self._known.unknown.keep(state.history.chain[-1], True)
         if self._repairs:
-            services.models.learn_quirks(self._known, state.quirks)
+            services.models.learn_quirks(self._known, state.carried.quirks)
         if self._takes_no_tools and not request.params.tool_names:
             services.models.learn_no_tools(self._known, request)
-        if state.seems_truncated:
+        if state.progress.seems_truncated:
             services.models.doubt_window(self._known)
         self._recorded = replace(self.report(200), delivered=True)
-        reading, origin = self._recorded.reading(baseline_of(state, self._answers, self._calls.charges)), self._origin()
+        reading = self._recorded.reading(baseline_of(state, self._answers, self._calls.charges))
+        origin = self._origin()
         for echo in joiner.echoes():
             lineage, keys = self._recognised.trace(state.history, echo)
             step, window = state.step(services.store.new_id(), self._conversation, lineage, reading)

@@ -49,7 +49,7 @@ class Handover:
     async def get(self) -> Handoff | None:
         state, heavy = self._state, is_long(self._state.history)
         cut = self.sources = None
-        if state.unseen and not state.rounds and state.last_reply:
+        if state.unseen and not state.progress.rounds and state.last_reply:
             cut = await maybe_in_thread(heavy, partial(steady_start, state)) or state.last_reply.start
         key = self._key(cut)
         job = self._handoffs.live_job(key)
@@ -86,15 +86,17 @@ class Handover:
         state = self._state
         if self._writer is None:
             return None
-        return state.last_reply.start if state.last_reply and not state.prepared_now else len(state.history)
+        return (
+            state.last_reply.start if state.last_reply and not state.progress.prepares_handoff else len(state.history)
+        )
 
     def _start(self, key: int, delivered: Reply | None = None, cut: int | None = None) -> Job:
         state, writer, number = self._state, self._writer, self._state.window.number
-        is_ahead = state.prepared_now
+        is_ahead = state.progress.prepares_handoff
         calls = self._calls.beside(f"{key:x}", writer)
         writers_window = writer.route.settings.context_window if writer else None
         asker = Asker(state, delivered, cut or self._writers_cut(), writers_window)
-        window = writers_window or state.context_window
+        window = writers_window or state.capacity.context_window
 
         async def work(job: Job) -> Handoff | None:
             handoff = await self._handoffs.ask(job, asker, calls, window, number)
@@ -117,7 +119,7 @@ class Handover:
 
     async def _prepared(self, heavy: bool) -> Handoff | None:
         """It is of use if every exchange since it can stay in the tail, or a new ask would show no more."""
-        state, history, prepared = self._state, self._state.history, self._state.prepared
+        state, history, prepared = self._state, self._state.history, self._state.carried.prepared
         job = await self._handoffs.prepared(prepared.key) if prepared else None
         if not (prepared and job and state.match):
             return None
@@ -148,7 +150,7 @@ class Handover:
     def _is_recent_enough(self, through: int) -> bool:
         state = self._state
         return can_carry_since(state, through) or (
-            self._writer is None and Asker(state).reach(state.context_window) <= through
+            self._writer is None and Asker(state).reach(state.capacity.context_window) <= through
         )
 
     async def _wait(self, job: Job) -> Handoff | None:

@@ -6,9 +6,9 @@ from transom.history.proofs import Proof
 from transom.history.steps import Baseline, Quirk, Reading, Usage
 from transom.upstream.backend import Headers
 from transom.upstream.discovery import Found
+from transom.window.actions import Event, RolloverCause
 from transom.window.inputs import Cause
 from transom.window.limits import Limits
-from transom.window.state import Event, RolloverCause
 
 
 class Report(Struct, frozen=True, gc=False):

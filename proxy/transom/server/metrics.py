@@ -19,7 +19,7 @@ from transom.config.schema import Config
 from transom.engine.handoffs import Outcome
 from transom.engine.report import Report
 from transom.history.proofs import Proof
-from transom.window.state import Event
+from transom.window.actions import Event
 
 _MOST_MODELS, _LONGEST_MODEL = 100, 128
 _OTHER_MODELS = "other"

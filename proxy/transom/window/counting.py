@@ -93,6 +93,11 @@ class Meter:
         beside = *history.pinned_before(window.start), *window.opening.before, *window.opening.after
         return turns + self.messages(history, beside, window.cuts) + self.opening(history, window.opening)
 
+    def window(self, history: History, window: Window) -> int:
+        """All that follows a window's base."""
+        tail = range(window.start or history.head, len(history))
+        return self.additions(history, window) + self.messages(history, tail, window.cuts)
+
     def fitting(self, text: str, tokens: int) -> int:
         """How many characters of the text's two ends come to about `tokens` and no more."""
         keep = min(len(text), max(0, tokens) * 8)

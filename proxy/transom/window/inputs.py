@@ -99,6 +99,9 @@ class Reply(Struct, frozen=True):
     overflowed: bool = False
     """Its finish reason says that the context window was exceeded."""
 
+    def calls_tool(self, name: str) -> bool:
+        return any(call.name == name for call in self.calls)
+
     def spells_out_a_call(self, tools: tuple[str, ...]) -> bool:
         """Under `tool_choice: none`, llama.cpp still shows the tools, and gives a call of one as text."""
         return any(re.search(rf'["=>]{name}\b|\b{name}[({{]', self.text) for name in tools)

@@ -3,11 +3,15 @@
 from collections.abc import Callable
 
 from transom.history.steps import Quirk
+from transom.window.actions import TOO_LARGE_WITH_ADDITIONS, Remedy, RolloverCause
+from transom.window.direct import may_fit_direct, may_work_direct
+from transom.window.form import Form
 from transom.window.inputs import Cause, Refusal
 from transom.window.limits import short_reply
-from transom.window.policy import can_roll_over, is_put_off, rollover_due, without_additions
+from transom.window.policy import can_roll_over, rollover_due, without_additions
+from transom.window.rollover.outlook import weigh
 from transom.window.rollover.required import in_signed_exchange
-from transom.window.state import TOO_LARGE_WITH_ADDITIONS, Remedy, RolloverCause, WindowState
+from transom.window.state import WindowState
 
 MAX_REPAIRS = 6
 
@@ -20,44 +24,55 @@ def remedy_for(state: WindowState, refusal: Refusal) -> Remedy | None:
 
 
 def _quirk(quirk: Quirk, applies: Callable[[WindowState], object]) -> Rule:
-    return lambda state, _: Remedy(quirk) if applies(state) and quirk not in state.quirks else None
+    return lambda state, _: Remedy(quirk) if applies(state) and quirk not in state.carried.quirks else None
 
 
 def _overflow(state: WindowState, refusal: Refusal) -> Remedy | None:
-    is_first = not can_roll_over(state) or (state.last_reply is None and state.just_opened)
-    if not state.window_refused:
+    progress = state.progress
+    if not progress.window_refused:
+        # Only the whole history was refused, and the window has not been tried.
         return Remedy()
-    may_be_smaller = not state.window.opening or state.may_fit_direct(state.sent, 0)
-    is_last_chance = is_first or state.just_opened
-    if state.has_additions and state.may_work_direct and may_be_smaller and (is_last_chance or is_put_off(state)):
+    outlook = weigh(state)
+    may_work = may_work_direct(state)
+    is_first = not can_roll_over(state) or (state.last_reply is None and progress.just_opened)
+    rollover_is_no_cure = is_first or progress.just_opened or outlook.does_harm
+    direct_may_be_smaller = not state.window.opening or may_fit_direct(state, progress.sent, 0)
+    if state.has_additions and may_work and direct_may_be_smaller and rollover_is_no_cure:
         return without_additions(state)
-    if refusal.limit and not state.max_tokens_bound and (is_first or not state.may_work_direct):
-        space = state.reply_space(refusal.limit)
-        if state.params.may_lower_to(space) and not rollover_due(state):
+    if refusal.limit and not progress.max_tokens and (is_first or not may_work):
+        space = state.capacity.reply_space(refusal.limit, state.used)
+        rolls_over = state.carried.pending or (rollover_due(state) and not outlook.wait)
+        if state.params.may_lower_to(space) and not rolls_over:
             return Remedy(max_tokens=space)
     if is_first:
         return _disengage(state, TOO_LARGE_WITH_ADDITIONS)
-    if refusal.limit and not state.just_opened:
+    if refusal.limit and not progress.just_opened:
         return Remedy(rollover=RolloverCause.OVERFLOW) if state.limits else None
     return _guess_smaller(state, refusal)
 
 
 def _guess_smaller(state: WindowState, refusal: Refusal) -> Remedy | None:
     """The error names no limit, or a fresh window within that limit was refused too."""
+    capacity, progress = state.capacity, state.progress
+    sent, max_tokens = progress.sent, progress.sent_max_tokens
     # An error that names no limit does not say whether the prompt or the max tokens were too large.
-    wanted, space = state.sent_max_tokens, state.sent_max_tokens // 4
-    may_be_the_reply = not refusal.limit and wanted > 2 * short_reply(state.sent, wanted, 0)
-    if may_be_the_reply and state.just_opened and state.params.may_lower_to(space):
-        return Remedy(Quirk.OUTPUT_SHARES, space, ceiling=state.sent + space)
-    # The window is somewhere between the largest size that was accepted and the size that was refused.
-    lower = state.sent * 3 // 4
-    ceiling = state.accepted if state.sent // 2 <= state.accepted < state.sent and not state.just_opened else lower
-    bound = lower if state.just_opened else state.sent + (wanted if may_be_the_reply else state.short_reply)
-    if state.fit_of(state.window, state.window_under(ceiling)).limits:
+    may_be_the_reply = not refusal.limit and max_tokens > 2 * short_reply(sent, max_tokens, 0)
+    lowered = max_tokens // 4
+    if may_be_the_reply and progress.just_opened and state.params.may_lower_to(lowered):
+        return Remedy(Quirk.OUTPUT_SHARES, lowered, ceiling=sent + lowered)
+    ceiling = sent * 3 // 4
+    if progress.just_opened:
+        bound = ceiling
+    else:
+        bound = sent + (max_tokens if may_be_the_reply else capacity.short_reply)
+        # The window is somewhere between the largest size that was accepted and the size that was refused.
+        if sent // 2 <= capacity.accepted < sent:
+            ceiling = capacity.accepted
+    if capacity.fit(state.window, capacity.window_under(ceiling), state.can_take_tools).limits:
         return Remedy(ceiling=ceiling, bound=bound, rollover=RolloverCause.OVERFLOW)
-    if state.just_opened and (remedy := _disengage(state, "the window has no room for Transom's tools")):
+    if progress.just_opened and (remedy := _disengage(state, "the window has no room for Transom's tools")):
         return remedy
-    if state.limits is None and state.context_window:
+    if state.limits is None and capacity.context_window:
         return None
     return Remedy(bound=bound, rollover=RolloverCause.OVERFLOW)
 
@@ -68,7 +83,7 @@ def _disengage(state: WindowState, because: str) -> Remedy | None:
 
 def _quote_exchange(state: WindowState, _: Refusal) -> Remedy | None:
     """A fresh window has sent an open exchange without its signed reasoning, and this upstream wants that."""
-    if state.just_opened and state.params.takes_unsigned and Quirk.QUOTE_EXCHANGE not in state.quirks:
+    if state.progress.just_opened and state.params.takes_unsigned and Quirk.QUOTE_EXCHANGE not in state.carried.quirks:
         return Remedy(Quirk.QUOTE_EXCHANGE, rollover=RolloverCause.REASONING)
     return None
 
@@ -79,28 +94,31 @@ def _without_tools(state: WindowState, refusal: Refusal) -> Remedy | None:
 
 def _without_calls(state: WindowState, _: Refusal) -> Remedy | None:
     """A server that has taken the tools before has failed on one call of them, not on the tools."""
-    accepted = state.rounds or (state.parent and state.parent.model == state.inputs.model and not state.rewritten)
+    same_model = state.parent and state.parent.model == state.inputs.model
+    accepted = state.progress.rounds or (same_model and not state.draft.rewritten)
     if not (accepted and state.tools) or state.is_last_round or state.params.tool_names:
         return None
-    return Remedy(forbid_calls=True)
+    return Remedy(form=Form.NO_CALLS)
 
 
 def _fill_reasoning(state: WindowState, refusal: Refusal) -> Remedy | None:
     quirk = Quirk.FILL_SIGNATURE if refusal.wants_signature else Quirk.FILL_REASONING
-    return Remedy(quirk) if (state.tools or state.window.opening) and quirk not in state.quirks else None
+    return Remedy(quirk) if (state.tools or state.window.opening) and quirk not in state.carried.quirks else None
 
 
 def _drop_reasoning(state: WindowState, _: Refusal) -> Remedy | None:
     if not (state.tools or state.window.opening or state.window.cuts or state.parent is None):
         return None
-    if not state.just_opened and (in_signed_exchange(state) or any(hidden.signed for hidden in state.turn.rounds)):
+    if not state.progress.just_opened and (
+        in_signed_exchange(state) or any(hidden.signed for hidden in state.turn.rounds)
+    ):
         return Remedy(rollover=RolloverCause.REASONING)
-    return (
-        Remedy(drop_reasoning=True) if state.window.reasoning_from < len(state.history) and state.last_reply else None
-    )
+    if state.window.reasoning_from < len(state.history) and state.last_reply:
+        return Remedy(drop_reasoning=True)
+    return None
 
 
-_inline = _quirk(Quirk.INLINE, lambda state: state.developer and state.tools)
+_inline = _quirk(Quirk.INLINE, lambda state: state.carried.developer and state.tools)
 
 _RULES: dict[Cause, tuple[Rule, ...]] = {
     Cause.OVERFLOW: (_overflow,),

@@ -83,7 +83,7 @@ class Asker:
         state, params = self._state, self._state.params
         # A choice that forces one of the client's tools leaves the model no way to answer.
         forced = params.forces_tool or (params.requires_call and not state.tools)
-        reasons = bool(state.reasoning or (state.parent and state.parent.reasoning))
+        reasons = bool(state.progress.reasoning or (state.parent and state.parent.reasoning))
         return Attempt(length=length, forbid_calls=forced, reasons=reasons)
 
     def ask(self, attempt: Attempt, window: int | None) -> Ask | None:
@@ -139,13 +139,13 @@ class Asker:
         ask = fragments.handoff_request(state.budget, state.tools, asked)
         if place.calls:
             layout.parts.append(Answer(place.calls, (prompts().results.waiting,) * len(place.calls)))
-        if place.calls == () or (place.calls and state.developer):
+        if place.calls == () or (place.calls and state.carried.developer):
             layout.parts.append(Say(ask))
         else:
             layout.append(ask)
         # A provider that needs markers reads its cache only from one, and the client's are on its newest messages.
         layout.mark_end()
-        can_forbid = bool(state.tools or state.params.tool_names) and Quirk.NO_TOOL_CHOICE not in state.quirks
+        can_forbid = bool(state.tools or state.params.tool_names) and Quirk.NO_TOOL_CHOICE not in state.carried.quirks
         return replace(
             state.view(layout, max_tokens), forbid_calls=attempt.forbid_calls and can_forbid, handoff=attempt
         )
@@ -188,7 +188,7 @@ class Asker:
         if delivered := self._delivered:
             layout = state.layout(end)
             layout.parts.append(Replay(tuple(map(msgspec.json.encode, delivered.messages))))
-            yield _Place(layout, state.size + state.reasoning, end + 1, delivered.calls)
+            yield _Place(layout, state.size + state.progress.reasoning, end + 1, delivered.calls)
             yield _Place(state.layout(end), size_at(end), end)
         elif state.turn.rounds and state.tools:
             last, layout = state.turn.rounds[-1], state.layout(end)
@@ -245,7 +245,7 @@ class Asker:
                 break
             size, start, cuts = size + more, reply.start, more_cuts + cuts
         shown = Window(state.window.thread, start=start, opening=opening, cuts=cuts, signed_from=stop)
-        return _Place(Layout(history, shown, stop, state.developer), size, stop)
+        return _Place(Layout(history, shown, stop, state.carried.developer), size, stop)
 
 
 def after_bad_answer(attempt: Attempt, reply: Reply) -> Attempt:

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from transom.history.history import History
 from transom.history.sources import find_sources, hidden_texts, round_texts, words_of
 from transom.history.steps import Handoff, Round, Source, Window
+from transom.window.actions import NextWindow, RolloverCause
+from transom.window.direct import may_work_direct
 from transom.window.prompts import escape, prompts, tagged
 from transom.window.rollover.kept import Kept
 from transom.window.rollover.opening import Shape, Writer
@@ -24,7 +26,7 @@ from transom.window.rollover.sections import (
     share_out,
 )
 from transom.window.start import empty_window
-from transom.window.state import NextWindow, RolloverCause, WindowState
+from transom.window.state import WindowState
 
 _WINDOWS_LISTED = 50
 _HANDOFFS_SEARCHED = 8
@@ -63,14 +65,18 @@ class _Rollover:
     """Every size here is in unscaled tokens."""
 
     def __init__(self, state: WindowState, cause: RolloverCause, handoff: Handoff | None) -> None:
-        self.state, self.cause, self.history, old = state, cause, state.history, state.window
-        gauge, compacted = state.gauge.for_new_window(), cause is RolloverCause.COMPACTED
+        self.state = state
+        self.cause = cause
+        self.history = state.history
+        old = state.window
+        gauge = state.gauge.for_new_window()
+        compacted = cause is RolloverCause.COMPACTED
         # Neither a client that trims its history on every request, nor a second try, opens one more window.
         trimmed_before = compacted and state.parent is not None and f"rollover:{cause}" in state.parent.reading.events
-        self.again = trimmed_before or state.just_opened
+        self.again = trimmed_before or state.progress.just_opened
         engaged = state.can_take_tools and bool(old.tools or not state.params.steers_tools)
         empty = empty_window(
-            state.inputs, state.context_window, old.thread, old.number + (not self.again), engaged, gauge.scale
+            state.inputs, state.capacity.context_window, old.thread, old.number + (not self.again), engaged, gauge.scale
         )
         window, self.fit = state.fitted(empty)
         self.is_fresh = handoff is not None or self.again
@@ -84,6 +90,7 @@ class _Rollover:
             seeded_replies=0 if compacted else old.seeded_replies,
         )
         self.room, self.scale = self.fit.room(gauge), gauge.scale
+        self.capacity = state.capacity.space_after_base(self.fit, state.gauge)
         self.cutter = state.cutter(window, self.fit, gauge.scale)
         self.hidden, self.extra = self._hidden_round()
         carried = state.meter.fragments(self.extra) + (state.meter.round(self.hidden) if self.hidden else 0)
@@ -91,7 +98,7 @@ class _Rollover:
 
     def next_window(self, handoff_sources: tuple[Source, ...] | None) -> NextWindow:
         state, history, old = self.state, self.history, self.state.window
-        unseen = self.cause is RolloverCause.COMPACTED or (state.unseen and not state.rounds)
+        unseen = self.cause is RolloverCause.COMPACTED or (state.unseen and not state.progress.rounds)
         steady = self.steady() if unseen and self.cause is not RolloverCause.CLIENT else None
         window = steady or self._fresh()
         unrestored = not window.turns and any(turn.reply and turn.at >= window.start for turn in old.turns)
@@ -104,14 +111,16 @@ class _Rollover:
             reasoning_from=len(history) if unrestored else old.reasoning_from,
             sources=self._sources(window, handoff_sources),
         )
-        return NextWindow(self.cause, window, self.hidden, self.fit.untouched_because)
+        # The closing window's reports say more about going direct than any later estimate will.
+        fails_direct = not may_work_direct(state)
+        return NextWindow(self.cause, window, self.hidden, self.fit.untouched_because, fails_direct)
 
     def steady(self) -> Window | None:
         state, history, cutter = self.state, self.history, self.state.cutter(self.window, self.fit, 1.0)
         if self.least.is_cut or self.least.start == len(history):
             return None
         # The scale moves with every report, so the room is taken without it.
-        limits = state.inputs.limits(state.context_window, self.fit.base)
+        limits = state.inputs.limits(state.capacity.context_window, self.fit.base)
         room = limits.room if limits else self.room
         for start in _grid(history, self.least.start, room):
             tail = range(start, len(history))
@@ -125,7 +134,8 @@ class _Rollover:
 
     def since(self, through: int) -> _Since:
         least = self.least
-        allowance, capacity = percent(self.room, MOST_SINCE), self.state.capacity(self.fit)
+        allowance = percent(self.room, MOST_SINCE)
+        capacity = self.capacity
         if capacity is not None:
             allowance = min(allowance, capacity - least.size - percent(self.room, LEAST_FREE + LEAST_OPTIONAL))
         reply = self._rest_of_reply() if through <= least.reply.start else 0
@@ -185,7 +195,7 @@ class _Rollover:
 
     def _space(self, least: Required) -> int:
         """The tokens for all that the window holds by choice."""
-        room, capacity = self.room, self.state.capacity(self.fit)
+        room, capacity = self.room, self.capacity
         space = max(percent(room, FREE) - least.size, percent(room, LEAST_OPTIONAL))
         if capacity is None:
             return space
@@ -216,7 +226,7 @@ class _Rollover:
 
     def _hidden_round(self) -> tuple[Round | None, tuple[str, ...]]:
         """The last hidden round stands as messages if it can. What else the model has told the user is quoted."""
-        state, meter, said, extra = self.state, self.state.meter, self.state.said, list[str]()
+        state, meter, said, extra = self.state, self.state.meter, self.state.progress.said, list[str]()
         last, most = state.turn.rounds[-1] if state.turn.rounds else None, percent(self.room, LEAST_FREE)
         hidden = replace(last, fragments=()) if last and (last.spoke or self.cause is not RolloverCause.ASKED) else None
         if hidden and (hidden.signed or meter.round(hidden) > most):

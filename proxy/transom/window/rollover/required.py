@@ -6,13 +6,14 @@ from msgspec.structs import replace
 
 from transom.history.history import SIGNED
 from transom.history.steps import Cut, Quirk, Turn
+from transom.window.capacity import Fit
 from transom.window.counting import level
 from transom.window.cutter import Cutter
 from transom.window.limits import MIN_ROOM
 from transom.window.rollover.kept import QUOTE_OVERHEAD, Kept
 from transom.window.rollover.opening import LEAST_QUOTE, exchange_quotes, frame_size
 from transom.window.rollover.sections import CUT_INPUT, FREE, LEAST_FREE, LEAST_REPLY, percent
-from transom.window.state import Fit, WindowState
+from transom.window.state import WindowState
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,20 @@ def in_signed_exchange(state: WindowState) -> bool:
     history, reply = state.history, state.history.reply_before(len(state.history))
     if reply is None or not history.has_calls(reply):
         return False
-    hidden = (one for turn in state.settled.turns for one in (*turn.rounds, turn.reply))
+    hidden = (one for turn in state.draft.settled.turns for one in (*turn.rounds, turn.reply))
     return history.facts.signed.find(SIGNED, state.window.start) >= 0 or any(one and one.signed for one in hidden)
 
 
 def quotes_open_exchange(state: WindowState) -> bool:
-    return in_signed_exchange(state) and (not state.params.takes_unsigned or Quirk.QUOTE_EXCHANGE in state.quirks)
+    return in_signed_exchange(state) and (
+        not state.params.takes_unsigned or Quirk.QUOTE_EXCHANGE in state.carried.quirks
+    )
 
 
 def required(state: WindowState, cutter: Cutter, fit: Fit, room: int, carried: int) -> Required:
     """`carried` is the size of what this request's hidden rounds bring along."""
-    history, reply, capacity = state.history, state.last_reply, state.capacity(fit)
+    history, reply = state.history, state.last_reply
+    capacity = state.capacity.space_after_base(fit, state.gauge)
     room = room if capacity is None else min(room, max(capacity, MIN_ROOM // 3))
     frame = frame_size(cutter, state.budget, fit.tools) + carried
     frame += sum(

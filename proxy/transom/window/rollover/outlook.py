@@ -1,0 +1,107 @@
+"""When a rollover waits.
+
+A rollover that the model or the client asked for, or that a refusal forces, never waits. One that is due only by
+Transom's count waits for any of these reasons:
+
+1. `UNSEEN`: Transom meets this history for the first time. It is tried whole before any of it is summarised.
+2. `CUTS_INPUT`: the next window would have to cut what must be kept, such as unanswered input.
+3. `FREES_LITTLE`: the next window would free less than a quarter of the room.
+4. `DROPS_PASTE`: the next window would drop a document that the user has just pasted, and no budget is set.
+5. `NO_HANDOFF`: the model has just failed to write a handoff, and the request and its reply still fit the model's
+   window. This reason holds for one request in each window. The next one asks again, and then rolls over regardless.
+
+The first four say that rolling over would do harm. They hold only while the request may work as the client sent it,
+since otherwise going direct would be no better. While one of them holds, the model gets no reminder or fallback.
+
+`weigh` builds the least that the next window could hold, which takes time in proportion to the history. So the
+exchange calls it only when a decision needs it, once for that state of the request, and in a thread if need be.
+"""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from transom.history.items import Role
+from transom.window.direct import may_work_direct
+from transom.window.rollover.required import Required, required
+from transom.window.rollover.sections import LEAST_FREE, SCANT_OPTIONAL, percent
+from transom.window.state import WindowState
+
+
+class Wait(Enum):
+    UNSEEN = auto()
+    CUTS_INPUT = auto()
+    FREES_LITTLE = auto()
+    DROPS_PASTE = auto()
+    NO_HANDOFF = auto()
+
+
+class Outlook(Struct, frozen=True):
+    """What rolling over now would mean. It holds until the state changes."""
+
+    wait: Wait | None
+    """Why a rollover that is due by the count waits. None if it does not."""
+    cuts_what_may_fit: bool = False
+    """The next window would cut a request that may work direct. That matters to rollovers that never wait, too."""
+
+    @property
+    def does_harm(self) -> bool:
+        return self.wait not in (None, Wait.NO_HANDOFF)
+
+
+def weigh(state: WindowState) -> Outlook:
+    for_handoff = Wait.NO_HANDOFF if _may_wait_for_handoff(state) else None
+    if not may_work_direct(state):
+        return Outlook(for_handoff)
+    least = least_window(state)
+    return Outlook(_harm(state, least) or for_handoff, least.is_cut)
+
+
+def least_window(state: WindowState) -> Required:
+    cutter = state.cutter(state.window, state.fit, state.gauge.scale)
+    return required(state, cutter, state.fit, _room(state), carried=0)
+
+
+def _harm(state: WindowState, least: Required) -> Wait | None:
+    if state.unseen and not state.inputs.follows_unknown:
+        return Wait.UNSEEN
+    if least.is_cut:
+        return Wait.CUTS_INPUT
+    if _frees_little(state, least):
+        return Wait.FREES_LITTLE
+    if _drops_paste(state, least):
+        return Wait.DROPS_PASTE
+    return None
+
+
+def _frees_little(state: WindowState, least: Required) -> bool:
+    room = _room(state)
+    held = state.size
+    if state.limits:
+        held = max(held, int((state.used - state.limits.base) / state.gauge.scale))
+    freed = held - least.size - percent(room, SCANT_OPTIONAL)
+    return freed < percent(room, LEAST_FREE)
+
+
+def _drops_paste(state: WindowState, least: Required) -> bool:
+    """The next question is often about a document that was just pasted. Only a budget is a reason to drop it early."""
+    if state.budget.work_budget or state.budget.auto_compact_limit or state.capacity.hard_window is None:
+        return False
+    history = state.history
+    pasted = history.roles.rfind(Role.USER, state.window.start, least.start)
+    if pasted < 0 or pasted in least.kept.quotes or history[pasted].results:
+        return False
+    return state.meter.message(history, pasted) > _room(state) // 2
+
+
+def _may_wait_for_handoff(state: WindowState) -> bool:
+    if not state.progress.handoff_failed or state.carried.waited_for_handoff:
+        return False
+    capacity = state.capacity
+    window = capacity.hard_window or capacity.context_window
+    reply = max(capacity.short_reply, state.params.max_tokens or 0)
+    return window is None or state.used + reply <= window * 99 // 100
+
+
+def _room(state: WindowState) -> int:
+    return state.room if state.limits else state.size
