@@ -98,10 +98,14 @@ def http(host, model):
         yield http
 
 
-def test_the_app_meters_every_round_behind_its_own_middleware(host, model, reports, api, stream, no_traceback):
+def test_the_app_meters_every_round_behind_its_own_middleware(host, transom, model, reports, api, stream, no_traceback):
     talk = Conversation(host.url, model, "small", api, stream)
     model.queue(calls("get_context_remaining"))
     chat_until(talk, 2, size=700)
+    # A handoff that the rollover did not use may still be under way, and is billed with the reply after it.
+    wait_for(lambda: len(reports) == len(talk.turns) and not transom.services.handoffs.busy, 20)
+    talk.say("Thanks.")
+    wait_for(lambda: len(reports) == len(talk.turns), 20)
     check_promises(talk)
     assert any(request.asks_for_handoff for request in model.requests)
     wait_for(lambda: sum(key == model.key for key, _ in host.metered) == len(model.requests), 20)

@@ -1,7 +1,7 @@
 """What a request would have cost had the client sent it straight to the upstream.
 
-It is counted as the upstream counts, and it gets the cache hits that the upstream really gave: where the cache had
-expired, or the client sets no cache markers, sending everything would have missed too.
+That direct request is counted as the upstream counts. It gets the cache hits that the upstream really gave:
+where the cache had expired, or the client sets no cache markers, sending everything would have missed too.
 """
 
 from collections.abc import Sequence
@@ -21,36 +21,55 @@ _CACHE_BLOCK = 256
 
 
 class Answered(NamedTuple):
-    """One upstream call of the window's own."""
+    """One upstream call whose reply went into the window."""
 
     usage: Usage
     estimate: int
     """Transom's count of its prompt."""
 
 
-def baseline_of(state: WindowState, answers: Sequence[Answered], charges: Sequence[Charge]) -> Baseline:
-    last, parent, prompt = answers[-1], state.parent, state.progress.sent
+def baseline_of(
+    state: WindowState, answers: Sequence[Answered], own: Sequence[Charge], billed: Sequence[Charge]
+) -> Baseline:
+    """`own` are the request's own calls. `billed` also has those for handoffs, which show whether the cache works."""
+    parent = state.parent
     before = parent.reading.baseline if parent and parent.model == state.inputs.model else None
-    ratio = prompt / max(1, last.estimate)
-    ratio = 1 if abs(ratio - 1) < _SAME_TOKENIZER else ratio
-    if len(answers) == 1 and not (
-        state.has_additions or (state.window.cuts and state.progress.form is not Form.AS_SENT)
-    ):
-        whole, warm = sent_whole(prompt, last.usage.cached), last.usage.cached > 0
-    else:
-        size, new = _size(state, before, ratio, len(answers))
-        first = answers[0].usage
-        warm, unchanged = _cached(state, before, first.cached, size - new, charges)
-        if first.cached and first.prompt - first.cached <= (_CACHE_BLOCK if state.progress.rollovers else 0):
-            # The same request was sent before, as for a reply that is asked for again.
-            unchanged = size
-        whole = sent_whole(size, max(0, unchanged))
-    paid = total_of([charge for charge in charges if not charge.tallied])
-    spent_prompt = paid.prompt or prompt * len(answers)
-    spent = Usage(spent_prompt, min(spent_prompt, paid.cached), paid.completion - charges[-1].usage.completion)
-    too_large = whole.prompt > (state.capacity.context_window or whole.prompt)
-    reported = has_cache_figures(charges[-1])
-    return Baseline(spent, whole, prompt, warm, reported, too_large, state.inputs.system_changed)
+    whole, warm = _whole(state, before, answers, billed)
+    return Baseline(
+        spent=_spent(own, state.progress.sent * len(answers)),
+        whole=whole,
+        prompt=state.progress.sent,
+        warm=warm,
+        has_cache_figures=has_cache_figures(own[-1]),
+        too_large=whole.prompt > (state.capacity.context_window or whole.prompt),
+        system_changed=state.inputs.system_changed,
+    )
+
+
+def _spent(own: Sequence[Charge], estimate: int) -> Usage:
+    """The last call's output is left out, since the client asked for it. `estimate` stands in for missing usage."""
+    paid = total_of(own)
+    prompt = paid.prompt or estimate
+    return Usage(prompt, min(prompt, paid.cached), paid.completion - own[-1].usage.completion)
+
+
+def _whole(
+    state: WindowState, before: Baseline | None, answers: Sequence[Answered], charges: Sequence[Charge]
+) -> tuple[Usage, bool]:
+    """The usage of sending everything, and whether the upstream's cache is at work."""
+    first, prompt = answers[0].usage, state.progress.sent
+    is_cut = state.window.cuts and state.progress.form is not Form.AS_SENT
+    if len(answers) == 1 and not (state.has_additions or is_cut):
+        return sent_whole(prompt, first.cached), first.cached > 0
+    ratio = prompt / max(1, answers[-1].estimate)
+    if abs(ratio - 1) < _SAME_TOKENIZER:
+        ratio = 1
+    size, new = _size(state, before, ratio, len(answers))
+    warm, unchanged = _cached(state, before, first.cached, size - new, charges)
+    if first.cached and first.prompt - first.cached <= (_CACHE_BLOCK if state.progress.rollovers else 0):
+        # The same request was sent before, as for a reply that is asked for again.
+        unchanged = size
+    return sent_whole(size, max(0, unchanged)), warm
 
 
 def _size(state: WindowState, before: Baseline | None, ratio: float, rounds: int) -> tuple[int, int]:
@@ -78,11 +97,13 @@ def _size(state: WindowState, before: Baseline | None, ratio: float, rounds: int
 def _cached(
     state: WindowState, before: Baseline | None, cached: int, old: int, charges: Sequence[Charge]
 ) -> tuple[bool, int]:
-    """Whether the cache is at work, and how many tokens it would have held. `old` are those of the request before."""
+    """Whether the cache is at work, and how many tokens it would have held. `old` is the previous request's size."""
     base = int(state.base * state.window.scale)
     of_the_base = cached - int((state.base - state.client_base) * state.window.scale)
     if not (before and state.parent):
-        return cached > 0, old if state.parent and cached > base + (state.progress.sent - base) // 2 else of_the_base
+        mostly_cached = cached > base + (state.progress.sent - base) // 2
+        return cached > 0, old if state.parent and mostly_cached else of_the_base
+    # A hit on the base alone does not show that the cache held the conversation.
     least_hit = min(before.prompt, base + max(0, before.prompt - base) // 10 + 1)
     # Beyond the request before, a cache may hold an earlier try at this one, or the upstream's own reply. After an
     # ask for a handoff it holds the reply because of that ask.
@@ -100,7 +121,7 @@ def _cached(
 
 
 def _may_have_caused_a_miss(state: WindowState) -> bool:
-    """The client has only appended, and Transom has done more than that. Such a miss is never put down to both."""
+    """Whether the client has only appended while Transom has done more, so that going direct would not have missed."""
     if not (state.match and state.match.exact) or state.inputs.system_changed:
         return False
     step = state.match.step
@@ -108,12 +129,12 @@ def _may_have_caused_a_miss(state: WindowState) -> bool:
 
 
 def _was_asked(step: Step) -> bool:
-    """A handoff was prepared right after its reply."""
+    """Whether a handoff was prepared right after this step's reply."""
     return step.prepared is not None and step.prepared.at == step.lineage.at
 
 
 def _tokens_from(state: WindowState, start: int) -> int:
-    """A long run of messages is not worth tokenizing for a report."""
+    """The tokens of the messages from `start` on. A long run is estimated, as a report is not worth tokenizing it."""
     history, meter = state.history, state.meter
     if history.weight(start, len(history)) > HEAVY_TOKENS:
         return meter.roughly(history, start)

@@ -38,10 +38,16 @@ class Calls:
     def __init__(
         self, request: Request, target: Target, caller: Caller, state: WindowState, rollouts: Rollouts
     ) -> None:
-        self._request, self._target, self._caller = request, target, caller
-        self._state, self._rollouts = state, rollouts
+        self._request = request
+        self._target = target
+        self._caller = caller
+        self._state = state
+        self._rollouts = rollouts
         self.made = 0
         self.charges: list[Charge] = []
+        """The calls of its own that were answered."""
+        self.billed: list[Charge] = []
+        """What the client is billed for: the calls for handoffs that it has taken on, and then its own."""
         self.seconds = 0.0
         self.headers: Headers = []
         """The headers of the newest response."""
@@ -50,7 +56,10 @@ class Calls:
 
     def bill(self) -> Bill | None:
         """None if the reply's own usage says it all."""
-        return Bill(self.charges, self._state.budget.usage == "billed") if len(self.charges) > 1 else None
+        return Bill(self.billed, self._state.budget.usage == "billed") if len(self.billed) > 1 else None
+
+    def add_handoffs(self, charges: list[Charge]) -> None:
+        self.billed[:0] = charges
 
     def round(self, view: View, joiner: Joiner, downstream: Downstream) -> Awaitable[Reply | Failure]:
         return self._traced(Purpose.REPLY, self._round(view, joiner, downstream))
@@ -68,13 +77,17 @@ class Calls:
         joiner.begin(view.tools, Copies.of(self._request, view))
         if view.tools and (last or self._request.params.structured):
             # Whether this round's text may reach the client is known only once it has ended.
-            listener, tape = self._listener(view), list[bytes]()
+            listener = self._listener(view)
+            tape: list[bytes] = []
             failure = await self._call(view, listener, None, tape)
             reply = None if failure else listener.close(last)[0]
             if reply and (reply.goes_on or (last and reply.spells_out_a_call(view.tools))):
                 return await self._paid(reply, listener)
             if not failure or failure.status == 200:
-                await downstream.send(joiner.feed(b"".join(tape))) if tape else joiner.take(listener.body)
+                if tape:
+                    await downstream.send(joiner.feed(b"".join(tape)))
+                else:
+                    joiner.take(listener.body)
         else:
             failure = await self._call(view, joiner, downstream, None)
         if failure:
@@ -86,14 +99,18 @@ class Calls:
 
     async def _hidden_round(self, view: View) -> Reply | Failure:
         listener = self._listener(view)
-        return await self._call(view, listener, None, None) or await self._paid(listener.close(last=False)[0], listener)
+        if failure := await self._call(view, listener, None, None):
+            return failure
+        reply, _ = listener.close(last=False)
+        return await self._paid(reply, listener)
 
     def beside(self, name: str, target: Target | None) -> "Calls":
-        """For calls that may outlive this request. They spend from its rollout, and have their own bill."""
+        """A `Calls` for a handoff, which may outlive this request. It spends from the same rollout."""
         target = target or self._target
         target = target._replace(backend=target.detached or target.backend)
         calls = Calls(self._request, target, self._caller, self._state, self._rollouts)
-        calls.account, calls._suffix = self.account, f"-{name}"
+        calls.account = self.account
+        calls._suffix = f"-{name}"
         return calls
 
     async def timed(self, waiting: Awaitable[T]) -> T:
@@ -127,7 +144,8 @@ class Calls:
                 for name, value in headers
             ]
         self.made += 1
-        began, status = time.perf_counter(), 0
+        began = time.perf_counter()
+        status = 0
         try:
             response = await self._target.backend.send("POST", request.api.path + self._caller.query, headers, body)
             self.headers, status = response.headers, response.status
@@ -145,7 +163,9 @@ class Calls:
 
     async def _paid(self, reply: Reply, joiner: Joiner) -> Reply:
         usage = reply.usage or Usage()
-        self.charges.append(Charge(usage, joiner.usage, self.headers))
+        charge = Charge(usage, joiner.usage, self.headers)
+        self.charges.append(charge)
+        self.billed.append(charge)
         if self.account:
             await self._rollouts.spend(self.account, usage.prompt + usage.completion or self._state.used)
         return reply
@@ -180,7 +200,8 @@ def _is_json(response: Response) -> bool:
 async def _read_stream(
     response: Response, joiner: Joiner, downstream: Downstream | None, tape: list[bytes] | None
 ) -> None:
-    size, grace = 0, None
+    size = 0
+    grace = None
     try:
         async for chunk in response.chunks():
             if (size := size + len(chunk)) > MAX_ANSWER_BYTES:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from transom.engine import causes
 from transom.engine.background import HEAVY_TOKENS, is_long, maybe_in_thread
 from transom.engine.baseline import Answered, baseline_of
+from transom.engine.bookkeeper import Bookkeeper
 from transom.engine.caller import Caller
 from transom.engine.calls import Calls, Failure
 from transom.engine.downstream import Downstream
@@ -18,7 +19,6 @@ from transom.engine.handover import Handover
 from transom.engine.recognise import recognise
 from transom.engine.report import Report
 from transom.engine.services import Services
-from transom.engine.stepless import Stepless
 from transom.errors import EmptyAnswer
 from transom.history.canonical import measure
 from transom.history.items import Role
@@ -56,7 +56,10 @@ T = TypeVar("T")
 
 class Exchange:
     def __init__(self, services: Services, request: Request, target: Target, caller: Caller) -> None:
-        self._services, self._request, self._target, self._caller = services, request, target, caller
+        self._services = services
+        self._request = request
+        self._target = target
+        self._caller = caller
         caller.headers = [*(header for header in caller.headers if header[0] != "content-type"), JSON]
         self._repairs: tuple[Cause, ...] = ()
         self._takes_no_tools = False
@@ -97,12 +100,18 @@ class Exchange:
         heavy = history.weight(counted, len(history)) > HEAVY_TOKENS
         self._state = await maybe_in_thread(heavy, partial(WindowState, inputs, match, window))
         self._calls = Calls(request, self._target, caller, self._state, services.rollouts)
-        self._stepless = Stepless(services.store, caller.tenant, params.model, self._conversation, known.listed_as)
+        self._bookkeeper = Bookkeeper(services.store, caller.tenant, params.model, self._conversation, known.listed_as)
         self._handover = Handover(
-            services.handoffs, self._state, self._calls, recognised.sender, writer, self._stepless
+            services.handoffs, self._state, self._calls, recognised.sender, writer, self._bookkeeper
         )
 
     async def run(self, downstream: Downstream) -> None:
+        try:
+            await self._answer(downstream)
+        finally:
+            self._handover.book_costs()
+
+    async def _answer(self, downstream: Downstream) -> None:
         state, calls, request = self._state, self._calls, self._request
         downstream.headers = self._headers
         downstream.joiner = joiner = request.api.joiner(request)
@@ -132,7 +141,7 @@ class Exchange:
                 await self._take_in(outcome, joiner.emptied)
                 if not outcome.goes_on:
                     break
-        self._handover.collect_bill()
+        calls.add_handoffs(self._services.handoffs.take_unbilled(self._conversation))
         prepared = await self._plan_ahead(joiner)
         await self._record(joiner)
         try:
@@ -164,7 +173,7 @@ class Exchange:
 
     def give_up(self) -> None:
         """The request has ended with no step, and its calls are paid for all the same."""
-        self._stepless.tally(self._calls.charges)
+        self._bookkeeper.add_cost(self._calls.charges)
 
     def report(self, status: int, error: str = "") -> Report:
         state, calls = self._state, self._calls
@@ -191,8 +200,8 @@ class Exchange:
             used=state.used,
             remaining=state.remaining,
             received=self._tokens_received(),
-            billed=total_of(calls.charges),
-            calls=len(calls.charges),
+            billed=total_of(calls.billed),
+            calls=len(calls.billed),
             tools=state.tools,
             events=progress.events,
             rollovers=progress.rollovers,
@@ -322,7 +331,7 @@ class Exchange:
         if state.progress.seems_truncated:
             services.models.doubt_window(self._known)
         self._recorded = replace(self.report(200), delivered=True)
-        reading = self._recorded.reading(baseline_of(state, self._answers, self._calls.charges))
+        reading = self._recorded.reading(baseline_of(state, self._answers, self._calls.charges, self._calls.billed))
         origin = self._origin()
         for echo in joiner.echoes():
             lineage, keys = self._recognised.trace(state.history, echo)
@@ -353,7 +362,7 @@ class Exchange:
         )
 
     def _headers(self) -> Headers:
-        theirs = with_costs(self._calls.headers, self._calls.charges)
+        theirs = with_costs(self._calls.headers, self._calls.billed)
         return [
             *theirs,
             *(one for one in self._request.api.reply_headers if one not in theirs),

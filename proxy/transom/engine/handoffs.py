@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from threading import Lock
 from typing import Any
 
 from msgspec.structs import replace
@@ -26,7 +27,8 @@ from transom.wire.bill import Charge
 
 log = logging.getLogger("transom")
 
-_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 10
+_PAUSE_SECONDS = 0.2
+_LONGEST_PAUSE_SECONDS = 10
 _HOPELESS = (401, 402, 403, 404)
 # An ordinary request meets the same refusal, and repairs the window.
 _WITHOUT_REMEDY = (Cause.ROLE, Cause.ROLE_ORDER)
@@ -50,14 +52,18 @@ class Job:
 
     outcome: Future[Handoff | None] = field(default_factory=Future)
     sources: tuple[Source, ...] = ()
-    charges: list[Charge] = field(default_factory=list)
-    """What it has cost that no reply has reported yet."""
-
+    conversation: str = ""
+    """The conversation that asked for it. It is empty if another process did."""
+    charges: Sequence[Charge] = ()
     refusal: Failure | None = None
     """How its newest try ended, if the upstream gave no answer."""
 
     async def wait(self) -> Handoff | None:
         return await asyncio.wrap_future(self.outcome)
+
+    def when_done(self, book: Callable[[Sequence[Charge]], None]) -> None:
+        """Gives `book` all the calls of this job, at once if it has ended."""
+        self.outcome.add_done_callback(lambda _: book(self.charges))
 
 
 class Handoffs:
@@ -66,8 +72,8 @@ class Handoffs:
         self.on_outcome: Callable[[str, Outcome], None] = lambda model, outcome: None
         self._jobs: Lru[int, Job] = Lru(max(cache_bytes, 100 * _BYTES_PER_JOB))
         self._tasks: set[asyncio.Task[Handoff | None]] = set()
-        self.unbilled: Lru[str, list[Job]] = Lru(_MOST_UNBILLED)
-        """By conversation, the jobs that no reply has reported, whether or not a rollover has used them."""
+        self._unbilled: Lru[str, list[Charge]] = Lru(_MOST_UNBILLED)
+        self._billing = Lock()
         self._lengths: Lru[object, LengthField] = Lru(1000)
 
     @property
@@ -76,7 +82,12 @@ class Handoffs:
 
     def clear(self) -> None:
         self._jobs.clear()
-        self.unbilled.clear()
+        self._unbilled.clear()
+
+    def take_unbilled(self, conversation: str) -> list[Charge]:
+        """The calls of its finished jobs that no request has taken yet, whether or not a rollover has used them."""
+        with self._billing:
+            return self._unbilled.pop(conversation) or []
 
     async def prepared(self, key: int) -> Job | None:
         """The job of this process, or else a finished one with what another process has stored."""
@@ -110,20 +121,24 @@ class Handoffs:
         steps = (await self._store.find([key])).get(key, ())
         return next((step.window.handoff for step in steps if step.window and step.window.handoff), None)
 
-    def start(self, key: int, work: Callable[[Job], Coroutine[Any, Any, Handoff | None]]) -> Job:
+    def start(self, key: int, conversation: str, work: Callable[[Job], Coroutine[Any, Any, Handoff | None]]) -> Job:
         def finish(task: asyncio.Task[Handoff | None]) -> None:
             self._tasks.discard(task)
             if error := None if task.cancelled() else task.exception():
                 log.error("Asking for a handoff failed inside Transom.", exc_info=error)
             handoff = None if error or task.cancelled() else task.result()
             self._jobs.put(key, job, _BYTES_PER_JOB + (4 * len(handoff.text) if handoff else 0))
+            with self._billing:
+                earlier = self._unbilled.get(conversation) or []
+                self._unbilled.put(conversation, [*earlier, *job.charges])
             job.outcome.set_result(handoff)
 
-        job = Job()
+        job = Job(conversation=conversation)
         # A running future cannot be cancelled, so a waiter that leaves does not end it for the others.
         job.outcome.set_running_or_notify_cancel()
         self._jobs.put(key, job, _BYTES_PER_JOB)
-        self._tasks.add(task := asyncio.create_task(work(job)))
+        task = asyncio.create_task(work(job))
+        self._tasks.add(task)
         task.add_done_callback(finish)
         return job
 

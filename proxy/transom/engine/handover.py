@@ -1,4 +1,9 @@
-"""One request's handoffs: the one that its rollover needs, and the one that it prepares for a later request."""
+"""One request's handoffs: the one that its rollover needs, and the one that it prepares for a later request.
+
+Every handoff is billed in the same way, whether it was prepared, waited for, left behind or never used:
+- The dashboard's costs get it from the request that asked for it, through `book_costs`. No step counts it.
+- The client's bill gets it with the conversation's next reply, through `Handoffs.take_unbilled`.
+"""
 
 import logging
 from functools import partial
@@ -6,9 +11,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from transom.engine.background import is_long, maybe_in_thread
+from transom.engine.bookkeeper import Bookkeeper
 from transom.engine.calls import Calls
 from transom.engine.handoffs import Handoffs, Job, Outcome
-from transom.engine.stepless import Stepless
 from transom.history.canonical import digest
 from transom.history.items import Role
 from transom.history.proofs import Sender
@@ -35,11 +40,17 @@ class Handover:
         calls: Calls,
         sender: Sender,
         writer: Target | None,
-        stepless: Stepless,
+        bookkeeper: Bookkeeper,
     ) -> None:
         """`writer` is the target of `handoff_model`."""
-        self._handoffs, self._state, self._calls, self._sender, self._writer = handoffs, state, calls, sender, writer
-        self._conversation, self._stepless = stepless.conversation, stepless
+        self._handoffs = handoffs
+        self._state = state
+        self._calls = calls
+        self._sender = sender
+        self._writer = writer
+        self._bookkeeper = bookkeeper
+        self._conversation = bookkeeper.conversation
+        self._started: list[Job] = []
         self.keys: list[int] = []
         """Further keys for this request's step."""
         self.waited = False
@@ -62,18 +73,22 @@ class Handover:
         return handoff and replace(handoff, window=state.window.number)
 
     def prepare(self, prepared: Prepared, delivered: Reply) -> None:
-        job, conversation = self._start(prepared.key, delivered), self._conversation
+        conversation = self._conversation
+        job = self._start(prepared.key, delivered)
         job.outcome.add_done_callback(
             lambda done: log.info("%s handoff was prepared for %s.", "A" if done.result() else "No", conversation)
         )
 
-    def collect_bill(self) -> None:
-        """A handoff that no request has waited for is billed to the first reply after it."""
-        for job in self._handoffs.unbilled.pop(self._conversation) or ():
-            self._bill(job) if job.outcome.done() else self._owe(job)
+    def book_costs(self) -> None:
+        """Adds each handoff that this request asked for to the conversation's costs, as soon as it is done.
+
+        The request calls this as it ends, since a new conversation is not in the store before that.
+        """
+        for job in self._started:
+            job.when_done(self._bookkeeper.add_cost)
 
     def _key(self, cut: int | None) -> int:
-        """It stands for all that the model will have seen."""
+        """A digest of all that the model will have seen when it writes the handoff."""
         state, sender, history = self._state, self._sender, self._state.history
         if cut is not None:
             return digest(sender.tenant, sender.system, history.chain[cut], state.window.handoff)
@@ -82,7 +97,7 @@ class Handover:
         return digest(sender.tenant, sender.system, state.window.number, parent, seen, state.turn.rounds)
 
     def _writers_cut(self) -> int | None:
-        """Another model has no cache to keep, and cannot take this one's signed reasoning."""
+        """Where the view of `handoff_model` ends. It has no cache to keep, and cannot take signed reasoning."""
         state = self._state
         if self._writer is None:
             return None
@@ -102,20 +117,16 @@ class Handover:
             handoff = await self._handoffs.ask(job, asker, calls, window, number)
             good, bad = (Outcome.PREPARED, Outcome.PREPARING_FAILED) if is_ahead else (Outcome.WRITTEN, Outcome.FAILED)
             self._handoffs.on_outcome(state.params.model, good if handoff else bad)
-            job.charges = self._stepless.tally(job.charges) if is_ahead else job.charges
             if handoff is None:
-                self._stepless.handoff_failed(job.refusal)
+                self._bookkeeper.note_failed_handoff(job.refusal)
             elif is_ahead:
                 job.sources = await in_thread(find_sources, state.history, state.params.system, words_of(handoff.text))
                 await self._handoffs.keep(key, self._conversation, PreparedHandoff(handoff, job.sources))
             return handoff
 
-        self._owe(job := self._handoffs.start(key, work))
+        job = self._handoffs.start(key, self._conversation, work)
+        self._started.append(job)
         return job
-
-    def _owe(self, job: Job) -> None:
-        unbilled = self._handoffs.unbilled
-        unbilled.put(self._conversation, [*(unbilled.get(self._conversation) or ()), job])
 
     async def _prepared(self, heavy: bool) -> Handoff | None:
         """It is of use if every exchange since it can stay in the tail, or a new ask would show no more."""
@@ -156,9 +167,6 @@ class Handover:
     async def _wait(self, job: Job) -> Handoff | None:
         self.waited |= not job.outcome.done()
         handoff = await self._calls.timed(job.wait())
-        self._bill(job)
+        # A stream's cost headers leave with its first output, so the request takes these calls now.
+        self._calls.add_handoffs(self._handoffs.take_unbilled(job.conversation))
         return handoff
-
-    def _bill(self, job: Job) -> None:
-        charges, job.charges = job.charges, []
-        self._calls.charges[:0] = charges

@@ -64,5 +64,15 @@ class Report(Struct, frozen=True, gc=False):
     def reading(self, baseline: Baseline | None = None) -> Reading:
         limit = self.limits.limit if self.limits else None
         events = (*self.events, *(f"rollover:{cause}" for cause in self.rollovers))
-        counts = self.used, limit, self.received, self.billed, self.calls
-        return Reading(self.window, *counts, self.proof, events, self.untouched_because, baseline)
+        return Reading(
+            window=self.window,
+            used=self.used,
+            limit=limit,
+            received=self.received,
+            billed=self.billed,
+            calls=self.calls,
+            proof=self.proof,
+            events=events,
+            untouched_because=self.untouched_because,
+            baseline=baseline,
+        )

@@ -295,7 +295,7 @@ class Baseline(Struct, frozen=True, array_like=True, gc=False):
     """How a request compares with sending everything."""
 
     spent: Usage
-    """Its upstream calls, less a handoff that was prepared ahead. Output that the client asked for is left out."""
+    """Its upstream calls, without those for handoffs. Output that the client asked for is left out."""
     whole: Usage
     """What sending everything would have taken."""
     prompt: int

@@ -23,8 +23,6 @@ class Charge(NamedTuple):
     reported: Json
     """Its `usage` object."""
     headers: Sequence[tuple[str, str]]
-    tallied: bool = False
-    """The conversation's costs have it already."""
 
 
 class Bill(NamedTuple):
@@ -34,7 +32,8 @@ class Bill(NamedTuple):
 
     def usage(self, last: Json) -> Json:
         """What the client gets in place of the last round's `usage`."""
-        summed, total = reduce(_added, (charge.reported for charge in self.charges)), total_of(self.charges)
+        summed = reduce(_added, (charge.reported for charge in self.charges))
+        total = total_of(self.charges)
         own = {
             "rounds": len(self.charges),
             "prompt_tokens": total.prompt,
@@ -50,7 +49,7 @@ def total_of(charges: Sequence[Charge]) -> Usage:
 
 
 def has_cache_figures(charge: Charge) -> bool:
-    """A zero counts, and a missing field does not."""
+    """Whether the upstream said how much was cached. A zero says so, and a missing field does not."""
     usage = charge.reported
     details = as_object(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
     figures = details.get("cached_tokens"), usage.get("cache_read_input_tokens"), usage.get("prompt_cache_hit_tokens")
