@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.harness import APIS, Call, Error, Model, Raw, Reply, calls, check_fits, words
+from tests.harness import APIS, Call, Error, Model, Raw, Reply, calls, check_fits, check_prefix, words
 from tests.harness.moves import begin_work, chat_until, proceed, roll, tokens_left, use
 from tests.harness.rendering import error_body
 from tests.inprocess import Site
@@ -285,6 +285,39 @@ def test_a_server_that_drops_the_middle_is_noticed_within_a_few_requests(site, e
     chat(talk, 12_000, each)
     assert rollovers(talk) >= 2
     assert sum(request.tokens > 8192 for request in sent(talk)) <= 3
+
+
+@pytest.mark.parametrize("scale", [1, 1.2])
+@pytest.mark.parametrize(("window", "each"), [(4096, 350), (4096, 900), (8192, 1700), (12_000, 700)])
+def test_a_server_that_always_reports_half_its_window_is_noticed_within_three_requests(site, window, each, scale):
+    def script(request):
+        size = int(request.tokens * scale)
+        return Reply("The work goes on as planned.", usage=(size if size <= window else window // 2 + 2, 7))
+
+    talk = site.talk(Model(script=script), "unknown")
+    talk.model.handoff = script
+    chat(talk, 40 * each, each)
+    assert rollovers(talk) >= 2
+    assert sum(request.tokens * scale > window for request in sent(talk)) <= 3
+
+
+def test_a_server_that_counts_only_new_messages_of_one_size_is_not_taken_to_truncate(site):
+    talk = site.talk(Model(script=lambda request: Reply("Noted.", usage=(request.last.tokens, 3))), "unknown")
+    for _ in range(8):
+        talk.say(words(2500))
+    assert rollovers(talk) == 0
+
+
+def test_results_that_no_window_can_hold_share_windows_once_they_are_cut(site, api):
+    talk = site.talk(Model(8000), "small", api, tools=["read"])
+    begin_work(talk)
+    for n in range(20):
+        talk.model.queue(calls("read", path=f"file_{n}"))
+        turn = talk.give(f"FIRST-{n} {words(12_000, seed=n)} LAST-{n}")
+        assert f"FIRST-{n} " in shown(turn).text and f" LAST-{n}" in shown(turn).text
+    assert rollovers(talk) <= 10 and len(talk.model.asks) <= 11
+    check_fits(sent(talk))
+    check_prefix(sent(talk))
 
 
 def test_the_output_of_an_async_call_finds_its_call_windows_later(site):

@@ -31,7 +31,7 @@ from transom.upstream.backend import JSON, Headers, Target
 from transom.upstream.refusals import read_refusal, refuses_any_tool
 from transom.upstream.table import bounds_output_too
 from transom.window import policy
-from transom.window.actions import Remedy, RollOver, Send
+from transom.window.actions import CutResults, Remedy, RollOver, Send
 from transom.window.counting import Meter
 from transom.window.inputs import Cause, Inputs, Refusal, Reply
 from transom.window.overflow import means_overflow, stall
@@ -240,6 +240,8 @@ class Exchange:
                     state.apply(action)
                 case Question():
                     state.add_recall(action, await self._recall(action))
+                case CutResults():
+                    state.cut_results(action.cuts)
                 case RollOver():
                     await self._roll_over(action, downstream)
 

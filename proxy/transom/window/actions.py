@@ -4,7 +4,7 @@ from enum import StrEnum, auto
 
 from msgspec import Struct
 
-from transom.history.steps import Quirk, Round, Window
+from transom.history.steps import Cut, Quirk, Round, Window
 from transom.window.form import Form
 
 TOO_LARGE_WITH_ADDITIONS = "what the client sent fits the model's window only without Transom's additions"
@@ -52,6 +52,12 @@ class RollOver(Struct, frozen=True):
 
     cause: RolloverCause
     ask_for_handoff: bool
+
+
+class CutResults(Struct, frozen=True):
+    """The action of cutting new tool results that no window can hold, in place of a rollover."""
+
+    cuts: tuple[Cut, ...]
 
 
 class Remedy(Struct, frozen=True):

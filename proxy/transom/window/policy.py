@@ -11,7 +11,7 @@ from transom.history.items import unescaped
 from transom.history.sources import words_of
 from transom.history.steps import Quirk
 from transom.window import fragments
-from transom.window.actions import TOO_LARGE_WITH_ADDITIONS, Event, Remedy, RollOver, RolloverCause, Send
+from transom.window.actions import TOO_LARGE_WITH_ADDITIONS, CutResults, Event, Remedy, RollOver, RolloverCause, Send
 from transom.window.capacity import ROOM_WHEN_UNKNOWN
 from transom.window.direct import may_fit_direct, may_work_direct
 from transom.window.form import Form
@@ -31,7 +31,7 @@ class Weigh(Struct, frozen=True):
     """The next action depends on the `Outlook`. The caller works that out, and asks again."""
 
 
-Action = Weigh | RollOver | Question | Remedy | Send
+Action = Weigh | RollOver | CutResults | Question | Remedy | Send
 
 
 def next_action(state: WindowState, rollout_left: int | None = None, outlook: Outlook | None = None) -> Action:
@@ -42,6 +42,8 @@ def next_action(state: WindowState, rollout_left: int | None = None, outlook: Ou
     if cause := rollover_due(state):
         if outlook is None:
             return Weigh()
+        if outlook.cuts_instead:
+            return CutResults(outlook.cuts_instead)
         if outlook.wait is None:
             return _roll_over(state, cause)
     if _additions_overflow(state):

@@ -239,6 +239,13 @@ class WindowState:
         self.progress.handoff_failed = True
         self.progress.note(Event.HANDOFF_FAILED)
 
+    def cut_results(self, cuts: tuple[Cut, ...]) -> None:
+        """The results are new, so the prompt cache holds."""
+        self.draft.extend(replace(self.turn, cuts=self.turn.cuts + cuts))
+        self.size = self.meter.window(self.history, self.window)
+        self.progress.fails_direct = True
+        self.progress.note(Event.CUT)
+
     def roll_over(self, fresh: NextWindow) -> None:
         history, window = self.history, fresh.window
         self.progress.window_opened(fresh)
@@ -441,6 +448,9 @@ class WindowState:
         if stall and stall.window:
             self.progress.seems_truncated = True
             self.apply(Remedy(Quirk.TRUNCATES, ceiling=stall.window))
+            if self.used < stall.window:
+                # The count rests on an earlier report that was truncated too. The request has filled the window.
+                self.gauge = Gauge.of(stall.window, estimate)
         elif is_credible:
             self._calibrate(usage, spoken, stalled=stall is not None)
         elif usage.prompt >= TELLING_SIZE:

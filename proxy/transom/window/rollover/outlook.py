@@ -13,6 +13,9 @@ Transom's count waits for any of these reasons:
 The first four say that rolling over would do harm. They hold only while the request may work as the client sent it,
 since otherwise going direct would be no better. While one of them holds, the model gets no reminder or fallback.
 
+A rollover is also not needed if it is due only to new tool results that no window can hold. They are cut in any
+case, so they are cut in this window if it then has room left.
+
 `weigh` builds the least that the next window could hold, which takes time in proportion to the history. So the
 exchange calls it only when a decision needs it, once for that state of the request, and in a thread if need be.
 """
@@ -20,11 +23,13 @@ exchange calls it only when a decision needs it, once for that state of the requ
 from enum import Enum, auto
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from transom.history.items import Role
+from transom.history.steps import Cut
 from transom.window.direct import may_work_direct
 from transom.window.rollover.required import Required, required
-from transom.window.rollover.sections import LEAST_FREE, SCANT_OPTIONAL, percent
+from transom.window.rollover.sections import CUT_INPUT, LEAST_FREE, SCANT_OPTIONAL, percent
 from transom.window.state import WindowState
 
 
@@ -43,6 +48,8 @@ class Outlook(Struct, frozen=True):
     """Why a rollover that is due by the count waits. None if it does not."""
     cuts_what_may_fit: bool = False
     """The next window would cut a request that may work direct. That matters to rollovers that never wait, too."""
+    cuts_instead: tuple[Cut, ...] = ()
+    """With these cuts, which the next window would make too, the request fits the current one."""
 
     @property
     def does_harm(self) -> bool:
@@ -52,7 +59,7 @@ class Outlook(Struct, frozen=True):
 def weigh(state: WindowState) -> Outlook:
     for_handoff = Wait.NO_HANDOFF if _may_wait_for_handoff(state) else None
     if not may_work_direct(state):
-        return Outlook(for_handoff)
+        return Outlook(for_handoff, cuts_instead=_cuts_instead(state))
     least = least_window(state)
     return Outlook(_harm(state, least) or for_handoff, least.is_cut)
 
@@ -92,6 +99,21 @@ def _drops_paste(state: WindowState, least: Required) -> bool:
     if pasted < 0 or pasted in least.kept.quotes or history[pasted].results:
         return False
     return state.meter.message(history, pasted) > _room(state) // 2
+
+
+def _cuts_instead(state: WindowState) -> tuple[Cut, ...]:
+    history, window, limits = state.history, state.window, state.limits
+    if limits is None or state.last_reply is None or state.unseen or state.progress.rounds:
+        return ()
+    # Most rollovers have too little new input for a cut, and need not build the next window to learn that.
+    unanswered = range(state.last_reply.stop, len(history))
+    if state.meter.messages(history, unanswered, window.cuts) <= percent(state.room, CUT_INPUT):
+        return ()
+    cuts = tuple(cut for cut in least_window(state).cuts if cut not in window.cuts)
+    if not cuts or not all(history[cut.index].results for cut in cuts):
+        return ()
+    size = state.meter.window(history, replace(window, cuts=window.cuts + cuts))
+    return cuts if limits.remaining(state.gauge.read(state.base + size)) else ()
 
 
 def _may_wait_for_handoff(state: WindowState) -> bool:
