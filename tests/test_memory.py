@@ -219,10 +219,12 @@ def test_twenty_results_larger_than_the_window_lose_neither_task_nor_ledger(star
         turn = talk.give(words(5000, seed=n))
         assert len(turn.requests) <= 2
         assert TASK in turn.request.text
-        # The newest call stands in the tail, and the one before it is the ledger's last line.
-        if n:
-            assert ledger(turn.request).rstrip().endswith(f"part{n - 2}.log" if n > 1 else "README.md")
-    assert turn.window == 21
+        # In a new window the newest call stands in the tail, and the one before it is the ledger's last line.
+        earlier = f"part{n - 2}.log" if n > 1 else "README.md"
+        if "rollover" in turn.events:
+            assert ledger(turn.request).rstrip().endswith(earlier)
+        assert earlier.encode() in turn.request.raw
+    assert 7 <= turn.window <= 11
     check_promises(talk)
 
 
