@@ -50,7 +50,7 @@ def test_show_tells_each_step_and_all_that_was_added(start, proxy):
 
     shown = transom("show", conversation(talk)[:10].upper(), "--store", proxy.store).stdout
     rows = re.findall(r"^ *\d+ +[-\d]+ +\d+ +(new|history|call id) +([\d,]+) +([\d,]+) +\d+ *(.*)$", shown, re.M)
-    assert [row[0] for row in rows] == ["new", "call id", *["history"] * (len(talk.turns) - 2)]
+    assert [row[0] for row in rows] == ["new", *["history"] * (len(talk.turns) - 1)]
     for (_, used, limit, events), turn in zip(rows, talk.turns, strict=True):
         assert max(0, int(limit.replace(",", "")) - int(used.replace(",", ""))) == turn.left
         assert set(re.findall(r"(?<!:)\b[a-z-]+", events)) == turn.events

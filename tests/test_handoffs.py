@@ -399,16 +399,22 @@ def test_a_prepared_handoff_is_used_with_no_ask_and_all_since_is_in_the_tail(sta
     check_promises(talk)
 
 
-def test_a_prepared_handoff_outlives_a_restart_and_still_drops_what_is_taken_back(start, proxy):
+@pytest.mark.parametrize("edits", [False, True])
+def test_a_prepared_handoff_outlives_a_restart_but_not_an_edit(start, proxy, edits):
     talk = start(SMALL, headers={"x-transom-session": "restarts"})
     talk.say("Hello")
     talk.say("The key is zq7-hunter2.")
-    answering(talk.model, f"The key is zq7-hunter2.\n{GOOD}")
+    talk.model.handoff = repeats_the_key
     until_prepared(talk, size=250)
     proxy.restart()
-    talk.edit("zq7-hunter2", "gone")
+    if edits:
+        talk.edit("zq7-hunter2", "gone")
     turn = reopen(talk)
-    assert handoff_of(turn.request) == GOOD and not asks_in(turn)
+    assert (len(asks_in(turn)), "hunter2" in handoff_of(turn.request)) == (edits, not edits)
+
+
+def repeats_the_key(request):
+    return f"The key is zq7-hunter2.\n{GOOD}" if "hunter2" in request.text else GOOD
 
 
 @pytest.mark.parametrize("size", [450, 1100])
@@ -475,7 +481,7 @@ def test_it_does_not_repeat_what_the_client_has_taken_back(start):
     talk = start(SMALL, headers={"x-transom-session": "edits"})
     talk.say("Hello")
     talk.say("The key is zq7-hunter2.")
-    answering(talk.model, f"The key is zq7-hunter2.\n{GOOD}")
+    talk.model.handoff = repeats_the_key
     until_prepared(talk, size=250)
     before, after = talk.fork(), talk
     before.turns = talk.turns[-1:]
@@ -483,7 +489,7 @@ def test_it_does_not_repeat_what_the_client_has_taken_back(start):
     for one in (before, after):
         one.edit("zq7-hunter2", "gone")
     for request in (reopen(before).request, after.say("And now?").request):
-        assert handoff_of(request) == GOOD and "hunter2" not in request.text
+        assert handoff_of(request).endswith(GOOD) and "hunter2" not in request.text
 
 
 def test_it_is_billed_once(start, door):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import uuid
 
 import anthropic
 import openai
@@ -344,15 +345,15 @@ def test_a_history_compacted_to_a_summary_is_no_prefill(start):
     assert "the parser is half done" in turn.request.text
 
 
-def test_a_newer_summary_comes_after_the_handoff(start, proxy):
-    talk = start(MEDIUM, tools=["read"])
+def test_a_clients_summary_takes_the_place_of_the_handoff(start, proxy):
+    talk = start(MEDIUM, tools=["read"], headers={"x-session-id": str(uuid.uuid4())})
     begin_work(talk)
-    work_until(talk, 2, size=1500)
+    assert "Progress as of" in work_until(talk, 2, size=1500).request.opening
     run(talk, "read", "Fine.", path="b.py")
-    talk.history[:-3] = [{"role": "user", "content": "Summary: all the imports are fixed."}]
+    summary = "Here is a summary of the conversation to date: all the imports are fixed."
+    talk.history[:-3] = [{"role": "user", "content": summary}]
     turn = talk.give("Fine.")
-    seen = turn.request.text
-    assert seen.index("older than all that follows") < seen.index("Progress as of") < seen.index("Summary: all")
+    assert summary in turn.request.text and "Progress as of" not in turn.request.text
     conversation = turn.headers["x-transom-conversation"]
     eventually(lambda: log_lines(proxy, conversation=conversation, note="the client compacted its history"))
 

@@ -181,7 +181,7 @@ def test_what_was_taken_back_is_not_recalled_or_replayed(start, change, was_reca
         del talk.history[2:4]
     turn = talk.say("Tell me the code of the gate again?")
     assert not any(b"4821" in request.raw for request in talk.model.requests[seen:])
-    assert f"#{4 if change == 'edited' else 2} user: {FERRY}" in turn.request.text
+    assert f"#4 user: {FERRY}" in turn.request.text
     assert has(turn, "The code of the gate is a secret.") == (change == "edited")
 
 

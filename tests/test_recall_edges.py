@@ -50,7 +50,7 @@ def test_a_passage_stays_the_same_when_the_client_drops_a_thought(site):
 
 def test_the_marker_in_a_cut_reply_counts_from_after_its_thought():
     item = Item(Role.ASSISTANT, f"<think>Hm.</think>\n{words(400)}")
-    shown = cut_item(item, Cut(1, 0, text=200, results=None, reader="context_history")).text
+    shown = cut_item(item, Cut(1, 0, text=200, results=None, reader="context_history"), 1).text
     offset = int(re.search(r"offset\D+(\d+)", shown)[1])
     assert shown.startswith(f"<think>Hm.</think>\n{item.transcript()[:offset]}\n")
 
@@ -61,9 +61,9 @@ def test_passages_keep_their_order_when_a_deletion_moves_a_message_that_was_repe
     del talk.history[2:4]
     (shown,) = ask(talk, "Thanks.").request.fragments("context_recall")
     assert re.findall(r"#(\d+) user: The code of the gate is (\d+)", shown) == [
-        ("2", "4821"),
-        ("4", "7733"),
-        ("6", "4821"),
+        ("4", "4821"),
+        ("6", "7733"),
+        ("8", "4821"),
     ]
 
 

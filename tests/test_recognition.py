@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 from itertools import pairwise
 
 import anthropic
@@ -26,6 +27,7 @@ from tests.plain import call, eventually
 SMALL = profile(context_window=4000)
 LARGE = profile(context_window=200_000)
 SECRET = "the vault code is 4711"
+SUMMARY = "The conversation history before this point was compacted."
 SAVE = calls("context_notes", action="write", name="vault", text=SECRET)
 
 
@@ -152,6 +154,7 @@ def test_a_user_field_narrows_the_tenant(start, api, field):
 )
 def test_a_random_call_id_is_proof_after_an_edit(start, api, call_id, proves):
     talk = start(LARGE, api, tools=["searchKnowledgeBase"])
+    talk.say("Hi")
     confide(talk, Reply(calls=[Call("searchKnowledgeBase", id=call_id)]))
     talk.add_results("Done.")
     talk.edit("my papers", "the deeds")
@@ -270,16 +273,36 @@ def test_fixing_an_early_typo_changes_nothing_else(start, api):
     assert turn.request.messages[2 : len(before.messages)] == before.messages[2:]
 
 
-@pytest.mark.parametrize(("missing", "proves"), [([2], True), ([1, 3], False), ([0], False)])
-def test_one_exchange_in_the_middle_may_be_missing(start, api, missing, proves):
+@pytest.mark.parametrize(("missing", "proves"), [([2], True), ([1, 3], True), ([0], True), ([0, 1, 2], False)])
+def test_with_user_messages_gone_three_replies_must_be_left(start, api, missing, proves):
     talk = start(LARGE, api)
     converse(talk, 4, size=60)
     confide(talk, words(60))
     for turn in reversed(missing):
         del talk.history[2 * turn : 2 * turn + 2]
-    talk.edit("Question", "Query")
     talk.add("user", "Go on.")
     assert is_recognised(talk) == proves
+
+
+@pytest.mark.parametrize(("fields", "size", "proves"), [({}, 3, False), ({"user": "ada"}, 3, True), ({}, 30, True)])
+def test_a_small_part_of_a_chat_also_needs_an_end_user_or_much_typed_text(start, fields, size, proves):
+    talk = start(LARGE, **fields)
+    confide(talk)
+    for n in range(10):
+        talk.model.queue(words(60, seed=n))
+        talk.say(words(size, seed=-n))
+    del talk.history[:-6]
+    talk.add("user", "Go on.")
+    assert is_recognised(talk) == proves
+
+
+def test_replies_from_before_a_conversation_was_recognised_count(start):
+    talk, ids = start(LARGE), []
+    for n in range(6):
+        talk.model.queue(f"Reply {n}: {words(30, seed=n)}")
+        ids.append(talk.say(f"[page {n}] Question {n}.").headers["x-transom-conversation"])
+        talk.edit(f"[page {n}] ", "")
+    assert len(set(ids)) == 3 and len(set(ids[2:])) == 1
 
 
 def test_the_hidden_rounds_of_a_deleted_exchange_go_and_the_others_stay_in_place(start, api):
@@ -380,7 +403,9 @@ def test_the_thread_id_follows_the_session_header(start):
     assert thread(words(500) + " one", None) == thread(words(500) + " two", None) != thread("Three.", None)
 
 
-@pytest.mark.parametrize(("replies", "size", "proves"), [(3, 40, True), (3, 20, False), (1, 120, True), (14, 8, True)])
+@pytest.mark.parametrize(
+    ("replies", "size", "proves"), [(3, 300, True), (3, 200, False), (1, 900, True), (14, 65, True)]
+)
 def test_the_system_prompt_may_change_once_enough_replies_match(start, api, replies, size, proves):
     talk = start(LARGE, api, system="Today is Monday.")
     confide(talk, words(size))
@@ -464,12 +489,12 @@ def test_a_result_that_the_client_blanked_reaches_the_model_blanked(start, api):
 
 
 def test_a_client_that_compacts_keeps_its_notes(start, proxy, api):
-    talk = start(SMALL, api, tools=["read"])
+    talk = start(SMALL, api, tools=["read"], headers={"session_id": str(uuid.uuid4())})
     confide(talk)
     chat_until(talk, 2, size=700)
     talk.model.queue(calls("read", path="a"))
     last = proceed(talk)
-    talk.history = [{"role": "user", "content": "Summary: papers are kept."}, *last.items]
+    talk.history = [{"role": "user", "content": f"{SUMMARY} Summary: papers are kept."}, *last.items]
     talk.add_results("The text of a.")
     seen = len(proxy.log)
     assert is_recognised(talk)

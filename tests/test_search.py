@@ -230,6 +230,17 @@ def test_only_what_changed_is_indexed():
     assert loaded == [41, 42, 43]
 
 
+def test_two_long_forks_that_take_turns_are_each_indexed_once():
+    indexes, loaded = Indexes(10**7), []
+    forks = [[*FILLER[:4], *(f"{name} {n}" for n in range(100))] for name in ("left", "right")]
+    for texts in forks:
+        indexes.prepare(1, history_of(texts))
+    for texts in forks * 2:
+        texts.append("Go on.")
+        indexes.prepare(1, history_of(texts, loaded=loaded))
+    assert loaded == [105, 105, 106, 106]
+
+
 def test_an_index_that_is_larger_than_the_cache_is_made_once():
     indexes, loaded = Indexes(1000), []
     indexes.prepare(1, history_of(FILLER))

@@ -25,7 +25,8 @@ from transom.cli.stored import describe_store
 from transom.config import schema
 from transom.cost import Tally
 from transom.errors import SetupError
-from transom.history.lineage import Lineage
+from transom.history.lineage import Lineage, Past
+from transom.history.outline import Outline, StoredOutline
 from transom.history.steps import Gauge, Note, Reading, Step, Turn, Usage, Window
 from transom.overview import documents
 from transom.overview.lines import lines_of
@@ -38,6 +39,7 @@ from transom.wire.apis import CHAT
 from transom.wire.reader import Reader
 
 MODEL = profile(context_window=8000)
+NO_OUTLINE = StoredOutline(0, [])
 DAY = 86400
 TABLES = ("conversations", "steps", "proofs", "responses")
 
@@ -53,7 +55,7 @@ def entry(number, conversation="c", link=0, *, tenant="ann", time=1000, keys=Non
         number,
         conversation,
         "m",
-        Lineage(1, 1, 2**64 - 1, 2**64 - 1, 0, 0, 0, 0, (), 1, 0),
+        Lineage(1, 1, 2**64 - 1, 2**64 - 1, 0, 0, 0, 0, 1, Past(1)),
         Gauge(),
         10,
         Reading(1, 100, None, 150, Usage(90, 40, 10), 1, "new", ()),
@@ -61,7 +63,7 @@ def entry(number, conversation="c", link=0, *, tenant="ann", time=1000, keys=Non
         window=None if link else Window("thread"),
         turn=Turn(1, notes=(Note(str(number), f"Written in {conversation}."),)),
     )
-    return Entry(step, keys or [number], tenant, "chat", time, Link(f"r{number}", link, b"%d" % number))
+    return Entry(step, NO_OUTLINE, keys or [number], tenant, "chat", time, Link(f"r{number}", link, b"%d" % number))
 
 
 async def counts(tables):
@@ -169,7 +171,7 @@ class TestAnyDatabase:
             assert tables.salt == salt
             assert await tables.find([2**63 - 1, 99]) == [(2**63 - 1, entries[3].step)]
             assert [step.id for step in await tables.line(4)] == [1, 3, 4]
-            assert [step.id for step in await tables.steps("c", after=2)] == [3, 4]
+            assert [step.id for step in await tables.all_steps("c")] == [1, 2, 3, 4]
             assert (await tables.response("r4"), await tables.response("r9")) == (4, None)
             assert await tables.chain(4) == [b"1", b"3", b"4"]
             newest, other = await tables.queries.conversations(10)
@@ -236,7 +238,7 @@ class TestAnyDatabase:
             await tables.add([old, entry(2, "other", time=old.time)])
             window = await store.window_after(old.step)
             assert await tables.expire(before=now - 28 * DAY) == 1
-            await store.add(entry(3, link=1, time=now), window)
+            await store.add(entry(3, link=1, time=now), window, Outline())
             assert [step.id for step in await tables.line(3)] == [1, 3]
 
     async def test_a_running_server_expires_and_does_not_go_on_from_memory(self, url):
@@ -248,9 +250,9 @@ class TestAnyDatabase:
                 assert await store.window_after(entry(1).step) is None
 
     async def test_steps_that_hold_nothing_are_written_by_the_close(self, url):
-        plain = Entry(replace(entry(2, link=1).step, turn=None), [2], "ann", "chat", int(time.time()))
+        plain = Entry(replace(entry(2, link=1).step, turn=None), NO_OUTLINE, [2], "ann", "chat", int(time.time()))
         async with opened(url) as tables, keeping(tables) as store:
-            await store.add(plain, Window("thread"))
+            await store.add(plain, Window("thread"), Outline())
         async with opened(url) as tables:
             assert await tables.find([2]) == [(2, plain.step)]
 
@@ -410,6 +412,8 @@ def test_edited_chats_go_on_from_a_store_of_the_first_release(tmp_path, launch, 
         for then in recording["talks"]
     ]
     edited.history, trimmed.history = recording["talks"][0]["history"], recording["talks"][1]["history"][2:]
+    # With no session, it takes an unedited request to supply the outline.
+    edited.say("Go on.")
     edited.edit("Question 1.", "Question one.")
     for talk in talks:
         for n in range(2):
@@ -453,13 +457,13 @@ async def test_a_hosts_debug_log_gets_no_stored_text_and_no_salt(url, caplog):
 HOST = """
 import asyncio, gc, os, sys, time
 from msgspec.structs import replace
-from tests.test_store import Entry, Incident, Window, entry
+from tests.test_store import NO_OUTLINE, Entry, Incident, Outline, Window, entry
 from transom import Transom
 from transom.store import store
 
 def add(number):
-    plain = Entry(replace(entry(number, link=1).step, turn=None), [number], "ann", "chat", int(time.time()))
-    asyncio.run(engine.services.store.add(plain, Window("thread")))
+    plain = Entry(replace(entry(number, link=1).step, turn=None), NO_OUTLINE, [number], "ann", "chat", int(time.time()))
+    asyncio.run(engine.services.store.add(plain, Window("thread"), Outline()))
 
 store._WRITE_DELAY = 3600
 engine = Transom(store=sys.argv[1])

@@ -67,7 +67,9 @@ class User:
 
     def __init__(self, site, model, rng, number):
         self.rng, self.number, self.is_twin = rng, number, rng.random() < 0.4
-        self.secret, self.place = rng.choice(list(SECRETS.values()))(rng), rng.choice(PLACES)
+        self.place = rng.choice(PLACES)
+        # In tool results, only identifiers and numbers are traced.
+        self.secret = SECRETS[rng.choice(["key", "number"] if self.place == "result" else list(SECRETS))](rng)
         self.fact, self.excused, self.turn = f"harbour{0 if self.is_twin else number}", set(), 0
         self.must_keep, self.moves = not self.is_twin, []
         system = f"Be brief. The code is {self.secret}." if self.place == "system" else "Be brief."
@@ -128,6 +130,9 @@ class User:
         else:
             return None
         self.moves.append(move)
+        # Without a session of its own, a history that has lost its front needs its system prompt to be recognised.
+        if self.place == "system" and {"drop", "edit"} <= set(self.moves) and "x-session-id" not in talk.headers:
+            self.must_keep = False
         return move
 
     def take_over(self, other):
@@ -221,10 +226,10 @@ def test_a_secret_that_is_edited_out_of_a_short_result_is_gone(site, api, edited
     assert not any(SECRET.search(text) for text in through_two_rollovers(talk))
 
 
-@pytest.mark.parametrize("edited", ["***", "[output removed: it held a secret]", "[sensitive content omitted]"])
-def test_a_long_result_that_is_withheld_is_gone(site, edited):
+@pytest.mark.parametrize("edited", ["***", "[removed]"])
+def test_a_secret_that_is_edited_out_of_a_long_result_is_gone(site, edited):
     talk = planted(site, "chat", "", "handoff", "result", buried(OUTPUT, 4))
-    talk.edit(buried(OUTPUT, 4), edited)
+    talk.edit(OUTPUT, edited)
     assert not SECRET.search(all_of(talk.say("Go on.").request.body))
 
 

@@ -11,7 +11,9 @@ import transom.window
 from tests.harness import words
 from transom.engine.transom import meter_for
 from transom.history.items import Call, Item, Role
-from transom.history.proofs import Match, Proof, Sender, trace
+from transom.history.keys import Sender
+from transom.history.match import compare
+from transom.history.numbering import lineage_of, number_new, number_next
 from transom.history.steps import Handoff, Quirk, Reading, Usage
 from transom.window import policy
 from transom.window.actions import Event, Remedy, RollOver, RolloverCause, Send
@@ -27,6 +29,7 @@ from transom.window.view import Attempt
 from transom.wire.apis import CHAT
 from transom.wire.reader import Reader
 
+SENDER = Sender(1, 0, 0)
 METER = meter_for(None)
 
 
@@ -36,13 +39,18 @@ class Script:
     def __init__(self, tools=(), **settings):
         self.budget = Budget(output_reserve=0, **settings)
         self.fields = {"model": "m", "tools": [{"type": "function", "function": {"name": name}} for name in tools]}
-        self.messages, self.match, self.window = [], None, None
+        self.messages, self.step, self.window = [], None, None
 
     def arrives(self, size=5):
         self.messages.append({"role": "user", "content": words(size, len(self.messages))})
         request = Reader(0).read(CHAT, json.dumps({**self.fields, "messages": self.messages}).encode())
-        inputs = Inputs(request.history, request.params, self.budget, METER, "m", 10_000, lambda names: b"tools")
-        self.state = WindowState(inputs, self.match, self.window)
+        history, step, match = request.history, self.step, None
+        if step:
+            match = compare(history, step, self.numbered.outline, history.reply_from(step.lineage.at))
+        self.numbered = number_next(SENDER, match) if match else number_new(history, None)
+        outline = self.numbered.outline
+        inputs = Inputs(history, outline, request.params, self.budget, METER, "m", 10_000, lambda names: b"tools")
+        self.state = WindowState(inputs, match, self.window)
         return self.state
 
     def answered(self, size=5):
@@ -50,9 +58,8 @@ class Script:
         item = Item(Role.ASSISTANT, words(size, at))
         state.count_reply(reply(state, item), None)
         self.messages.append({"role": "assistant", "content": item.text})
-        lineage, _ = trace(Sender(1, 0, 0), state.history, [item], state.parent and state.parent.lineage)
-        step, self.window = state.step(at, "c", lineage, Reading(1, state.used, None, 0, Usage(), 1, "", ()))
-        self.match = Match(step, Proof.HISTORY, range(at, at + 1), True, True)
+        lineage, _ = lineage_of(SENDER, state.history, [item], self.numbered.past, depth=at // 2 + 1)
+        self.step, self.window = state.step(at, "c", lineage, Reading(1, state.used, None, 0, Usage(), 1, "", ()))
 
     def reaches(self, used):
         """The state of a request that begins with about so many tokens used."""

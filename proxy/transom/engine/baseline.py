@@ -130,7 +130,7 @@ def _may_have_caused_a_miss(state: WindowState) -> bool:
 
 def _was_asked(step: Step) -> bool:
     """Whether a handoff was prepared right after this step's reply."""
-    return step.prepared is not None and step.prepared.at == step.lineage.at
+    return step.prepared is not None and step.prepared.at == step.lineage.past.next_id
 
 
 def _tokens_from(state: WindowState, start: int) -> int:

@@ -1,7 +1,7 @@
 """Who a request is from."""
 
 import time
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -25,8 +25,10 @@ class Caller:
     agent: str = ""
     command: str = ""
     """The `x-transom` header."""
-    is_sub_agent: bool = False
-    """It shares its session with the agent that started it."""
+    sub_agent: str = ""
+    """The id of an agent that shares its session with the agent that started it."""
+    affinity: str = ""
+    """The session, if only a header that is meant to choose a server gave it."""
     checked_model: bool = False
     """Its model was checked against a list, so the upstream must not find a second `model` in the body."""
     may_reach_stored: bool = True
@@ -42,14 +44,21 @@ class Caller:
 
 def make_caller(tenant: str, headers: Mapping[str, str], query: bytes, withheld: Set[str] = FRAMING) -> Caller:
     known = all_clients()
+
+    def first_of(names: Iterable[str]) -> str:
+        return next(filter(None, map(headers.get, names)), "")
+
+    session = first_of(known.session_headers)
+    affinity = "" if session else first_of(known.affinity_headers)
     return Caller(
         tenant,
         [header for header in headers.items() if header[0] not in withheld and not header[0].startswith("x-transom")],
-        f"?{query.decode('latin-1')}" if query else "",
-        next(filter(None, map(headers.get, known.session_headers)), ""),
-        next(filter(None, map(headers.get, known.parent_headers)), ""),
-        headers.get("x-transom-rollout", ""),
-        headers.get("x-transom-agent", ""),
-        headers.get("x-transom", "").strip().lower(),
-        any(map(headers.get, known.agent_headers)),
+        query=f"?{query.decode('latin-1')}" if query else "",
+        session=session or affinity,
+        parent_session=first_of(known.parent_headers),
+        rollout=headers.get("x-transom-rollout", ""),
+        agent=headers.get("x-transom-agent", ""),
+        command=headers.get("x-transom", "").strip().lower(),
+        sub_agent=first_of(known.agent_headers),
+        affinity=affinity,
     )

@@ -2,7 +2,7 @@
 
 from transom.history.canonical import digest
 from transom.history.items import Role
-from transom.history.proofs import Match
+from transom.history.match import Match
 from transom.lru import Lru
 from transom.store.store import Store
 from transom.store.tables import Link

@@ -18,12 +18,13 @@ from transom.engine.downstream import Downstream
 from transom.engine.handover import Handover
 from transom.engine.recognise import recognise
 from transom.engine.report import Report
+from transom.engine.sender import end_user_of
 from transom.engine.services import Services
 from transom.errors import EmptyAnswer
-from transom.history.canonical import measure
+from transom.history.canonical import digest, measure
 from transom.history.items import Role
-from transom.history.proofs import Proof
-from transom.history.sources import find_sources
+from transom.history.match import Proof
+from transom.history.sources import trace
 from transom.history.steps import Prepared, Quirk, Recalled, Usage
 from transom.store.rows import Origin, SessionPart
 from transom.store.tables import Entry
@@ -42,7 +43,7 @@ from transom.window.rollover.next_window import next_window
 from transom.window.rollover.outlook import weigh
 from transom.window.state import WindowState
 from transom.window.tools import Tool, ToolResults
-from transom.window.view import Keep, View
+from transom.window.view import Keep, View, in_view
 from transom.wire.apis import COUNT_TOKENS
 from transom.wire.bill import total_of, with_costs
 from transom.wire.joiner import Joiner
@@ -78,6 +79,7 @@ class Exchange:
         reply = history.reply_before(len(history)) if match is None or match.echo.stop < len(history) - 1 else None
         inputs = Inputs(
             history=history,
+            outline=recognised.numbered.outline,
             params=params,
             budget=route.settings,
             meter=meter,
@@ -92,11 +94,11 @@ class Exchange:
             price_tier=found.price_tier if found else None,
             rollover_wanted=caller.command == "rollover",
             system_changed=match is not None and match.step.lineage.system != recognised.sender.system,
+            compacted=recognised.compacted,
             follows_unknown=reply is not None and history.chain[reply.start] in known.unknown,
             known_quirks=services.models.quirks(known, request),
         )
-        counted = match.echo.stop if match else 0
-        counted = 0 if window and not (window.traced and (match and match.exact)) else counted
+        counted = match.echo.stop if match and match.exact else 0
         heavy = history.weight(counted, len(history)) > HEAVY_TOKENS
         self._state = await maybe_in_thread(heavy, partial(WindowState, inputs, match, window))
         self._calls = Calls(request, self._target, caller, self._state, services.rollouts)
@@ -148,7 +150,7 @@ class Exchange:
             return await downstream.end(200, joiner.finish(calls.bill()), joiner.streaming)
         finally:
             if state.progress.rollovers and state.budget.recall:
-                self._services.indexes.prepare_ahead(self._recognised.sender.tenant, state.history)
+                self._services.indexes.prepare_ahead(self._index_owner, state.history)
             # A client may hang up as soon as it has the last event.
             if prepared:
                 self._handover.prepare(prepared, outcome)
@@ -208,7 +210,7 @@ class Exchange:
             repairs=self._repairs,
             quirks=state.carried.quirks,
             untouched_because=progress.untouched_because,
-            compacted=progress.compacted,
+            compacted=state.inputs.compacted,
             waited_for_handoff=self._handover.waited,
             prepares_handoff=progress.prepares_handoff,
             cause=causes.of_upstream(self._refused) if self._refused else "",
@@ -262,11 +264,17 @@ class Exchange:
         """Runs work that grows with the history, in a thread if the history is long."""
         return await maybe_in_thread(is_long(self._request.history), partial(work, *arguments, **options))
 
+    @property
+    def _index_owner(self) -> int:
+        """A client that is never recognised begins a conversation with each request, and still needs only one index."""
+        is_never_recognised = self._state.unseen and self._state.inputs.follows_unknown
+        return self._recognised.sender.tenant if is_never_recognised else digest(self._conversation)
+
     async def _recall(self, question: Question) -> tuple[Recalled, ...]:
-        state, indexes, tenant = self._state, self._services.indexes, self._recognised.sender.tenant
+        state, indexes, owner = self._state, self._services.indexes, self._index_owner
         history = state.history
         found = await indexes.run(
-            tenant, history, partial(indexes.recall, tenant, history, question, state.meter.constant)
+            owner, history, partial(indexes.recall, owner, history, question, state.meter.constant)
         )
         return tuple(Recalled(one.index, one.start, one.stop, history.digests[one.index]) for one in found)
 
@@ -296,12 +304,13 @@ class Exchange:
         if emptied or state.progress.rounds or any(call.name in state.tools for call in reply.calls):
             results = await self._answer_calls(reply)
             words = policy.new_words(state, reply, results)
-            sources = await self._over_history(find_sources, state.history, state.params.system, words)
+            seen = [*results.shown, *in_view(state.history, state.window)]
+            sources = await self._over_history(trace, state.history, state.params.system, words, seen) if words else ()
             state.add_round(reply, spoken, results, sources)
 
     async def _answer_calls(self, reply: Reply) -> ToolResults:
-        state, tenant = self._state, self._recognised.sender.tenant
-        search = partial(self._services.indexes.search, tenant, state.history, state.window.start)
+        state = self._state
+        search = partial(self._services.indexes.search, self._index_owner, state.history, state.window.start)
         searches = reply.calls_tool(Tool.HISTORY.name_in(state.tools))
         weighs = reply.calls_tool(Tool.NEW_WINDOW.name_in(state.tools)) and is_long(state.history)
         return await maybe_in_thread(searches or weighs, partial(policy.answer_calls, state, reply, search))
@@ -318,7 +327,7 @@ class Exchange:
         said = [item for item in echoes[0] if item.role == Role.ASSISTANT]
         if len(echoes) > 1 or not said:
             return None
-        prepared = Prepared(secrets.randbits(63), len(state.history), measure(said[-1])[0])
+        prepared = Prepared(secrets.randbits(63), state.history.id_of(len(state.history)), measure(said[-1])[0])
         state.preparing(prepared)
         return prepared
 
@@ -335,19 +344,21 @@ class Exchange:
         self._recorded = replace(self.report(200), delivered=True)
         reading = self._recorded.reading(baseline_of(state, self._answers, self._calls.charges, self._calls.billed))
         origin = self._origin()
+        numbered = self._recognised.numbered
         for echo in joiner.echoes():
-            lineage, keys = self._recognised.trace(state.history, echo)
+            lineage, keys = self._recognised.lineage(state.history, echo)
             step, window = state.step(services.store.new_id(), self._conversation, lineage, reading)
             link = None
             if isinstance(joiner, ResponsesJoiner) and joiner.id and request.value("store", bool) is not False:
                 link = await services.chains.link(request, tenant, state.match, step.id, joiner.id, joiner.as_history())
-            entry = Entry(step, keys + self._handover.keys, tenant, request.api.name, int(time.time()), link, origin)
-            await services.store.add(entry, window)
+            keys += self._handover.keys
+            entry = Entry(step, numbered.stored, keys, tenant, request.api.name, int(time.time()), link, origin)
+            await services.store.add(entry, window, numbered.outline)
             # With several choices, only the first step counts as a request.
             reading = replace(reading, calls=0)
             recalled = state.turn.recall.passages if state.turn.recall else ()
             if not origin.departs:
-                services.store.excerpts.take(self._conversation, state.history, recalled, lineage.trimmed)
+                services.store.excerpts.take(self._conversation, state.history, recalled, numbered.past.trimmed)
 
     def _origin(self) -> Origin:
         caller, state, parent = self._caller, self._state, self._state.parent
@@ -356,9 +367,9 @@ class Exchange:
         new_system = state.inputs.system_changed and not (before and before.system_changed)
         part = SessionPart.WITH_TOOLS if state.params.tool_names else SessionPart.PLAIN
         return Origin(
-            state.params.user,
+            end_user_of(self._request),
             caller.parent_session or caller.session,
-            SessionPart.SUB_AGENT if caller.parent_session or caller.is_sub_agent else part,
+            SessionPart.SUB_AGENT if caller.parent_session or caller.sub_agent else part,
             self._known.listed_as,
             parent is not None and (parent.model != state.inputs.model or new_system),
         )

@@ -15,21 +15,20 @@ from transom.engine.bookkeeper import Bookkeeper
 from transom.engine.calls import Calls
 from transom.engine.handoffs import Handoffs, Job, Outcome
 from transom.history.canonical import digest
-from transom.history.items import Role
-from transom.history.proofs import Sender
-from transom.history.sources import after_trimming, find_sources, follow_sources, without, words_of
+from transom.history.keys import Sender
+from transom.history.places import place_of, renumbered_handoff
+from transom.history.sources import SYSTEM, in_messages, in_system_prompt, trace, words_in
 from transom.history.steps import Handoff, Prepared, PreparedHandoff, Source
+from transom.history.words import words_of, words_of_dates
 from transom.threads import in_thread
 from transom.upstream.backend import Target
 from transom.window.inputs import Reply
 from transom.window.rollover.handoff import Asker
 from transom.window.rollover.next_window import can_carry_since, steady_start
 from transom.window.state import WindowState
+from transom.window.view import in_view
 
 log = logging.getLogger("transom")
-
-# A client that has added messages since may have moved a reply this far.
-_MOST_MOVED = 64
 
 
 class Handover:
@@ -64,7 +63,7 @@ class Handover:
             cut = await maybe_in_thread(heavy, partial(steady_start, state)) or state.last_reply.start
         key = self._key(cut)
         job = self._handoffs.live_job(key)
-        handoff = None if job else await self._handoffs.stored(key) or await self._prepared(heavy)
+        handoff = None if job else await self._stored(key) or await self._prepared(heavy)
         if handoff is None:
             # Another request may have begun to ask while this one looked.
             job = self._handoffs.live_job(key) or self._start(key, cut=cut)
@@ -120,7 +119,10 @@ class Handover:
             if handoff is None:
                 self._bookkeeper.note_failed_handoff(job.refusal)
             elif is_ahead:
-                job.sources = await in_thread(find_sources, state.history, state.params.system, words_of(handoff.text))
+                # Later requests use it, and their messages may stand elsewhere.
+                handoff = renumbered_handoff(handoff, state.history.id_of)
+                seen = in_view(state.history, state.window)
+                job.sources = await in_thread(trace, state.history, state.params.system, words_of(handoff.text), seen)
                 await self._handoffs.keep(key, self._conversation, PreparedHandoff(handoff, job.sources))
             return handoff
 
@@ -128,35 +130,39 @@ class Handover:
         self._started.append(job)
         return job
 
+    async def _stored(self, key: int) -> Handoff | None:
+        handoff = await self._handoffs.stored(key)
+        return handoff and renumbered_handoff(handoff, self._place_of)
+
     async def _prepared(self, heavy: bool) -> Handoff | None:
         """It is of use if every exchange since it can stay in the tail, or a new ask would show no more."""
         state, history, prepared = self._state, self._state.history, self._state.carried.prepared
         job = await self._handoffs.prepared(prepared.key) if prepared else None
-        if not (prepared and job and state.match):
+        if not (prepared and job):
             return None
-        replies = history.backwards(Role.ASSISTANT, min(len(history), prepared.at + _MOST_MOVED), state.window.start)
-        last = next((at for at in replies if history.digests[at] == prepared.reply), None)
-        if last is None:
+        reply = history.reply_from(self._place_of(prepared.at))
+        if prepared.reply not in history.digests[reply.start : reply.stop]:
             return None
-        recent = self._is_recent_enough
-        if not (await maybe_in_thread(heavy, partial(recent, last + 1)) and (handoff := await self._wait(job))):
+        if not await maybe_in_thread(heavy, partial(self._is_recent_enough, reply.stop)):
             return None
-        # The client may have moved the messages, and the ask may have ended before that reply.
-        began = (history.reply_before(last + 1) or range(last, last)).start
-        through = last + 1 if handoff.through > prepared.at else handoff.through + began - prepared.at
-        if through <= last and not await maybe_in_thread(heavy, partial(recent, through)):
+        handoff = await self._wait(job)
+        if handoff is None or self._repeats_old_system_prompt(handoff, job.sources):
             return None
-        system, sources = state.params.system, job.sources
-        if state.window.seeded_replies and state.match.trimmed:
-            sources = after_trimming(sources, history, system, state.match.step.lineage.origin_at, began - prepared.at)
-        follow = partial(follow_sources, sources, history, system, began - prepared.at, True)
-        sources, gone = await maybe_in_thread(heavy, follow)
-        if not (text := without(handoff.text, gone)):
+        # The ask may have ended before that reply, for want of space.
+        through = reply.stop if handoff.through > prepared.at else self._place_of(handoff.through)
+        if through < reply.stop and not await maybe_in_thread(heavy, partial(self._is_recent_enough, through)):
             return None
-        unsourced = words_of(text).difference(*(source.words.split() for source in sources))
-        self.sources = (*sources, *find_sources(history, system, unsourced, began))
+        # The reply was no part of the history when the other sources were found.
+        self.sources = job.sources + in_messages(history, words_of(handoff.text) - words_in(job.sources), reply)
         self._handoffs.on_outcome(state.params.model, Outcome.PREPARED_USED)
-        return replace(handoff, text=text, through=through)
+        return replace(handoff, through=through)
+
+    def _place_of(self, message_id: int) -> int:
+        return place_of(self._state.history, self._state.inputs.outline, message_id)
+
+    def _repeats_old_system_prompt(self, handoff: Handoff, sources: tuple[Source, ...]) -> bool:
+        words = words_in(source for source in sources if source.at == SYSTEM) - words_of_dates(handoff.text)
+        return words != words_in(in_system_prompt(self._state.history, self._state.params.system, words))
 
     def _is_recent_enough(self, through: int) -> bool:
         state = self._state

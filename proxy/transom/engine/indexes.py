@@ -20,10 +20,13 @@ from transom.threads import in_thread
 from transom.window.recall import Question, passage_tokens
 
 T = TypeVar("T")
+_Key = tuple[int, int]
 
 _HITS = 5
 _TYPICAL_INDEX = 256 * 1024
-_KEY_MESSAGES = 4
+_FORKS_PER_OWNER = 4
+# Clients rewrite their newest messages. An index that would have to forget more than these belongs to another fork.
+_MOST_FORGOTTEN = 32
 _BYTES_AT_ONCE = 8000
 _QUICK_TOKENS, _BYTES_PER_TOKEN = 4000, 4
 
@@ -54,12 +57,15 @@ class _Indexed:
 
 
 class Indexes:
-    """`search`, `recall` and `prepare` block: they wait for any other thread on that history, and index what is new."""
+    """`search`, `recall` and `prepare` block: they wait for any other thread on that history, and index what is new.
+
+    An `owner` stands for a conversation.
+    """
 
     def __init__(self, cache_bytes: int) -> None:
         self._cache_bytes = cache_bytes
-        self._cache: Lru[tuple[int, int], _Indexed] = Lru(cache_bytes, _TYPICAL_INDEX)
-        self._oversized: Lru[tuple[int, int], _Indexed] = Lru(1)
+        self._cache: Lru[_Key, _Indexed] = Lru(cache_bytes, _TYPICAL_INDEX)
+        self._oversized: Lru[_Key, _Indexed] = Lru(1)
         """The newest index that the cache cannot hold, which would otherwise be made again for every message."""
         self._lock = Lock()
 
@@ -67,9 +73,9 @@ class Indexes:
         self._cache.clear()
         self._oversized.clear()
 
-    async def run(self, tenant: int, history: History, work: Callable[[], T]) -> T:
+    async def run(self, owner: int, history: History, work: Callable[[], T]) -> T:
         """Runs work that needs the index: at once if little has changed and no thread has it, or else in a thread."""
-        indexed = self._entry(_key(tenant, history))
+        indexed = self._entry(self._key(owner, history))
         if indexed.lock.acquire(blocking=False):
             try:
                 if indexed.backlog(history) <= _QUICK_TOKENS:
@@ -78,39 +84,46 @@ class Indexes:
                 indexed.lock.release()
         return await in_thread(work)
 
-    def prepare_ahead(self, tenant: int, history: History) -> None:
+    def prepare_ahead(self, owner: int, history: History) -> None:
         """Indexes in a thread, so that the next question does not wait for it."""
-        Thread(target=self.prepare, args=(tenant, history), daemon=True).start()
+        Thread(target=self.prepare, args=(owner, history), daemon=True).start()
 
-    def prepare(self, tenant: int, history: History) -> None:
-        with self._index(tenant, history):
+    def prepare(self, owner: int, history: History) -> None:
+        with self._index(owner, history):
             pass
 
-    def search(self, tenant: int, history: History, window_start: int, query: str) -> list[Hit]:
+    def search(self, owner: int, history: History, window_start: int, query: str) -> list[Hit]:
         # What the model can still see ranks low. In a first window, that is said only of the newest request.
         visible = window_start or max(0, history.roles.rfind(Role.USER))
-        with self._index(tenant, history) as index:
+        with self._index(owner, history) as index:
             return search(index, query, cache(lambda at: history.load(at).transcript()), _HITS, visible or None)
 
-    def recall(
-        self, tenant: int, history: History, asked: Question, count: Callable[[str], int]
-    ) -> tuple[Passage, ...]:
+    def recall(self, owner: int, history: History, asked: Question, count: Callable[[str], int]) -> tuple[Passage, ...]:
         @cache
         def tokens_of(passage: Passage) -> int:
             return passage_tokens(history, count, passage.index, passage.start, passage.stop)
 
-        with self._index(tenant, history) as index:
+        with self._index(owner, history) as index:
             return recall(index, asked.at, asked.text, asked.in_view, asked.most_tokens, tokens_of)
 
-    def _entry(self, key: tuple[int, int]) -> _Indexed:
+    def _key(self, owner: int, history: History) -> _Key:
+        """The owner's index that this history goes on from. Failing that a free one, or else the shortest."""
+        keys = [(owner, fork) for fork in range(_FORKS_PER_OWNER)]
+        held = {key: indexed for key in keys if (indexed := self._oversized.get(key) or self._cache.get(key))}
+        same = {key: indexed.unchanged(history) for key, indexed in held.items()}
+        if followed := [key for key in held if len(held[key].fingerprints) - same[key] <= _MOST_FORGOTTEN]:
+            return max(followed, key=same.__getitem__)
+        return min(keys, key=lambda key: len(held[key].fingerprints) if key in held else -1)
+
+    def _entry(self, key: _Key) -> _Indexed:
         with self._lock:
             if (indexed := self._oversized.get(key) or self._cache.get(key)) is None:
                 self._cache.put(key, indexed := _Indexed())
             return indexed
 
     @contextmanager
-    def _index(self, tenant: int, history: History) -> Iterator[Index]:
-        indexed = self._entry(key := _key(tenant, history))
+    def _index(self, owner: int, history: History) -> Iterator[Index]:
+        indexed = self._entry(key := self._key(owner, history))
         with indexed.lock:
             index, same = indexed.index, indexed.unchanged(history)
             # If loading a message fails, the next call must not take the rest for indexed.
@@ -126,7 +139,3 @@ class Indexes:
             self._oversized.put(key, indexed) if index.size > self._cache_bytes else self._oversized.pop(key)
             self._cache.put(key, indexed, index.size)
             yield index
-
-
-def _key(tenant: int, history: History) -> tuple[int, int]:
-    return tenant, history.chain[min(len(history), history.head + _KEY_MESSAGES)]

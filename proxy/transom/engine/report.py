@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from transom.history.proofs import Proof
+from transom.history.match import Proof
 from transom.history.steps import Baseline, Quirk, Reading, Usage
 from transom.upstream.backend import Headers
 from transom.upstream.discovery import Found

@@ -26,7 +26,7 @@ from transom.engine.passthrough import pass_through, refuse_stored
 from transom.engine.report import Report
 from transom.engine.services import Services
 from transom.errors import HostError, OutOfMemory, Problem, SetupError, invalid
-from transom.history.proofs import Proof
+from transom.history.match import Proof
 from transom.store.rows import Incident
 from transom.tokens import load_tokenizer
 from transom.upstream.backend import Target, key_headers, offered_keys

@@ -37,7 +37,7 @@ def measure(item: Item) -> tuple[int, int]:
         (
             item.role,
             text,
-            [(call.id, call.name, _arguments(call.arguments)) for call in item.calls] if item.calls else (),
+            [(call.id, call.name, canonical_arguments(call.arguments)) for call in item.calls] if item.calls else (),
             [(result.call_id, result.text.strip()) for result in item.results] if item.results else (),
             [media_digest for media_digest, _ in item.media] if item.media else (),
         )
@@ -48,7 +48,7 @@ def measure(item: Item) -> tuple[int, int]:
     return xxh3_64_intdigest(form) or 1, weight
 
 
-def _arguments(text: str) -> bytes:
+def canonical_arguments(text: str) -> bytes:
     # The reader's bound on values does not look into strings, and each value would become an object.
     if len(text) > MAX_VALUES and sum(map(text.count, ",[{")) > MAX_VALUES:
         return text.strip().encode()

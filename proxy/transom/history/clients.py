@@ -10,8 +10,12 @@ import msgspec
 
 class KnownClient(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     session_headers: tuple[str, ...] = ()
+    affinity_headers: tuple[str, ...] = ()
     parent_headers: tuple[str, ...] = ()
     agent_headers: tuple[str, ...] = ()
+    lasting_users: tuple[str, ...] = ()
+    summaries: tuple[str, ...] = ()
+    blanked_results: tuple[str, ...] = ()
     program_tags: tuple[str, ...] = ()
     program_blocks: tuple[str, ...] = ()
     standing_blocks: tuple[str, ...] = ()

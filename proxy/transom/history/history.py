@@ -1,7 +1,7 @@
 """The messages that a client sent, seen through facts that are worked out once for each."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
 
@@ -81,6 +81,9 @@ class History:
         self.head = facts.head
         self.load = load
         self._loaded = loaded
+        self._ids: Sequence[int] | None = None
+        self._next_id = len(self.roles)
+        self._positions: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self.roles)
@@ -90,6 +93,31 @@ class History:
         if item is None:
             item = self._loaded[index] = self.load(index)
         return item
+
+    def peek(self, index: int) -> Item:
+        """Like indexing, for a scan: a message that is decoded here is not kept in memory."""
+        return self._loaded.get(index) or self.load(index)
+
+    def renumber(self, ids: Sequence[int], next_id: int) -> None:
+        """Gives the messages their ids, once the conversation is known. Until then each id is a position."""
+        self._ids = ids
+        self._next_id = next_id
+        self._positions = dict(zip(ids, range(len(ids)), strict=True))
+
+    @property
+    def is_renumbered(self) -> bool:
+        return self._ids is not None
+
+    def id_of(self, index: int) -> int:
+        """Past the end of the history, it is the id that a message will get there."""
+        if self._ids is None:
+            return index
+        return self._ids[index] if index < len(self) else self._next_id + index - len(self)
+
+    def position_of(self, message_id: int) -> int | None:
+        if self._ids is None:
+            return message_id if 0 <= message_id < len(self) else None
+        return self._positions.get(message_id)
 
     def is_reply(self, index: int) -> bool:
         return 0 <= index < len(self.roles) and self.roles[index] in _REPLYING

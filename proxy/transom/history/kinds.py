@@ -13,7 +13,6 @@ from transom.history.wording import Force, assents, sentences
 from transom.lru import Memo
 
 _ALIKE_CHARACTERS = 20
-_FEW = 32
 _KEEP = re.compile(r"<keep>((?:(?!<keep>).)*?)</keep>", re.DOTALL | re.IGNORECASE)
 # Programs put a label, such as "Observation:" or a tag, before the output that they pass on.
 _LABEL = re.compile(r"[^\W\d]+(?: [^\W\d]+){0,2}[:：]|<\w+>|\[[^\]\d\n]+\]")
@@ -68,11 +67,6 @@ def traits_of(history: History, stop: int) -> list[Traits]:
     ]
 
 
-def has_traits(history: History) -> bool:
-    """Whether `traits_of` has little left to read, by a sample of the messages."""
-    return all(map(_known_for(history).__contains__, history.facts.fingerprints[:-_FEW:_FEW]))
-
-
 def _known_for(history: History) -> Memo[int, Traits]:
     return _known if len(history) > _SHORT_HISTORY else _known_of_short
 
@@ -84,6 +78,17 @@ def blocks(item: Item) -> list[tuple[Kind, str]]:
 
 def text_of(item: Item, kind: Kind) -> str:
     return "\n".join(text for its_kind, text in blocks(item) if its_kind is kind)
+
+
+def summary_in(item: Item) -> str:
+    """The block in which a known client gives the summary of the history that it has compacted."""
+    parts = blocks(item) if item.role == Role.USER else []
+    return next((text for _, text in parts if _any_of("summaries").match(text.lstrip())), "")
+
+
+def is_blanked(result: str) -> bool:
+    """Whether a known client has put this text in place of an old result."""
+    return bool(_any_of("blanked_results").match(result))
 
 
 def kept_texts(text: str) -> list[str]:
@@ -104,7 +109,7 @@ def _traits(item: Item) -> Traits:
         running=running,
         ended=_shared([one.call_id for one in results if one.call_id not in running]),
         tools=_shared([call.name for call in item.calls]),
-        rejected=_shared([one.call_id for one in results if one.failed and _rejection().match(one.text)]),
+        rejected=_shared([one.call_id for one in results if one.failed and _any_of("rejections").match(one.text)]),
     )
     if item.role != Role.SYSTEM and not (item.role == Role.USER and item.text):
         return traits
@@ -158,8 +163,8 @@ def _shared(values: Sequence[Any]) -> frozenset[Any]:
 
 
 @cache
-def _rejection() -> re.Pattern[str]:
-    return re.compile("|".join(all_clients().rejections))
+def _any_of(row: str) -> re.Pattern[str]:
+    return re.compile("|".join(getattr(all_clients(), row)))
 
 
 @cache

@@ -2,6 +2,8 @@
 
 A step is the immutable record of one delivered reply. It holds either its whole window or one turn to add to the
 window of its `link`, so a window is the fold of a few steps, and a step that adds nothing holds neither.
+
+In the store, these structures refer to messages by their ids. During a request, `places.py` turns those into positions.
 """
 
 from enum import StrEnum
@@ -79,8 +81,6 @@ class Handoff(Record, frozen=True):
     window: int
     through: int = 0
     """The number of messages that the model had seen."""
-    outdated: bool = False
-    """The client has compacted its history since, so its own summary is newer."""
 
 
 class Prepared(Record, frozen=True):
@@ -88,9 +88,9 @@ class Prepared(Record, frozen=True):
 
     key: int
     at: int
-    """Where that reply began."""
+    """The id with which that reply begins."""
     reply: int
-    """The digest of its last message."""
+    """The digest of the reply's last message."""
 
 
 class Source(Record, frozen=True):
@@ -98,16 +98,15 @@ class Source(Record, frozen=True):
 
     words: str
     at: int
-    """Its index, or -1 for the system prompt."""
-    digest: int = 0
-    front: int = 0
-    """The digest of the history's first reply, which goes when the client drops its oldest messages."""
-    call_id: str = ""
-    """Set if the words are in the result of this call."""
-    length: int = 0
-    """The characters of that result."""
-    follows: int = 0
-    """The digest of the last reply before it, unless another message is the same as that."""
+    """The message's id, or -1 for the system prompt."""
+
+
+class Edited(Record, frozen=True):
+    """A message that the client edited or deleted after a handoff or a note was written from it."""
+
+    id: int
+    digest: int
+    """What the message was before, so that undoing the edit is noticed."""
 
 
 class PreparedHandoff(Record, frozen=True):
@@ -170,6 +169,8 @@ class Opening(Record, frozen=True):
     after: tuple[int, ...] = ()
     whole: tuple[int, ...] = ()
     """The messages that it quotes with nothing cut."""
+    quoted: tuple[int, ...] = ()
+    """All the messages that it quotes from."""
 
 
 class Window(Record, frozen=True):
@@ -177,8 +178,6 @@ class Window(Record, frozen=True):
     number: int = 1
     start: int = 0
     """Where its tail begins; 0 in the first window."""
-    anchor: int = 0
-    """The digest of the message before the tail, by which the tail is found again after an edit."""
     earlier_starts: tuple[int, ...] = ()
     opening: Opening | None = None
     preamble: str = ""
@@ -209,8 +208,13 @@ class Window(Record, frozen=True):
     seeded_replies: int = 0
     """The assistant messages that came with the first request."""
     sources: tuple[Source, ...] = ()
-    traced: bool = False
-    """`sources` covers all its hidden text. Store format 1 has none."""
+    noted_at: int = 0
+    """The reply in which a note was last written."""
+    edits: tuple[Edited, ...] = ()
+    removed: tuple[str, ...] = ()
+    """The words that its hidden text no longer shows, because the client has edited them out."""
+    as_written: dict[str, str] = {}
+    """Each text that has lost such a word, with what it was before."""
 
     @property
     def handoff_is_fresh(self) -> bool:
@@ -236,6 +240,7 @@ class Window(Record, frozen=True):
             turns=turns,
             cuts=self.cuts + turn.cuts,
             notes=notes,
+            noted_at=turn.at if turn.notes else self.noted_at,
             handoff=turn.handoff or self.handoff,
             guidance=self.guidance if turn.guidance is None else turn.guidance,
             reminded=self.reminded or turn.reminded,
@@ -322,7 +327,7 @@ class Reading(Struct, frozen=True, array_like=True, gc=False):
     events: tuple[str, ...]
     untouched_because: str = ""
     baseline: Baseline | None = None
-    """Store format 1 has none."""
+    """Steps of store format 1 recorded none."""
 
 
 class Step(Record, frozen=True):
@@ -330,7 +335,8 @@ class Step(Record, frozen=True):
     """A later step has a larger id."""
     conversation: str
     model: str
-    lineage: Lineage
+    lineage: Lineage = field(name="line")
+    """Older formats stored another structure under this field's own name. `store/records.py` converts that."""
     gauge: Gauge
     size: int
     """The unscaled tokens of its window after the base, the reply included."""

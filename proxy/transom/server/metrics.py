@@ -18,7 +18,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from transom.config.schema import Config
 from transom.engine.handoffs import Outcome
 from transom.engine.report import Report
-from transom.history.proofs import Proof
+from transom.history.match import Proof
 from transom.window.actions import Event
 
 _MOST_MODELS, _LONGEST_MODEL = 100, 128

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from transom.config.schema import Config
 from transom.engine.report import Report
 from transom.errors import SetupError
-from transom.history.proofs import Proof
+from transom.history.match import Proof
 from transom.lru import Memo
 from transom.server.metrics import Metrics
 from transom.wire.codec import encode

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
+from msgspec.structs import replace
+
 from transom.history.history import History
 from transom.history.items import Role
 from transom.history.kinds import Kind, text_of
@@ -52,7 +54,8 @@ class Excerpts:
             task, at, digest = _task(history)
         passages = {one: text for one, text in held.passages.items() if _is_at(history, one.at, one.digest)}
         for one in recalled:
-            passages = {one: history[one.at].transcript()[one.start : one.stop].strip(), **passages}
+            text = history[one.at].transcript()[one.start : one.stop].strip()
+            passages = {replace(one, at=history.id_of(one.at)): text, **passages}
         if digest != held.digest or passages != held.passages:
             excerpt = Excerpt(task, at, digest, dict(islice(passages.items(), _MOST_PASSAGES)))
             self._held.put(conversation, excerpt, excerpt.size())
@@ -61,8 +64,9 @@ class Excerpts:
 _NONE = Excerpt()
 
 
-def _is_at(history: History, at: int, digest: int) -> bool:
-    return at < len(history.digests) and history.digests[at] == digest
+def _is_at(history: History, message_id: int, digest: int) -> bool:
+    position = history.position_of(message_id)
+    return position is not None and history.digests[position] == digest
 
 
 def _task(history: History) -> tuple[str, int, int]:
@@ -73,4 +77,4 @@ def _task(history: History) -> tuple[str, int, int]:
             return "", 0, 0
         if typed := text_of(history[at], Kind.TYPED).lstrip()[:TASK_CHARACTERS]:
             break
-    return typed, at, history.digests[at]
+    return typed, history.id_of(at), history.digests[at]

@@ -6,10 +6,12 @@ import random
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from threading import Lock
 from typing import Any, TypeVar
 
 from transom.cost import Tally, total
+from transom.history.outline import Outline, StoredOutline, rebuilt
 from transom.history.steps import Step, Window, fold
 from transom.lru import Lru
 from transom.store.database import StoreFailure
@@ -26,6 +28,9 @@ _EXPIRY_SECONDS = 600
 _MOST_SPENT = 10_000
 _STEP_BYTES = 1200
 _ID_NOISE_BITS = 11
+_OUTLINE_BYTES = 300
+# Where replicas take turns, this process has the outline of a recent ancestor. Otherwise the whole walk is needed.
+_OUTLINES_READ = (8, 2**31 - 1)
 
 
 class Store:
@@ -43,8 +48,9 @@ class Store:
         """Another process may serve the next request, so memory alone is never enough."""
         self.failure: str | None = None
         self._retention = retention_days * 86400
-        self._by_key: Lru[int, tuple[Step, ...]] = Lru(cache_bytes * 2 // 5)
-        self._windows: Lru[int, Window] = Lru(cache_bytes * 2 // 5)
+        self._by_key: Lru[int, tuple[Step, ...]] = Lru(cache_bytes * 3 // 10)
+        self._windows: Lru[int, Window] = Lru(cache_bytes * 3 // 10)
+        self._outlines: Lru[int, Outline] = Lru(cache_bytes // 5)
         self.excerpts = Excerpts(cache_bytes // 5)
         # Incidents and spent tokens wait here for `write_reports`.
         self._incidents = Counter[Incident]()
@@ -125,9 +131,26 @@ class Store:
                 self._windows.put(holder, window, _size(window))
         return window
 
-    async def add(self, entry: Entry, window: Window) -> None:
-        """Returns once the step is safe to deliver."""
+    async def outline_of(self, step: Step) -> Outline | None:
+        """None if the step has no outline, or if a part of it is lost."""
+        outline = self._outlines.get(step.id)
+        if outline is not None or not step.lineage.has_outline:
+            return outline
+        await self.written()
+        for most in _OUTLINES_READ:
+            stored: dict[int, StoredOutline] = await self.attempt(partial(self.tables.outlines, step.id, most)) or {}
+            if (outline := rebuilt(step.id, stored, self._outlines.get)) is not None:
+                self._remember_outline(step.id, outline)
+                break
+        return outline
+
+    def _remember_outline(self, step: int, outline: Outline) -> None:
+        self._outlines.put(step, outline, _OUTLINE_BYTES + len(outline.data))
+
+    async def add(self, entry: Entry, window: Window, outline: Outline) -> None:
+        """Returns once the step is safe to deliver. `window` and `outline` are what later requests read of it."""
         step = entry.step
+        self._remember_outline(step.id, outline)
         size = _STEP_BYTES + (_size(window) if step.holds_something else 0)
         for key in entry.keys:
             steps = (step, *(self._by_key.get(key) or ())[: STEPS_PER_KEY - 1])
@@ -243,6 +266,7 @@ class Store:
                     await self.written()
                     self._by_key.clear()
                     self._windows.clear()
+                    self._outlines.clear()
                     self._on_deletion()
                     await self._drop_excerpts()
                 if self._unwritten:

@@ -1,10 +1,8 @@
 """Every query that serves a request, writes or decodes steps, once for both databases."""
 
-import logging
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,6 +10,7 @@ from transom.config import schema
 from transom.cost import Tally, tally_of, total
 from transom.errors import SetupError
 from transom.history.canonical import digest
+from transom.history.outline import StoredOutline
 from transom.history.steps import PreparedHandoff, Step
 from transom.store.database import (
     Access,
@@ -25,14 +24,10 @@ from transom.store.database import (
     why_unreadable,
 )
 from transom.store.queries import Queries, salted
+from transom.store.records import read_handoff, read_pieces, read_step
 from transom.store.rows import Incident, Origin
 from transom.store.sqlite import Sqlite
 
-T = TypeVar("T")
-log = logging.getLogger("transom")
-
-_steps = msgspec.msgpack.Decoder(Step)
-_handoffs = msgspec.msgpack.Decoder(PreparedHandoff)
 STEPS_PER_KEY = 16
 _MOST_CANDIDATES = 2000
 _EXPIRED_AT_ONCE = 100
@@ -56,6 +51,7 @@ class Link(NamedTuple):
 
 class Entry(NamedTuple):
     step: Step
+    outline: StoredOutline
     keys: list[int]
     tenant: str
     api: str
@@ -146,7 +142,6 @@ _SPEND = """
 INSERT INTO rollouts VALUES ($1, $2, $3, $4, $5)
 ON CONFLICT (tenant, id) DO UPDATE
 SET root = excluded.root, tokens = rollouts.tokens + excluded.tokens, seen = excluded.seen"""
-_STEPS_AFTER = "SELECT data FROM steps WHERE conversation = $1 AND id > $2 ORDER BY id"
 _RENEW = "UPDATE conversations SET seen = $2 WHERE id = (SELECT conversation FROM steps WHERE id = $1)"
 _ANNOUNCE_DELETION = "UPDATE meta SET value = $1 WHERE name = 'deletion'"
 
@@ -204,14 +199,14 @@ class Tables:
                 tallies.setdefault((entry.step.conversation, model, provider), []).append(tally)
         holding = (entry.step for entry in entries if entry.step.holds_something and entry.step.holds_text)
         texts = [(step.id, step.conversation, int(step.opening is not None)) for step in holding]
-        steps = [(e.step.id, e.step.conversation, e.step.link, msgspec.msgpack.encode(e.step)) for e in entries]
+        steps = list(map(_step_row, entries))
         proofs = [(key, entry.step.id) for entry in entries for key in entry.keys]
         links = [(entry.step.id, *entry.link) for entry in entries if entry.link]
         await self.database.write(
             [
                 (_ADD_CONVERSATION, updates),
                 (_ADD_TALLY, [(*key, *total(tallies[key])) for key in sorted(tallies)]),
-                ("INSERT INTO steps VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING", steps),
+                ("INSERT INTO steps VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING", steps),
                 ("INSERT INTO proofs VALUES ($1, $2) ON CONFLICT DO NOTHING", proofs),
                 ("INSERT INTO responses VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING", links),
                 ("INSERT INTO texts VALUES ($1, $2, $3) ON CONFLICT DO NOTHING", texts),
@@ -234,13 +229,19 @@ class Tables:
     async def find(self, keys: Sequence[int]) -> list[tuple[int, Step]]:
         marks = ", ".join(f"(CAST(${n + 1} AS BIGINT))" for n in range(len(keys)))
         rows = await self.database.fetch(_FIND.format(marks), *keys)
-        return [(key, step) for key, data in rows if (step := _step(data))]
+        return [(key, step) for key, data in rows if (step := read_step(data))]
 
     async def line(self, step: int) -> list[Step]:
         """A step and its links, oldest first; empty if one of them is gone or damaged."""
         stored = await self._ancestors(step, table="steps", id="id", up="link", data="data")
-        line = list(filter(None, map(_step, stored)))
+        line = list(filter(None, map(read_step, stored)))
         return line if len(line) == len(stored) else []
+
+    async def outlines(self, step: int, most: int) -> dict[int, StoredOutline]:
+        """The stored outlines of a step and of those that it copies from, nearest first, up to `most` of them."""
+        sql = _ANCESTORS.format(table="steps", id="id", up="outline_base", data="outline")
+        rows = await self.database.fetch(f"{sql} LIMIT {most}", step)
+        return {one: StoredOutline(base, pieces) for one, base, data in rows if data and (pieces := read_pieces(data))}
 
     async def add_handoff(self, key: int, conversation: str, prepared: PreparedHandoff) -> None:
         """Nothing is added to a conversation that has been forgotten meanwhile."""
@@ -249,7 +250,7 @@ class Tables:
 
     async def handoff(self, key: int) -> PreparedHandoff | None:
         rows = await self.database.fetch("SELECT data FROM handoffs WHERE digest = $1", key)
-        return _decoded(_handoffs, rows[0][0]) if rows else None
+        return read_handoff(rows[0][0]) if rows else None
 
     async def renew(self, step: int, time: int) -> bool:
         """Puts off the expiry of a step's conversation. Returns False if it is gone."""
@@ -277,21 +278,19 @@ class Tables:
         rows = [(tenant, name, root, tokens if name == root else 0, time) for name in sorted({root, member})]
         await self.database.write([(_SPEND, rows)])
 
-    async def steps(self, conversation: str, after: int) -> list[Step]:
-        return _steps_in(await self.database.fetch(_STEPS_AFTER, conversation, after))
-
     async def existing(self, ids: Sequence[str]) -> set[str]:
         rows = await among(self.database.fetch, "SELECT id FROM conversations WHERE id IN ({})", ids)
         return {row[0] for row in rows}
 
     async def all_steps(self, conversation: str) -> list[Step]:
-        return _steps_in(await self.database.browse(_STEPS_AFTER, conversation, 0))
+        sql = "SELECT data FROM steps WHERE conversation = $1 ORDER BY id"
+        return _steps_in(await self.database.browse(sql, conversation))
 
     async def texts(self, before: int, most: int, wanted: Callable[[bytes], bool]) -> tuple[list[Step], int]:
         """Reads the newest steps with text before an id. Returns the `wanted` ones, and the id to go on from or 0."""
         newest = "SELECT step FROM texts WHERE step < $1 ORDER BY step DESC LIMIT $2"
         rows = await self.database.browse(f"SELECT id, data FROM steps WHERE id IN ({newest})", before, most)
-        steps = [step for _, data in rows if wanted(data) and (step := _step(data))]
+        steps = [step for _, data in rows if wanted(data) and (step := read_step(data))]
         go_on_from = min(row[0] for row in rows) if len(rows) == most else 0
         return steps, go_on_from
 
@@ -382,17 +381,10 @@ def _text(name: str) -> str:
     return name.replace("\0", "")
 
 
-def _decoded(decoder: msgspec.msgpack.Decoder[T], data: bytes) -> T | None:
-    """One damaged record costs its own conversation, and no other."""
-    try:
-        return decoder.decode(data)
-    except (ValueError, TypeError):
-        log.error("A record in the store is damaged, and is left out.")
-        return None
-
-
-_step = partial(_decoded, _steps)
+def _step_row(entry: Entry) -> Row:
+    step, outline, encode = entry.step, entry.outline, msgspec.msgpack.encode
+    return step.id, step.conversation, step.link, encode(step), outline.base, encode(outline.pieces)
 
 
 def _steps_in(rows: Sequence[Row]) -> list[Step]:
-    return [step for row in rows if (step := _step(row[0]))]
+    return [step for row in rows if (step := read_step(row[0]))]

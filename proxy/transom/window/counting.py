@@ -42,7 +42,7 @@ class Meter:
         fingerprint = history.facts.fingerprints[index]
         known = self._known.get(key := (fingerprint, cut) if cut else fingerprint)
         if known is None:
-            item = cut_item(history[index], cut) if cut else history[index]
+            item = cut_item(history[index], cut, history.id_of(index)) if cut else history[index]
             known = self._known.keep(key, self.item(item) + self.count(item.reasoning))
         return known
 
@@ -105,11 +105,11 @@ class Meter:
             keep = min(keep * tokens // size, keep * 97 // 100)
         return keep
 
-    def clip(self, text: str, tokens: int, index: int, reader: str) -> str:
+    def clip(self, text: str, tokens: int, message_id: int, reader: str) -> str:
         """The text of a message, whole if it fits."""
         if len(text) <= tokens * 8 and self.count(text) <= tokens:
             return text
-        return shorten(text, self.fitting(text, tokens - 30), index, reader)
+        return shorten(text, self.fitting(text, tokens - 30), message_id, reader)
 
     def front(self, text: str, tokens: int) -> str:
         """As much of its beginning as fits."""

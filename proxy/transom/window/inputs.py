@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from transom.history.history import History
 from transom.history.items import Call, Item
+from transom.history.outline import Outline
 from transom.history.steps import Quirk, Usage
 from transom.window.counting import Meter
 from transom.window.limits import Limits, limits_for
@@ -50,6 +51,7 @@ class Inputs(Struct, frozen=True):
     """All that is fixed for the length of one request."""
 
     history: History
+    outline: Outline
     params: Params
     budget: Budget
     meter: Meter
@@ -69,6 +71,8 @@ class Inputs(Struct, frozen=True):
     """A prompt size above which every token costs more."""
     rollover_wanted: bool = False
     system_changed: bool = False
+    compacted: bool = False
+    """The client has just replaced messages with a summary of its own."""
     follows_unknown: bool = False
     """The history is unknown, and so was the one that it extends."""
     known_quirks: tuple[Quirk, ...] = ()

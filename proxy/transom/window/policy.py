@@ -8,8 +8,9 @@ client sent it, an estimate never costs it input or space for its reply: it is t
 from msgspec import Struct
 
 from transom.history.items import unescaped
-from transom.history.sources import words_of
+from transom.history.sources import words_in
 from transom.history.steps import Quirk
+from transom.history.words import words_of
 from transom.window import fragments
 from transom.window.actions import TOO_LARGE_WITH_ADDITIONS, CutResults, Event, Remedy, RollOver, RolloverCause, Send
 from transom.window.capacity import ROOM_WHEN_UNKNOWN
@@ -126,7 +127,7 @@ def new_words(state: WindowState, reply: Reply, results: ToolResults) -> set[str
     for call, result in zip(reply.calls, results.texts, strict=True):
         if result is not None:
             texts += unescaped(call.arguments), result if Tool.named(call.name) is Tool.HISTORY else ""
-    return words_of(*texts).difference(*(source.words.split() for source in state.window.sources))
+    return words_of(*texts) - words_in(state.window.sources)
 
 
 def _roll_over(state: WindowState, cause: RolloverCause) -> RollOver:

@@ -41,7 +41,6 @@ class Progress:
     rollovers: tuple[RolloverCause, ...] = ()
     untouched_because: str = ""
     seems_truncated: bool = False
-    compacted: bool = False
 
     def note(self, event: Event) -> None:
         if event not in self.events:

@@ -19,7 +19,8 @@ _OWN_TAG = re.compile(rf"<(?=[\s/]{{0,16}}(?:{_TAGS})\b)", re.IGNORECASE)
 class OpeningTexts(Struct, frozen=True):
     begin: str
     data: str
-    outdated: str
+    edited: str
+    deleted: str
     exchange: str
     current_above: str
     current_below: str

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
 
 from transom.history.history import History
 from transom.history.items import Item, Role
@@ -56,7 +55,7 @@ def recall_text(history: History, passages: Sequence[Recalled]) -> str:
     lines = [prompts().recalled]
     for one in passages:
         text = history[one.at].transcript()[one.start : one.stop].strip()
-        lines.append(f"#{one.at} {_speaker(history[one.at], text)}: {_one_line(text)}")
+        lines.append(f"#{history.id_of(one.at)} {_speaker(history[one.at], text)}: {_one_line(text)}")
     return tagged("context_recall", "\n".join(lines))
 
 
@@ -68,35 +67,6 @@ def recall_tokens(history: History, count: Callable[[str], int], passages: Seque
     """Line by line, since each passage was counted when it was chosen."""
     lines = (_LABEL_TOKENS + passage_tokens(history, count, one.at, one.start, one.stop) for one in passages)
     return count(recall_text(history, ())) + sum(lines)
-
-
-def relocated(window: Window, history: History, shift: int) -> Window:
-    """With each passage where its message now stands. One whose message was edited or removed is gone.
-
-    `shift` is how far the window's start has moved.
-    """
-    turns, places = list(window.turns), dict[int, list[int]]()
-    for n, turn in enumerate(turns):
-        if turn.recall and not all(
-            one.at < len(history) and history.digests[one.at] == one.digest for one in turn.recall.passages
-        ):
-            places = places or _places(history.digests[: window.start])
-            moved = {_moved(one, places[one.digest], shift) for one in turn.recall.passages if one.digest in places}
-            found = tuple(sorted(moved, key=astuple))
-            turns[n] = replace(turn, recall=replace(turn.recall, passages=found) if found else None)
-    return window if turns == list(window.turns) else replace(window.without_turns(len(history)), turns=tuple(turns))
-
-
-def _places(digests: Sequence[int]) -> dict[int, list[int]]:
-    places: dict[int, list[int]] = {}
-    for at, digest in enumerate(digests):
-        places.setdefault(digest, []).append(at)
-    return places
-
-
-def _moved(passage: Recalled, places: list[int], shift: int) -> Recalled:
-    """Of equal messages, it is in the one nearest to where it would be if it had stayed, or moved with the window."""
-    return replace(passage, at=min(places, key=lambda at: min(abs(at - passage.at), abs(at - passage.at - shift))))
 
 
 def _one_line(text: str) -> str:

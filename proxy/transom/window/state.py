@@ -18,9 +18,11 @@ Invariants:
 import msgspec
 from msgspec.structs import replace
 
+from transom.history.entries import ends_in_prefill
 from transom.history.items import Role
 from transom.history.lineage import Lineage
-from transom.history.proofs import Match
+from transom.history.match import Match
+from transom.history.places import by_ids, turn_by_ids
 from transom.history.steps import (
     Cut,
     Gauge,
@@ -44,11 +46,12 @@ from transom.window.counting import Meter
 from transom.window.cutter import Cutter
 from transom.window.draft import Draft
 from transom.window.form import Form
+from transom.window.inherit import inherited_window
 from transom.window.inputs import Inputs, Refusal, Reply
 from transom.window.limits import Limits
 from transom.window.progress import Progress
 from transom.window.recall import Question, recall_tokens
-from transom.window.start import ends_in_prefill, first_window, inherited_window
+from transom.window.start import first_window
 from transom.window.tools import Tool, ToolResults, remaining_text
 from transom.window.view import Layout, View
 
@@ -72,12 +75,13 @@ class WindowState:
         self.match = match
         self.parent = parent = match.step if match else None
         newest = history.reply_before(len(history))
-        if newest and ends_in_prefill(history) and not (match and match.echo.stop == len(history)):
+        echo = match.echo if match else range(0)
+        if newest and ends_in_prefill(history) and echo.stop != len(history):
             newest = history.reply_before(newest.start)
-        missed = history.roles.count(Role.ASSISTANT, match.echo.stop, newest.stop) if match and newest else 0
+        missed = history.roles.count(Role.ASSISTANT, echo.stop, newest.stop) if echo and newest else 0
         self.unseen = newest is not None and (match is None or missed > _MOST_MISSED_REPLIES)
         """The model has not seen this history: no step leads to it, or only an old one does."""
-        self.last_reply = history.reply_before(match.echo.stop) if match and not self.unseen else newest
+        self.last_reply = history.reply_before(echo.stop) if echo and not self.unseen else newest
         """All that follows it is unanswered input."""
 
         self.progress = Progress()
@@ -90,7 +94,10 @@ class WindowState:
             if not parent.gauge.unreported:
                 self.gauge = parent.gauge
 
-        self._take_in_new_messages(recount=self._start(stored))
+        if match and stored:
+            self._inherit(match, stored)
+        else:
+            self._open_first_window()
         if inputs.rollover_wanted and self.last_reply:
             self.carried.pending = self.carried.pending or RolloverCause.CLIENT
         if parent and parent.model != inputs.model:
@@ -200,9 +207,12 @@ class WindowState:
         )
 
     def step(self, step_id: int, conversation: str, lineage: Lineage, reading: Reading) -> tuple[Step, Window]:
-        """The step that records this state, and the window after it."""
+        """The step that records this state, and the window after it. Both refer to messages by their ids."""
         parent, draft, carried = self.parent, self.draft, self.carried
-        turn = replace(draft.turn, span=lineage.span, echo=lineage.echo) if draft.has_turn else None
+        settled = by_ids(draft.settled, self.history)
+        turn = None
+        if draft.has_turn:
+            turn = turn_by_ids(replace(draft.turn, span=lineage.span, echo=lineage.echo), self.history)
         link = 0
         if parent and not draft.rewritten:
             link = parent.id if parent.holds_something else parent.link
@@ -216,7 +226,7 @@ class WindowState:
             reading=reading,
             parent=parent.id if parent else 0,
             link=link,
-            window=draft.settled if draft.rewritten else None,
+            window=settled if draft.rewritten else None,
             turn=turn,
             reasoning=self.progress.reasoning,
             developer=carried.developer,
@@ -231,7 +241,7 @@ class WindowState:
             rollover_asked=carried.pending is RolloverCause.ASKED,
             rollout_warned=carried.rollout_warned,
         )
-        return step, draft.settled.after(turn) if turn else draft.settled
+        return step, settled.after(turn) if turn else settled
 
     # Changes, in the order in which a request meets them.
 
@@ -367,23 +377,26 @@ class WindowState:
         self.carried.prepared = prepared
         self.progress.prepares_handoff = True
 
-    def _start(self, stored: Window | None) -> bool:
-        """Returns whether the window must be counted anew."""
-        if self.match and stored:
-            start = inherited_window(self.inputs, self.match, stored)
-            window = start.window
-            rewritten = window is not stored and window != stored
-            self.progress.compacted = start.compacted
-            if start.compacted and (stored.opening or stored.notes):
-                self.carried.pending = RolloverCause.COMPACTED
-        else:
-            start = first_window(self.inputs, self.capacity.context_window, self.can_take_tools)
-            window, fit = self.fitted(start.window)
-            rewritten = True
-            self.progress.note_untouched(fit.untouched_because or start.untouched_because)
-        self.draft = Draft.of(window, len(self.history), rewritten)
+    def _open_first_window(self) -> None:
+        first = first_window(self.inputs, self.capacity.context_window, self.can_take_tools)
+        window, fit = self.fitted(first.window)
+        self.progress.note_untouched(fit.untouched_because or first.untouched_because)
+        self.draft = Draft.of(window, len(self.history), rewritten=True)
         self._refit()
-        return start.recount
+        self._take_in_new_messages(recount=True)
+
+    def _inherit(self, match: Match, stored: Window) -> None:
+        inherited = inherited_window(self.inputs, match, stored)
+        if inherited.outdates_hidden_text:
+            self.progress.note(Event.EDITED)
+        if inherited.has_edits or self.inputs.compacted:
+            # A handoff that was prepared before would repeat what the client has replaced.
+            self.carried.prepared = None
+        if self.inputs.compacted and (stored.opening or stored.notes):
+            self.carried.pending = RolloverCause.COMPACTED
+        self.draft = Draft.of(inherited.window, len(self.history), inherited.rewritten)
+        self._refit()
+        self._take_in_new_messages(inherited.recount)
 
     def _take_in_new_messages(self, recount: bool) -> None:
         """Counts them, and cuts the tool results among them that are above `tool_output_max_tokens`."""

@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from transom.history.history import History
 from transom.history.items import Call
-from transom.history.sources import words_of
 from transom.history.steps import Handoff, Note, Turn, Window
+from transom.history.words import words_of
 from transom.search.index import Hit
 from transom.window.counting import Meter
 from transom.window.prompts import escape, prompts
@@ -75,6 +75,8 @@ class ToolResults(Struct, frozen=True):
     notes: tuple[Note, ...] = ()
     handoff: Handoff | None = None
     rollover_asked: bool = False
+    shown: tuple[int, ...] = ()
+    """The positions of the messages that the results quote from."""
 
 
 def tool_names(history_notes: bool, taken: Set[str]) -> tuple[str, ...]:
@@ -115,6 +117,7 @@ class Toolbox:
     notes: tuple[Note, ...] = ()
     handoff: Handoff | None = None
     rollover_asked: bool = False
+    shown: tuple[int, ...] = ()
 
     def answer(self, calls: tuple[Call, ...]) -> ToolResults:
         tools = [Tool.named(call.name) if call.name in self.tools else None for call in calls]
@@ -128,7 +131,7 @@ class Toolbox:
             if tool in _MEMORY_TOOLS:
                 left, reads = left - self.meter.count(text or ""), reads - 1
             texts.append(text)
-        return ToolResults(tuple(texts), self.notes, self.handoff, self.rollover_asked)
+        return ToolResults(tuple(texts), self.notes, self.handoff, self.rollover_asked, self.shown)
 
     def _run(self, tool: Tool, arguments: str, most: int) -> str:
         match tool:
@@ -193,16 +196,20 @@ class Toolbox:
             return self._read(index, _integer(given, "offset") or 0, most)
         return self._find(query, most) if query else self._windows(most)
 
-    def _read(self, index: int, offset: int, most: int) -> str:
-        if not 0 <= index < len(self.history):
-            raise BadArguments(f"id must be from 0 to {len(self.history) - 1}.")
-        item = self.history[index]
+    def _read(self, message_id: int, offset: int, most: int) -> str:
+        position, next_id = self.history.position_of(message_id), self.history.id_of(len(self.history))
+        if not 0 <= message_id < next_id:
+            raise BadArguments(f"id must be from 0 to {next_id - 1}.")
+        if position is None:
+            return f"The client no longer sends message #{message_id}."
+        self.shown += (position,)
+        item = self.history[position]
         text = item.transcript()
         if not 0 <= offset <= len(text):
             raise BadArguments(f"offset must be from 0 to {len(text)}.")
         page = self.meter.front(text[offset : offset + most * 8], most - 40) or text[offset : offset + 1]
         stop = offset + len(page)
-        heading = f"#{index} {item.role.name.lower()}, characters {offset} to {stop} of {len(text)}"
+        heading = f"#{message_id} {item.role.name.lower()}, characters {offset} to {stop} of {len(text)}"
         more = f"; for more, use offset={stop}" if stop < len(text) else ""
         return f"{heading}{more}{'; it also has an image or file' if item.media else ''}:\n{page}"
 
@@ -217,9 +224,9 @@ class Toolbox:
             if excess := len(passage) - len(self.meter.front(passage, share)):
                 # The match is in the middle.
                 passage = passage[excess // 2 : len(passage) - excess + excess // 2]
-            lines.append(
-                f"#{hit.id} {self.history[hit.id].role.name.lower()}, offset {hit.offset}{pair}: {escape(passage)}"
-            )
+            role = self.history[hit.id].role.name.lower()
+            lines.append(f"#{self.history.id_of(hit.id)} {role}, offset {hit.offset}{pair}: {escape(passage)}")
+            self.shown += (hit.id,)
         return "\n".join(lines)
 
     def _pair_of(self, index: int) -> str:
@@ -230,10 +237,11 @@ class Toolbox:
         if item.calls:
             answers = takewhile(lambda at: history[at].results, range(reply.stop, len(history)))
             wanted = {call.id for call in item.calls}
-            ids = [f"#{at}" for at in answers if any(result.call_id in wanted for result in history[at].results)]
+            answering = (at for at in answers if any(result.call_id in wanted for result in history[at].results))
+            ids = [f"#{history.id_of(at)}" for at in answering]
             return f", result in {', '.join(ids[:8])}" if ids else ""
         wanted = {result.call_id for result in item.results}
-        made = [(at, call) for at in reply for call in history[at].calls if call.id in wanted]
+        made = [(history.id_of(at), call) for at in reply for call in history[at].calls if call.id in wanted]
         calls = (f"#{at} {escape(' '.join(f'{call.name}({call.arguments[:80]})'.split()))}" for at, call in made[:2])
         return f", result of {' and '.join(calls)}" if made else ""
 
@@ -253,7 +261,8 @@ class Toolbox:
         )
 
     def _windows(self, most: int) -> str:
-        starts = [*self.window.earlier_starts, self.window.start, len(self.history)][-(most // 20 + 1) :]
+        current = map(self.history.id_of, (self.window.start, len(self.history)))
+        starts = [*self.window.earlier_starts, *current][-(most // 20 + 1) :]
         first = self.window.number - len(starts) + 2
         lines = [
             f"Window {first + n}: "

@@ -99,6 +99,15 @@ class View(Struct, frozen=True):
     """Hidden rounds follow the client's newest message."""
 
 
+def in_view(history: History, window: Window) -> list[int]:
+    """The positions of the client's messages that a window shows, whole or in part."""
+    start = window.start or history.head
+    earlier = {one.at for turn in window.turns if turn.recall for one in turn.recall.passages}
+    if opening := window.opening:
+        earlier.update(opening.quoted, opening.whole, opening.before, opening.after)
+    return [*sorted(at for at in earlier if at < start), *range(start, len(history))]
+
+
 class Layout:
     """Lays a window out on a history, up to message `stop`."""
 

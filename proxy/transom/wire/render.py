@@ -99,7 +99,8 @@ def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
         case Edit(marker=int()):
             yield encode(_edited(request, part, fill))[1:-1]
         case Edit(index):
-            key = history.facts.fingerprints[index], part, fill
+            ids = history.id_of(index), *[history.id_of(passage.at) for passage in part.recalled]
+            key = history.facts.fingerprints[index], part, fill, ids
             yield request.remembered(key, lambda: encode(_edited(request, part, fill))[1:-1])
         case Say(text, developer, media, marker):
             parts = [one for index in media for one in content.media_parts(request.message(index).get("content"))]
@@ -128,7 +129,7 @@ def _edited(request: Request, edit: Edit, fill: tuple[Quirk, ...]) -> list[Json]
         content.unmark(message)
     if edit.cut:
         item = request.history[edit.index]
-        api.rewrite(message, item, cut_item(item, edit.cut))
+        api.rewrite(message, item, cut_item(item, edit.cut, request.history.id_of(edit.index)))
     if edit.recalled:
         message["content"] = api.prepended(message.get("content"), recall_text(request.history, edit.recalled))
     if edit.suffix and (follower := api.append(message, edit.suffix)):

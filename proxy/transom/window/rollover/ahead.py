@@ -49,5 +49,8 @@ def will_roll_over(state: WindowState, count: int, outlook: Outlook) -> bool:
 
 def _is_outgrown(state: WindowState, prepared: Prepared, room: int) -> bool:
     """Whether what has come since the prepared handoff would not fit the next window's tail."""
-    since = range(min(prepared.at + 1, len(state.history)), len(state.history))
+    reply = state.history.position_of(prepared.at)
+    if reply is None:
+        return True
+    since = range(reply + 1, len(state.history))
     return state.meter.messages(state.history, since, state.window.cuts) > percent(room, MOST_SINCE)

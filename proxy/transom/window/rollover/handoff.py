@@ -230,7 +230,10 @@ class Asker:
         if current is not None:
             requests.setdefault(current, text_of(history[current], Kind.TYPED))
         lines = [prompts().opening.trimmed]
-        lines += (tagged("user_message", escape(meter.clip(text, room // 8, at, ""))) for at, text in requests.items())
+        lines += (
+            tagged("user_message", escape(meter.clip(text, room // 8, history.id_of(at), "")))
+            for at, text in requests.items()
+        )
         lines += [tagged("handoff", escape(meter.abridged(old.text, most_for(Section.HANDOFF, room))))] if old else []
         opening = Opening(tagged("context_opening", "\n".join(lines)), 0, stop, ())
         size, start, cuts = meter.opening(history, opening), stop, tuple(cutter.cuts((), 0))

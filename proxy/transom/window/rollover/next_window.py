@@ -6,8 +6,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from transom.history.history import History
-from transom.history.sources import find_sources, hidden_texts, round_texts, words_of
+from transom.history.sources import narrowed, trace, words_in
 from transom.history.steps import Handoff, Round, Source, Window
+from transom.history.taking_back import hidden_texts, round_texts
+from transom.history.words import words_of
 from transom.window.actions import NextWindow, RolloverCause
 from transom.window.direct import may_work_direct
 from transom.window.prompts import escape, prompts, tagged
@@ -27,6 +29,7 @@ from transom.window.rollover.sections import (
 )
 from transom.window.start import empty_window
 from transom.window.state import WindowState
+from transom.window.view import in_view
 
 _WINDOWS_LISTED = 50
 _HANDOFFS_SEARCHED = 8
@@ -70,10 +73,8 @@ class _Rollover:
         self.history = state.history
         old = state.window
         gauge = state.gauge.for_new_window()
-        compacted = cause is RolloverCause.COMPACTED
-        # Neither a client that trims its history on every request, nor a second try, opens one more window.
-        trimmed_before = compacted and state.parent is not None and f"rollover:{cause}" in state.parent.reading.events
-        self.again = trimmed_before or state.progress.just_opened
+        self.again = state.progress.just_opened
+        """A second try at one rollover does not count as one more window."""
         engaged = state.can_take_tools and bool(old.tools or not state.params.steers_tools)
         empty = empty_window(
             state.inputs, state.capacity.context_window, old.thread, old.number + (not self.again), engaged, gauge.scale
@@ -81,13 +82,18 @@ class _Rollover:
         window, self.fit = state.fitted(empty)
         self.is_fresh = handoff is not None or self.again
         earlier = (*old.earlier_handoffs, old.handoff) if handoff and old.handoff else old.earlier_handoffs
-        handoff = handoff or (replace(old.handoff, outdated=True) if old.handoff and compacted else old.handoff)
+        # A model that has just written its handoff has seen the edits.
+        is_up_to_date = handoff is not None or state.turn.handoff is not None
         self.window = replace(
             window,
             notes=old.notes,
-            handoff=handoff,
+            noted_at=old.noted_at,
+            handoff=handoff or old.handoff,
             earlier_handoffs=earlier[-_HANDOFFS_SEARCHED:],
-            seeded_replies=0 if compacted else old.seeded_replies,
+            seeded_replies=old.seeded_replies,
+            edits=() if is_up_to_date else old.edits,
+            removed=old.removed,
+            as_written=old.as_written,
         )
         self.room, self.scale = self.fit.room(gauge), gauge.scale
         self.capacity = state.capacity.space_after_base(self.fit, state.gauge)
@@ -102,10 +108,11 @@ class _Rollover:
         steady = self.steady() if unseen and self.cause is not RolloverCause.CLIENT else None
         window = steady or self._fresh()
         unrestored = not window.turns and any(turn.reply and turn.at >= window.start for turn in old.turns)
-        starts = old.earlier_starts if self.again else (*old.earlier_starts, min(old.start, window.start))
+        starts = (
+            old.earlier_starts if self.again else (*old.earlier_starts, history.id_of(min(old.start, window.start)))
+        )
         window = replace(
             window,
-            anchor=history.digests[window.start - 1],
             earlier_starts=starts[-_WINDOWS_LISTED:],
             signed_from=len(history),
             reasoning_from=len(history) if unrestored else old.reasoning_from,
@@ -145,17 +152,13 @@ class _Rollover:
         return _Since(reply, size, is_whole=min(start, least.kept.start) <= through)
 
     def _sources(self, window: Window, of_handoff: tuple[Source, ...] | None) -> tuple[Source, ...]:
-        """A word that no message has costs a scan of the whole history, so none is looked for twice."""
-        old, sources = self.state.window, list[Source]()
+        """A word that no message has costs a scan of the whole window, so none is looked for twice."""
+        state, old = self.state, self.state.window
         words = words_of(*hidden_texts(window), *self.extra, *(round_texts(self.hidden) if self.hidden else ()))
-        for source in (*old.sources, *(of_handoff or ())):
-            if held := words.intersection(source.words.split()):
-                sources.append(replace(source, words=" ".join(sorted(held))))
-                words -= held
-        handoffs = (*old.earlier_handoffs, old.handoff, None if of_handoff is None else window.handoff)
-        words -= words_of(*old.notes, *old.notes.values(), *(one.text for one in handoffs if one))
-        sources += find_sources(self.history, self.state.params.system, words)
-        return tuple(sorted(sources, key=lambda source: source.at))
+        known = narrowed((*old.sources, *(of_handoff or ())), words)
+        traced = (*old.earlier_handoffs, old.handoff, None if of_handoff is None else window.handoff)
+        words -= words_in(known) | words_of(*old.notes, *old.notes.values(), *(one.text for one in traced if one))
+        return known + trace(self.history, state.params.system, words, in_view(self.history, old))
 
     def _rest_of_reply(self) -> int:
         """What the last reply needs, beyond its least, to stand uncut."""
@@ -240,12 +243,12 @@ class _Rollover:
     def _timing(self, start: int) -> str:
         """Whether the tail came before or after the handoff."""
         handoff, history, texts = self.window.handoff, self.history, prompts().opening
-        if handoff is None or handoff.outdated:
+        if handoff is None:
             return ""
         if handoff.window < self.window.number - 1:
             return texts.older_handoff
         if handoff.through < start:
-            return texts.gap_after.format(id=handoff.through)
+            return texts.gap_after.format(id=history.id_of(handoff.through))
         if handoff.through == start < len(history):
             return texts.before_tail
         if handoff.through >= len(history):

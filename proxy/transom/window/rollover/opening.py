@@ -12,7 +12,7 @@ from transom.window.cutter import Cutter
 from transom.window.prompts import escape, prompts, tagged
 from transom.window.rollover import work
 from transom.window.rollover.kept import QUOTE_OVERHEAD, Kept, Quote, quotes_of
-from transom.window.rollover.sections import MOST_TRAIL_TOKENS, Section, most_for, share_out
+from transom.window.rollover.sections import EDITED_MESSAGES, MOST_TRAIL_TOKENS, Section, most_for, percent, share_out
 from transom.window.rollover.trail import Trail
 from transom.window.rollover.work import FENCE_OVERHEAD
 from transom.window.settings import Budget
@@ -65,13 +65,12 @@ class Writer:
         sizes = {at: sum(tokens for _, tokens in history[at].media) for at in kept.media}
         media = tuple(at for at, size in sizes.items() if not shape.kept_level or size <= shape.kept_level)
         entries = list(self._entries(quotes, media))
-        handoff, is_stale = sections.pop(Section.HANDOFF), bool(self._window.handoff and self._window.handoff.outdated)
-        data = [*([] if is_stale else [handoff]), *sections.values()]
+        handoff, data = sections[Section.HANDOFF], sections.values()
         lines = [
             texts.begin.format(number=self._window.number),
-            *([texts.outdated, handoff] if is_stale and handoff else []),
             *entries,
             *([texts.data, *data] if any(data) else []),
+            *self._edits(),
             *self._exchange(kept.start, start, shape.exchange_level),
             *extra,
             " ".join(
@@ -97,6 +96,7 @@ class Writer:
             tuple(kept.before),
             tuple(kept.after),
             tuple(sorted({one.at for one in quotes if len(one.text) >= len(history[one.at].text.strip()) > 0})),
+            tuple(sorted({*(one.at for one in quotes), *range(kept.start, start), *self._edited_positions()})),
         )
         return opening, cutter.cuts((*kept.before, *kept.after), shape.kept_level) if shape.kept_level else ()
 
@@ -134,12 +134,35 @@ class Writer:
         following = history.head
         for at in (*sorted({*by_index, *kept.before, *kept.after}), kept.start):
             if at > following:
-                yield prompts().gap.format(ids=f"#{following}" + f" to #{at - 1}" * (at - 1 > following))
+                yield self._gap(following, at - 1)
             following = at + 1
             for quote in by_index.get(at, ()):
                 has_media = history.roles[at] == Role.USER and history[at].media and not history[at].results
                 attached = f' attachments="{"below" if at in media else "left out"}"' if has_media else ""
-                yield tagged(quote.tag, escape(quote.text), f' id="{at}"{attached}')
+                yield tagged(quote.tag, escape(quote.text), f' id="{history.id_of(at)}"{attached}')
+
+    def _gap(self, first: int, last: int) -> str:
+        id_of = self._cutter.history.id_of
+        return prompts().gap.format(ids=f"#{id_of(first)}" if first == last else f"#{id_of(first)} to #{id_of(last)}")
+
+    def _quoted(self, quote: Quote) -> str:
+        return tagged(quote.tag, escape(quote.text), f' id="{self._cutter.history.id_of(quote.at)}"')
+
+    def _edited_positions(self) -> list[int]:
+        positions = (self._cutter.history.position_of(edit.id) for edit in self._window.edits)
+        return sorted(at for at in positions if at is not None)
+
+    def _edits(self) -> Iterator[str]:
+        """The messages that have changed since the handoff or a note was written. The tail shows its own."""
+        history, texts = self._cutter.history, prompts().opening
+        edited = self._edited_positions()
+        if edited:
+            yield texts.edited.format(ids=", ".join(f"#{history.id_of(at)}" for at in edited))
+            quotes = [one for at in edited if at < self._kept.start for one in exchange_quotes(history, at, at + 1)]
+            level = max(LEAST_QUOTE, percent(self._room, EDITED_MESSAGES) // max(1, len(quotes)))
+            yield from map(self._quoted, self._clipped(quotes, level))
+        if deleted := [edit.id for edit in self._window.edits if history.position_of(edit.id) is None]:
+            yield texts.deleted.format(ids=", ".join(f"#{one}" for one in sorted(deleted)))
 
     def _exchange(self, start: int, stop: int, level: int) -> Iterator[str]:
         if start < stop:
@@ -151,19 +174,24 @@ class Writer:
             quotes = [*quotes[: most // 2], Quote(-1, "", ""), *quotes[len(quotes) - most + most // 2 :]]
         for quote in quotes:
             if quote.tag:
-                yield tagged(quote.tag, escape(quote.text), f' id="{quote.at}"')
+                yield self._quoted(quote)
             else:
-                yield prompts().gap.format(ids=f"#{left_out[0].at} to #{left_out[-1].at}")
+                yield self._gap(left_out[0].at, left_out[-1].at)
 
     def _current(self) -> str:
         current, texts = self._kept.current, prompts().opening
         if current is None:
             return ""
-        return texts.current_above.format(id=current) if current < self._kept.start else texts.current_below
+        if current < self._kept.start:
+            return texts.current_above.format(id=self._cutter.history.id_of(current))
+        return texts.current_below
 
     def _clipped(self, quotes: Iterable[Quote], level: int) -> list[Quote]:
-        meter, reader, most = self._cutter.meter, self._cutter.reader, level - QUOTE_OVERHEAD
-        return [one._replace(text=meter.clip(one.text, most, one.at, reader)) if level else one for one in quotes]
+        if not level:
+            return list(quotes)
+        cutter, most = self._cutter, level - QUOTE_OVERHEAD
+        id_of = cutter.history.id_of
+        return [one._replace(text=cutter.meter.clip(one.text, most, id_of(one.at), cutter.reader)) for one in quotes]
 
     def _size(self, quotes: list[Quote]) -> int:
         return sum(QUOTE_OVERHEAD + self._cutter.meter.constant(quote.text) for quote in quotes)

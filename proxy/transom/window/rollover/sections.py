@@ -52,6 +52,8 @@ MOST_SINCE = 30
 """What the exchanges since a handoff may take, all of which stay in the tail."""
 LATER_SYSTEM_MESSAGES = 25
 """What system messages in mid-history may take before the oldest join the trail."""
+EDITED_MESSAGES = 10
+"""What messages that were edited after the handoff take, on top of the sections."""
 MOST_TRAIL_TOKENS = 20_000
 # In a very small window, a percentage of the room would not hold one line.
 _LEAST_SHARE_TOKENS = 100

@@ -113,7 +113,7 @@ class Trail:
         kept, tools = self._kept, all_clients().answer_tools
         for call, asked, result, given, _ in exchanges(self._cutter.history, kept.traits, kept.start, tools):
             if given is not None:
-                text = f"Asked in #{asked}: {call.arguments}\n{result}"
+                text = f"Asked in #{self._cutter.history.id_of(asked)}: {call.arguments}\n{result}"
                 yield _Candidate(_Rank.RULE, _Length.MIDDLING, -given, given, text)
 
     def _fill(self, for_rules: int, for_all: int, excerpts_first: bool) -> tuple[list[Quote], bool]:
@@ -147,7 +147,7 @@ class Trail:
             if len(form) <= most * _MOST_CHARACTERS_IN_A_TOKEN and meter.constant(form) <= most:
                 return Quote(index, tag, form)
         if candidate.rank <= _Rank.RECENT and most >= _LEAST_CUT:
-            return Quote(index, tag, meter.clip(text, most, index, self._cutter.reader))
+            return Quote(index, tag, meter.clip(text, most, self._cutter.history.id_of(index), self._cutter.reader))
         return None
 
     def _excerpt(self, index: int, text: str) -> str:

@@ -1,7 +1,7 @@
 """What an opening says of the work so far: the working state, the notes and the ledger."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
@@ -73,8 +73,10 @@ def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: l
     for call, at, result, answered_at, failed in islice(
         exchanges(history, traits, len(traits), names), _MOST_CALLS_READ
     ):
-        title = f"#{at} {_one_line(call)}" + ("" if answered_at is None else f" → #{answered_at}")
-        whole = f"#{at} {call.name}({unescaped(call.arguments)})\n→ #{answered_at}: {result}"
+        called = history.id_of(at)
+        answered = None if answered_at is None else history.id_of(answered_at)
+        title = f"#{called} {_one_line(call)}" + ("" if answered is None else f" → #{answered}")
+        whole = f"#{called} {call.name}({unescaped(call.arguments)})\n→ #{answered}: {result}"
         # A plan that was rejected stands beside the one before it, until a newer one is taken.
         key = (call.name, failed) if call.name in known.state_tools else (call.name, call.arguments)
         if (call.name, False) in parts:
@@ -88,7 +90,7 @@ def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: l
     for at in reversed([at for at, one in enumerate(traits) if Kind.SKILL in one.kinds]):
         skill = text_of(history[at], Kind.SKILL)
         title = " ".join(skill[:_TARGET_CHARACTERS].split("\n\n")[0].split())
-        parts.setdefault(title, _State(at, f"#{at} {title}", f"#{at} {skill}"))
+        parts.setdefault(title, _State(at, f"#{history.id_of(at)} {title}", f"#{history.id_of(at)} {skill}"))
     lines, left = dict[_State, str](), allowance - FENCE_OVERHEAD
     for part in _in_turns([part for part in parts.values() if part.at < stop]):
         line = prompts().not_shown.format(what=part.title)
@@ -112,7 +114,7 @@ def _rejections(history: History, traits: list[Traits], kept: Collection[str]) -
         for called_at in history.reply_before(at) or ():
             for call in history[called_at].calls:
                 if call.id in traits[at].rejected and call.name not in kept:
-                    title = f"#{called_at} {_one_line(call)} → #{at}"
+                    title = f"#{history.id_of(called_at)} {_one_line(call)} → #{history.id_of(at)}"
                     yield _State(called_at, title, f"{title}: {results[call.id]}", _REJECTIONS)
 
 
@@ -146,7 +148,8 @@ class Ledger:
         self._meter, touched = cutter.meter, dict[str, list[CallAndResult]]()
         for one in islice(exchanges(cutter.history, traits, stop), _MOST_CALLS_READ):
             touched.setdefault(_target(one.call), []).append(one)
-        lines = [(calls[0].called_at, _ledger_line(target, calls)) for target, calls in touched.items()]
+        id_of = cutter.history.id_of
+        lines = [(id_of(calls[0].called_at), _ledger_line(target, calls, id_of)) for target, calls in touched.items()]
         changed = [any(_CHANGES.search(one.call.name) for one in calls) for calls in touched.values()]
         # A file that was changed outlasts those that were only read.
         self._order = sorted(range(len(lines)), key=lambda at: not changed[at])
@@ -162,14 +165,14 @@ class Ledger:
         return tagged("ledger", escape("\n".join(lines))) if lines else ""
 
 
-def _ledger_line(target: str, calls: list[CallAndResult]) -> str:
+def _ledger_line(target: str, calls: list[CallAndResult], id_of: Callable[[int], int]) -> str:
     newest: dict[str, CallAndResult] = {}
     for one in calls:
         newest.setdefault(one.call.name, one)
-    ids = [
-        f"{' '.join(name.split())} #{one.called_at}" + ("" if one.answered_at is None else f" → #{one.answered_at}")
-        for name, one in reversed(list(newest.items())[:_IDS_IN_A_LINE])
-    ]
+    ids = []
+    for name, one in reversed(list(newest.items())[:_IDS_IN_A_LINE]):
+        result = "" if one.answered_at is None else f" → #{id_of(one.answered_at)}"
+        ids.append(f"{' '.join(name.split())} #{id_of(one.called_at)}{result}")
     return f"{', '.join(ids)}: {target}"
 
 

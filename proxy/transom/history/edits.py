@@ -1,0 +1,64 @@
+"""Which of a diff's differences are edits, and which only save space.
+
+These only save space, and cost no hidden state:
+- a gap that only the first exchange and the client's examples precede, which is how clients trim;
+- tool messages that are left out, blanked, or cut to under half;
+- a message that has moved;
+- a block or a message that the client's program wrote;
+- any change at a message's first resend, which is how clients unwrap a question.
+
+Every other message that has changed or gone was edited.
+"""
+
+from transom.history.items import Role
+from transom.history.kinds import is_blanked
+from transom.history.match import Match, core_of
+from transom.history.outline import Author, OutlineEntry
+
+
+def edited_messages(match: Match) -> list[OutlineEntry]:
+    """The entries that those messages had before."""
+    if match.exact or not match.echo:
+        return []
+    outline, trimmed = match.outline, _front_gap(match)
+    edited = [old for old, new in match.diff.changed if not _change_saves_space(match, outline[old], new)]
+    deleted = [old for old in match.diff.gone if _is_somebodys_words(outline[old])]
+    entries = (outline[old] for old in sorted({*edited, *deleted} - trimmed))
+    return [entry for entry in entries if entry.id < match.step.lineage.past.first_new_id]
+
+
+def trims_front(match: Match) -> bool:
+    return bool(match.diff.gone) and any(match.outline[old].is_real_reply for old in _front_gap(match))
+
+
+def _front_gap(match: Match) -> set[int]:
+    """A summary that the client puts in place of the gap may pass for one of its messages, changed."""
+    outline, second_exchange = match.outline, match.step.lineage.past.second_exchange
+    gone = set(match.diff.gone)
+    changed = {pair.old for pair in match.diff.changed}
+    gap: set[int] = set()
+    for old in range(len(outline) if gone else 0):
+        if old in gone or (old in changed and old - 1 in gap and outline[old - 1].is_compared):
+            gap.add(old)
+        elif outline[old].is_real_reply and outline[old].id > second_exchange > 0:
+            break
+    return gap
+
+
+def _is_somebodys_words(entry: OutlineEntry) -> bool:
+    if entry.author == Author.PERSON:
+        return True
+    is_later_system_message = entry.role == Role.SYSTEM and entry.is_compared
+    return is_later_system_message or (entry.is_real_reply and not entry.is_tool_message)
+
+
+def _change_saves_space(match: Match, was: OutlineEntry, position: int) -> bool:
+    history = match.history
+    item = history[position]
+    if was.role == Role.USER and was.core == core_of(item):
+        return True
+    if not was.is_tool_message:
+        return not _is_somebodys_words(was)
+    is_left_out = not (item.calls or item.results)
+    is_halved = 2 * history.weight(position, position + 1) < was.weight
+    return is_left_out or is_halved or any(is_blanked(result.text) for result in item.results)
