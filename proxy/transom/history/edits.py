@@ -32,17 +32,29 @@ def trims_front(match: Match) -> bool:
 
 
 def _front_gap(match: Match) -> set[int]:
-    """A summary that the client puts in place of the gap may pass for one of its messages, changed."""
-    outline, second_exchange = match.outline, match.step.lineage.past.second_exchange
+    """The old positions that trimming explains: those gone before the first real reply that the client has kept.
+
+    The replies of the first exchange do not end the gap, since some clients keep that exchange when they trim.
+    """
+    outline = match.outline
     gone = set(match.diff.gone)
     changed = {pair.old for pair in match.diff.changed}
     gap: set[int] = set()
-    for old in range(len(outline) if gone else 0):
-        if old in gone or (old in changed and old - 1 in gap and outline[old - 1].is_compared):
+    if not gone:
+        return gap
+    for old in range(len(outline)):
+        # The diff may take a summary that stands in place of the gap for the gap's last message, changed.
+        is_summary = old in changed and old - 1 in gap and outline[old - 1].is_compared
+        if old in gone or is_summary:
             gap.add(old)
-        elif outline[old].is_real_reply and outline[old].id > second_exchange > 0:
+        elif outline[old].is_real_reply and not _is_in_first_exchange(match, outline[old]):
             break
     return gap
+
+
+def _is_in_first_exchange(match: Match, entry: OutlineEntry) -> bool:
+    second_exchange = match.step.lineage.past.second_exchange
+    return not second_exchange or entry.id < second_exchange
 
 
 def _is_somebodys_words(entry: OutlineEntry) -> bool:

@@ -63,13 +63,17 @@ def keys_of(sender: Sender, history_digest: int, last: Item, last_digest: int, c
         calls = [(call.name, canonical_arguments(call.arguments)) for call in last.calls]
         without_ids = (digest(tenant, sender.session, calls),)
     return Keys(
-        digest(tenant, "same", sender.system, history_digest),
+        exact_key(sender, history_digest),
         digest(tenant, history_digest),
         digest(tenant, "reply", last_digest),
         sessions,
         tuple([digest(tenant, call_id) for call_id in sorted(set(call_ids))[:_MOST_CALL_KEYS]]),
         without_ids,
     )
+
+
+def exact_key(sender: Sender, history_digest: int) -> int:
+    return digest(sender.tenant, "same", sender.system, history_digest)
 
 
 def keys_at(sender: Sender, history: History, position: int) -> Keys:

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import cache
 from typing import Any, NamedTuple
 
 from transom.history.clients import all_clients
 from transom.history.history import History
 from transom.history.items import Item, Role
+from transom.history.targets import target_of
 from transom.history.wording import Force, assents, sentences
 from transom.lru import Memo
 
@@ -18,12 +19,19 @@ _KEEP = re.compile(r"<keep>((?:(?!<keep>).)*?)</keep>", re.DOTALL | re.IGNORECAS
 _LABEL = re.compile(r"[^\W\d]+(?: [^\W\d]+){0,2}[:：]|<\w+>|\[[^\]\d\n]+\]")
 
 
-class Kind(Enum):
+class Kind(IntEnum):
     TYPED = auto()
     PROGRAM = auto()
     STANDING = auto()
     """A program's, of which every window holds the newest."""
     SKILL = auto()
+
+
+class CallTraits(NamedTuple):
+    id: str
+    name: str
+    target: int
+    """Equal for calls that touched the same file, or ran the same command."""
 
 
 class Traits(NamedTuple):
@@ -47,6 +55,7 @@ class Traits(NamedTuple):
     ended: frozenset[str] = frozenset()
     """The ids of the calls that its results end."""
     tools: frozenset[str] = frozenset()
+    calls: tuple[CallTraits, ...] = ()
     rejected: frozenset[str] = frozenset()
     """The ids of the calls that the user rejected with a reason."""
 
@@ -109,6 +118,7 @@ def _traits(item: Item) -> Traits:
         running=running,
         ended=_shared([one.call_id for one in results if one.call_id not in running]),
         tools=_shared([call.name for call in item.calls]),
+        calls=tuple([CallTraits(call.id, call.name, hash(target_of(call))) for call in item.calls]),
         rejected=_shared([one.call_id for one in results if one.failed and _any_of("rejections").match(one.text)]),
     )
     if item.role != Role.SYSTEM and not (item.role == Role.USER and item.text):

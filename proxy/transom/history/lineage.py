@@ -16,7 +16,7 @@ class Past(Struct, frozen=True, array_like=True, gc=False):
     """The id of the user message that ended the line's first exchange, or 0 while that lasts."""
     altered: bool = False
     """A message or the system prompt has changed, moved or gone."""
-    lost_users: int = 0
+    missing_user_digest: int = 0
     """A digest of the user messages that have gone, or 0 if none has."""
     trimmed: bool = False
     """The client has dropped its oldest messages."""
@@ -33,9 +33,9 @@ class Lineage(Struct, frozen=True, array_like=True, gc=False):
     """The number of messages in the step's request, and so the position of its reply."""
     span: int
     """The number of assistant messages in the reply."""
-    echo: int
+    reply_digest: int
     """The digest of those messages."""
-    history: int
+    history_digest: int
     """The digest of the history with the reply, less the system prompt."""
     system: int
     head: int
@@ -46,6 +46,9 @@ class Lineage(Struct, frozen=True, array_like=True, gc=False):
     """The number of steps in the line."""
     past: Past
     provisional: int | None = None
-    """Set while the store could not be asked for a better parent: the id of the step that was taken, or 0 for none."""
+    """This is set on a step that was made while the store was down, so that a later request looks for a better parent.
+
+    It is the id of the last step before the failure that was found in memory, or 0 if none was.
+    """
     has_outline: bool = True
     """The steps of older store formats have none."""

@@ -47,13 +47,21 @@ class Match(NamedTuple):
     """The client has only appended to the step's request, though it may have changed the system prompt."""
     proof: Proof = Proof.UNKNOWN
 
+    def proved_by(self, proof: Proof) -> "Match":
+        return Match(self.history, self.step, self.echo, self.outline, self.diff, self.exact, proof)
+
     def alters_messages(self) -> bool:
         changes = self.diff
+        if self.exact:
+            return False
         return bool(changes.moved or changes.changed) or any(self.outline[at].is_compared for at in changes.gone)
 
-    def lost_users(self) -> int:
+    def lacks_user_messages(self) -> bool:
+        return self.missing_user_digest() != 0
+
+    def missing_user_digest(self) -> int:
         """A digest of the user messages that the line has had and this request lacks, or 0 if there are none."""
-        lost = self.step.lineage.past.lost_users
+        lost = self.step.lineage.past.missing_user_digest
         for entry in map(self.outline.__getitem__, self.diff.gone):
             if entry.author == Author.PERSON:
                 lost = extend(lost, entry.digest)
@@ -61,7 +69,7 @@ class Match(NamedTuple):
 
     def adds_replies(self) -> bool:
         """Whether a reply that the step's request did not have stands before the echo."""
-        return any(self.history.roles[at] == Role.ASSISTANT for at in self.diff.added)
+        return not self.exact and any(self.history.roles[at] == Role.ASSISTANT for at in self.diff.added)
 
     def holds_half(self) -> bool:
         """Whether the request still has half of the step's messages, the reply included."""
@@ -106,7 +114,7 @@ def is_exact(history: History, step: Step, echo: range) -> bool:
 
 def is_unedited(history: History, step: Step, echo: range) -> bool:
     """Unlike `is_exact`, this allows for reasoning items and system messages that have come or gone."""
-    return history.chain[echo.stop] == step.lineage.history
+    return history.chain[echo.stop] == step.lineage.history_digest
 
 
 def core_of(item: Item) -> int:

@@ -15,12 +15,12 @@ def match_without_outline(sender: Sender, history: History, step: Step, echo: ra
     line = step.lineage
     match = compare(history, step, _supplied_outline(history, step, echo), echo)
     if is_unedited(history, step, echo) and (proof := proof_of(sender, match)) is not Proof.UNKNOWN:
-        return match._replace(proof=proof)
+        return match.proved_by(proof)
     if line.tenant not in (0, sender.tenant) or line.session != sender.session:
         return match
     if sender.session:
-        return match._replace(proof=Proof.SESSION)
-    return match._replace(proof=Proof.CALL_ID) if by_call_id else match
+        return match.proved_by(Proof.SESSION)
+    return match.proved_by(Proof.CALL_ID) if by_call_id else match
 
 
 def _supplied_outline(history: History, step: Step, echo: range) -> Outline:

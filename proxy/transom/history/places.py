@@ -1,5 +1,6 @@
 """A stored window refers to messages by their ids. During a request it refers to their positions in that history.
 
+`window/inherit.py` converts a window to positions as a request begins, and `WindowState.step` converts it back.
 The two are the same while a client only appends. `sources`, `edits` and `earlier_starts` always hold ids.
 """
 
@@ -32,9 +33,11 @@ def place_of(history: History, outline: Outline, message_id: int) -> int:
     """The position of a message. If it is gone, that is the position of the first real reply that came after it."""
     if (position := history.position_of(message_id)) is not None:
         return position
-    later = (at for at in range(len(outline)) if outline[at].is_real_reply and outline[at].id > message_id)
-    reply = history.reply_before(next(later, -1) + 1)
-    return reply.start if reply else len(history)
+    for position in range(len(outline)):
+        entry = outline[position]
+        if entry.is_real_reply and entry.id > message_id and (reply := history.reply_before(position + 1)):
+            return reply.start
+    return len(history)
 
 
 def without_missing(window: Window, history: History, outline: Outline) -> Window:

@@ -1,15 +1,23 @@
 """The rules by which a request may continue a step whose reply it echoes.
 
 Hidden state goes to a request that shows everything it was made from. To one that shows less, it goes only on evidence
-that the same person is asking. Strongest first, the request:
+that the same person is asking. Each rule has a `Proof`. Strongest first, the request:
 
-1. names the step in `previous_response_id`;
-2. has the step's session, and shares a user message with it unless the session is random;
-3. holds every message that the line has had, under the line's only system prompt;
-4. holds less, but shares more with the step than two people do by chance. The more it lacks, the more it must share.
+1. `RESPONSE_ID`: names the step in `previous_response_id`.
+2. `SESSION`: has the step's session, and shares a user message with it unless the session is random.
+3. `HISTORY`: holds every message that the line has had, under the line's only system prompt.
+4. `CALL_ID` or `REPLIES`: holds less, but shares more with the step than two people do by chance. The proof is named
+   by whether the echo has a random call id. Only replies that Transom delivered count, and all that applies must hold:
+   - It shares a user message, and either a random call id or 400 characters of replies.
+   - If user messages are gone, it shares three replies. Either three have a random call id, or the replies have 400
+     characters and the request has one of these: an end user, half of the step's messages, 200 typed characters.
+   - If the system prompt differs, it has the line's first user message, and a random call id or 4,000 characters.
+
+Two cases have tests of their own in place of rule 4: a session that differs (`_is_fork`), and a key that differs
+(`_after_key_rotation`).
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import accumulate, islice
 
 from transom.history.entries import first_user
@@ -49,35 +57,15 @@ def holds_everything(sender: Sender, match: Match) -> bool:
     return line.system == sender.system and not line.past.altered and not match.alters_messages()
 
 
-def is_strong(match: Match) -> bool:
-    """Whether no step that only rule 4 admits could rival it."""
-    return _RULE.get(match.proof, 4) < 4
-
-
-def best_of(sender: Sender, proved: Sequence[Match]) -> Match | None:
-    """The one to continue among steps that gave the same reply. None if they may be different people's."""
-
-    def rank(match: Match) -> tuple[int, bool, bool]:
-        return _RULE[match.proof], match.step.lineage.tenant != sender.tenant, not holds_everything(sender, match)
-
-    lowest = min(map(rank, proved))
-    rivals = [match for match in proved if rank(match) == lowest]
-    best = max(rivals, key=lambda match: (match.diff.kept_count, -len(match.diff.gone), match.step.id))
-    is_one_person = _RULE[best.proof] <= _RULE[Proof.SESSION]
-    for rival in rivals:
-        if rival.step.conversation != best.step.conversation and not is_one_person:
-            return None
-        # Two forks look alike once the client has trimmed away the messages in which they differed.
-        if rival.diff.kept_count == best.diff.kept_count and rival.lost_users() != best.lost_users():
-            return None
-    return best
+def rule_of(match: Match) -> int:
+    """The number of the rule that proved it."""
+    return _RULE[match.proof]
 
 
 def _shares_enough(sender: Sender, match: Match) -> bool:
-    """Rule 4. Each kind of difference asks for evidence of its own."""
     if not _shares_user_message(match) or not _shares_id_or_characters(match, _REPLY_CHARACTERS):
         return False
-    if match.lost_users() and not _looks_trimmed(sender, match):
+    if match.lacks_user_messages() and not _looks_trimmed(sender, match):
         return False
     if match.step.lineage.system != sender.system:
         return _has_first_user(match) and _shares_id_or_characters(match, _REPLY_CHARACTERS_UNDER_OTHER_SYSTEM)
@@ -105,7 +93,7 @@ def _after_key_rotation(sender: Sender, match: Match) -> Proof:
     line = match.step.lineage
     is_same = holds_everything(sender, match) and line.depth >= _REPLIES_AFTER_TRIMMING
     is_telling = _shares_user_message(match) and _shares_characters(match, _REPLY_CHARACTERS)
-    if is_same or (is_telling and (not match.lost_users() or _looks_trimmed(sender, match))):
+    if is_same or (is_telling and (not match.lacks_user_messages() or _looks_trimmed(sender, match))):
         return Proof.REPLIES
     return Proof.UNKNOWN
 

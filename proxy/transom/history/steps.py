@@ -256,9 +256,11 @@ class Gauge(Record, frozen=True):
     """Ties Transom's estimates to what the upstream reported."""
 
     used: int = 0
+    """The tokens that the upstream last reported."""
     estimate: int = 0
-    """Transom's own count of the same tokens."""
+    """Transom's own count of the same tokens. Such counts are called unscaled."""
     scale: float = 1.0
+    """The upstream's tokens for each unscaled one."""
     unreported: bool = field(default=False, name="seeded")
     """The upstream has not yet reported a count for this conversation and model."""
     stalls: int = 0

@@ -18,7 +18,7 @@ _handoffs = msgspec.msgpack.Decoder(PreparedHandoff)
 _pieces = msgspec.msgpack.Decoder(list[Piece])
 # These were the fields of a lineage, in their order. Format 1 ended at `delivered`.
 _OLDER_LINEAGE = """
-    at span echo history system head session first recent depth delivered
+    at span reply_digest history_digest system head session first recent depth delivered
     tenant first_user length listed origin origin_at trimmed provisional
 """
 
@@ -54,10 +54,14 @@ def _step(data: bytes) -> Step:
 def _upgraded(step: dict[str, Any]) -> dict[str, Any]:
     old = dict(zip(_OLDER_LINEAGE.split(), step["lineage"], strict=False))
     trimmed = old.get("trimmed", False)
-    past = Past(old["at"], first_new_id=old["at"], altered=trimmed, lost_users=int(trimmed), trimmed=trimmed)
-    same = {name: old[name] for name in ("at", "span", "echo", "history", "system", "head", "session", "depth")}
+    past = Past(old["at"], first_new_id=old["at"], altered=trimmed, missing_user_digest=int(trimmed), trimmed=trimmed)
+    kept = ("at", "span", "reply_digest", "history_digest", "system", "head", "session", "depth")
     step["line"] = Lineage(
-        **same, tenant=old.get("tenant", 0), past=past, provisional=old.get("provisional"), has_outline=False
+        **{name: old[name] for name in kept},
+        tenant=old.get("tenant", 0),
+        past=past,
+        provisional=old.get("provisional"),
+        has_outline=False,
     )
     opening = step.get("window", {}).get("opening")
     if opening and len(opening["allowances"]) == 6:

@@ -93,12 +93,12 @@ class Store:
             self._last_id = max(self._last_id + 1, now)
             return self._last_id
 
-    def remembered(self, keys: Sequence[int]) -> dict[int, list[Step]]:
-        return {key: list(steps) for key in keys if (steps := self._by_key.get(key))}
+    def remembered(self, key: int) -> tuple[Step, ...]:
+        return self._by_key.get(key) or ()
 
     async def find(self, keys: Sequence[int]) -> dict[int, list[Step]]:
         stored = await self.attempt(lambda: self.tables.find(keys))
-        found = self.remembered(keys)
+        found = {key: list(steps) for key in keys if (steps := self.remembered(key))}
         for key, step in stored or ():
             if all(step.id != known.id for known in found.setdefault(key, [])):
                 found[key].append(step)

@@ -21,7 +21,7 @@ class Carried:
     prepared: Prepared | None = None
     pending: RolloverCause | None = None
     """A rollover that is due whatever the count. Only one that the model asked for outlives the request."""
-    waited_for_handoff: bool = False
+    rollover_put_off: bool = False
     """An earlier request put the rollover off because it got no handoff."""
 
     # These last as long as the conversation.
@@ -39,7 +39,7 @@ class Carried:
             carried.requests = parent.requests
             carried.prepared = parent.prepared
             carried.pending = RolloverCause.ASKED if parent.rollover_asked else None
-            carried.waited_for_handoff = parent.rollover_put_off
+            carried.rollover_put_off = parent.rollover_put_off
             carried.growth = parent.growth
             carried.rollout_warned = parent.rollout_warned
         return carried
@@ -54,4 +54,4 @@ class Carried:
         self.requests = 0
         self.prepared = None
         self.pending = None
-        self.waited_for_handoff = False
+        self.rollover_put_off = False

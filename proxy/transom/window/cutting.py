@@ -8,23 +8,11 @@ from msgspec.structs import replace
 
 from transom.history.items import Call, Item
 from transom.history.steps import Cut
+from transom.history.targets import parse_arguments
 from transom.window.prompts import prompts
 
 # About the length of a marker: a smaller cut would save nothing.
 _WORTH_CUTTING = 100
-# More than a model writes in one reply. Each value would become an object many times its size.
-_MOST_VALUES = 200_000
-
-
-def parse_arguments(arguments: str) -> dict[str, Any] | None:
-    """None if they are no JSON object, or one too deep or with too many values to parse."""
-    if len(arguments) > _MOST_VALUES and sum(map(arguments.count, ",[{")) > _MOST_VALUES:
-        return None
-    try:
-        parsed = json.loads(arguments)
-    except (ValueError, RecursionError):
-        return None
-    return parsed if isinstance(parsed, dict) else None
 
 
 def shorten(text: str, keep: int | None, message_id: int, reader: str, offset: int = 0) -> str:

@@ -32,13 +32,18 @@ def may_fit_direct(state: WindowState, window: int, reply: int) -> bool:
 
 
 def _low_estimate(state: WindowState, left_behind: range) -> float:
-    """The tokens of the whole history with Transom's additions, less the most that those additions may have."""
+    """The fewest tokens that the upstream may count in the client's own request.
+
+    It starts from the upstream's last report in the `Gauge`, adds what has not been reported at its lowest, and takes
+    Transom's additions away at their highest. `whole`, `tools` and `texts` are unscaled.
+    """
     gauge = state.gauge
     whole = state.base + state.size + _left_out(state, left_behind)
     tools = state.base - state.client_base
     texts = state.meter.additions(state.history, state.window)
     least_scale = min(gauge.scale, 1) * _LEAST_OF_ESTIMATE
     if gauge.unreported:
+        # With no report, any tokenizer is possible. A client that is never recognised has had that benefit already.
         return (whole - tools - texts) * (least_scale if state.inputs.follows_unknown else MIN_SCALE)
     if gauge.estimate:
         added = (tools * _MOST_OF_TOOLS + texts * _MOST_OF_TEXTS) * max(gauge.scale, 1)

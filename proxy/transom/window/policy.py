@@ -49,11 +49,11 @@ def next_action(state: WindowState, rollout_left: int | None = None, outlook: Ou
             return _roll_over(state, cause)
     if _additions_overflow(state):
         return without_additions(state)
-    # A rollover that was asked for never waits, and yet it must not cost this request its input.
+    # The window that has just opened must not cost this request input that it could keep by going direct.
     if progress.just_opened and state.has_additions and may_work_direct(state):
         if outlook is None:
             return Weigh()
-        if outlook.cuts_what_may_fit:
+        if outlook.would_cut_what_may_fit:
             return without_additions(state)
     if asked := _question(state):
         return asked
@@ -242,4 +242,4 @@ def _rollover_refusal(state: WindowState) -> str | None:
     asked = range(history.head, len(history))
     if state.last_reply is None and state.meter.messages(history, asked, ()) > room * 7 // 10:
         return results.too_soon
-    return results.too_soon if weigh(state).cuts_what_may_fit else None
+    return results.too_soon if weigh(state).would_cut_what_may_fit else None

@@ -212,7 +212,7 @@ class WindowState:
         settled = by_ids(draft.settled, self.history)
         turn = None
         if draft.has_turn:
-            turn = turn_by_ids(replace(draft.turn, span=lineage.span, echo=lineage.echo), self.history)
+            turn = turn_by_ids(replace(draft.turn, span=lineage.span, echo=lineage.reply_digest), self.history)
         link = 0
         if parent and not draft.rewritten:
             link = parent.id if parent.holds_something else parent.link
@@ -237,7 +237,7 @@ class WindowState:
             requests=carried.requests + 1,
             growth=self.largest_growth,
             prepared=carried.prepared,
-            rollover_put_off=carried.waited_for_handoff or self.progress.handoff_failed,
+            rollover_put_off=carried.rollover_put_off or self.progress.handoff_failed,
             rollover_asked=carried.pending is RolloverCause.ASKED,
             rollout_warned=carried.rollout_warned,
         )

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from transom.history.items import Call, Role, open_calls
 from transom.history.kinds import Kind, text_of
 from transom.history.steps import Opening, Quirk, Window
+from transom.history.targets import parse_arguments
 from transom.window import fragments
 from transom.window.counting import CALL_OVERHEAD
-from transom.window.cutting import parse_arguments
 from transom.window.inputs import Reply
 from transom.window.prompts import escape, prompts, tagged
 from transom.window.rollover.kept import Kept

@@ -12,6 +12,7 @@ from transom.window.cutter import Cutter
 from transom.window.prompts import escape, prompts, tagged
 from transom.window.rollover import work
 from transom.window.rollover.kept import QUOTE_OVERHEAD, Kept, Quote, quotes_of
+from transom.window.rollover.ledger import Ledger
 from transom.window.rollover.sections import EDITED_MESSAGES, MOST_TRAIL_TOKENS, Section, most_for, percent, share_out
 from transom.window.rollover.trail import Trail
 from transom.window.rollover.work import FENCE_OVERHEAD
@@ -38,7 +39,7 @@ class Writer:
 
     def __init__(self, cutter: Cutter, budget: Budget, window: Window, kept: Kept, room: int) -> None:
         self._cutter, self._budget, self._window, self._kept, self._room = cutter, budget, window, kept, room
-        self._trail, self._ledger = Trail(cutter, kept), work.Ledger(cutter, kept.traits, kept.start)
+        self._trail, self._ledger = Trail(cutter, kept), Ledger(cutter, kept.traits, kept.start)
         setting = budget.user_trail_max_tokens
         self._for_all = min(most_for(Section.TRAIL, room), MOST_TRAIL_TOKENS) if setting is None else setting
         self._for_rules = most_for(Section.RULES, room) if setting is None else setting

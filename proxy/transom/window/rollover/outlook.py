@@ -3,18 +3,22 @@
 A rollover that the model or the client asked for, or that a refusal forces, never waits. One that is due only by
 Transom's count waits for any of these reasons:
 
-1. `UNSEEN`: Transom meets this history for the first time. It is tried whole before any of it is summarised.
+1. `UNSEEN`: no step leads to this history, or only one that is several replies old. It is tried whole before any of it
+   is summarised. That is done once: if the client's request before was unseen too, this reason does not hold.
 2. `CUTS_INPUT`: the next window would have to cut what must be kept, such as unanswered input.
 3. `FREES_LITTLE`: the next window would free less than a quarter of the room.
 4. `DROPS_PASTE`: the next window would drop a document that the user has just pasted, and no budget is set.
 5. `NO_HANDOFF`: the model has just failed to write a handoff, and the request and its reply still fit the model's
-   window. This reason holds for one request in each window. The next one asks again, and then rolls over regardless.
+   window. This reason holds for only one request in each window. The next one asks again.
 
 The first four say that rolling over would do harm. They hold only while the request may work as the client sent it,
 since otherwise going direct would be no better. While one of them holds, the model gets no reminder or fallback.
 
-A rollover is also not needed if it is due only to new tool results that no window can hold. They are cut in any
-case, so they are cut in this window if it then has room left.
+Two other outcomes are no wait:
+- If the request cannot work direct because of new tool results that no window can hold, they are cut in any case. So
+  they are cut in this window, with no rollover, if it then has room left.
+- If a rollover that could not wait would cut a request that may work direct, the policy first tries that request as
+  the client sent it, and declines the model's call of `new_context_window`.
 
 `weigh` builds the least that the next window could hold, which takes time in proportion to the history. So the
 exchange calls it only when a decision needs it, once for that state of the request, and in a thread if need be.
@@ -46,7 +50,7 @@ class Outlook(Struct, frozen=True):
 
     wait: Wait | None
     """Why a rollover that is due by the count waits. None if it does not."""
-    cuts_what_may_fit: bool = False
+    would_cut_what_may_fit: bool = False
     """The next window would cut a request that may work direct. That matters to rollovers that never wait, too."""
     cuts_instead: tuple[Cut, ...] = ()
     """With these cuts, which the next window would make too, the request fits the current one."""
@@ -117,7 +121,7 @@ def _cuts_instead(state: WindowState) -> tuple[Cut, ...]:
 
 
 def _may_wait_for_handoff(state: WindowState) -> bool:
-    if not state.progress.handoff_failed or state.carried.waited_for_handoff:
+    if not state.progress.handoff_failed or state.carried.rollover_put_off:
         return False
     capacity = state.capacity
     window = capacity.hard_window or capacity.context_window

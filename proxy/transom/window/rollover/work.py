@@ -1,7 +1,6 @@
-"""What an opening says of the work so far: the working state, the notes and the ledger."""
+"""What an opening says of the work so far: the working state and the notes."""
 
-import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
@@ -9,21 +8,16 @@ from transom.history.clients import all_clients
 from transom.history.history import History
 from transom.history.items import Call, Result, unescaped
 from transom.history.kinds import Kind, Traits, text_of
+from transom.history.targets import TARGET_CHARACTERS, one_short_line
 from transom.window.counting import Meter
 from transom.window.cutter import Cutter
-from transom.window.cutting import parse_arguments
 from transom.window.prompts import escape, prompts, tagged
 
 FENCE_OVERHEAD = 12
-_MOST_CALLS_READ = 2000
+MOST_CALLS_READ = 2000
 _MOST_STATES_OF_A_TOOL = 40
-_TARGET_CHARACTERS = 200
-_IDS_IN_A_LINE = 2
 _REJECTIONS = "rejections"
 """In place of a tool's name, so that all reasons for rejections take their turns as one tool."""
-_CHANGES = re.compile("edit|write|patch|replace", re.IGNORECASE)
-# The arguments that say what a call touched, best first.
-_TARGETS = ("file_path", "filePath", "absolute_path", "path", "filename", "file", "url", "command", "cmd")
 
 
 class CallAndResult(NamedTuple):
@@ -43,26 +37,27 @@ class _State(NamedTuple):
     tool: str = ""
 
 
-def exchanges(
-    history: History, traits: list[Traits], stop: int, names: Collection[str] | None = None
-) -> Iterator[CallAndResult]:
-    """The calls before `stop`, newest first. `names` narrows them to those tools."""
-    index, answered = stop, stop
-    results: dict[str, int] = {}
-    while (index := history.facts.calling.rfind(1, 0, index)) >= 0:
-        if names is not None and traits[index].tools.isdisjoint(names):
-            continue
-        if index < answered and (reply := history.reply_before(index + 1)):
-            answered, at, results = reply.start, reply.stop, {}
-            while at < len(traits) and traits[at].has_results:
-                results |= dict.fromkeys(traits[at].ended, at)
-                at += 1
-        for call in reversed(history[index].calls):
-            if names is None or call.name in names:
-                found = results.get(call.id)
-                given = () if found is None or names is None else history[found].results
+def exchanges(history: History, traits: list[Traits], stop: int, names: Collection[str]) -> Iterator[CallAndResult]:
+    """The calls of these tools before `stop`, newest first."""
+    wanted = frozenset(names)
+    for at in reversed([at for at in range(stop) if not wanted.isdisjoint(traits[at].tools)]):
+        answers = _answers_to(history, traits, at)
+        for call in reversed(history[at].calls):
+            if call.name in wanted:
+                found = answers.get(call.id)
+                given = () if found is None else history[found].results
                 result = next((one for one in given if one.call_id == call.id), Result(call.id, ""))
-                yield CallAndResult(call, index, result.text, found, result.failed)
+                yield CallAndResult(call, at, result.text, found, result.failed)
+
+
+def _answers_to(history: History, traits: list[Traits], position: int) -> dict[str, int]:
+    """Where the result of each call of this message's reply stands."""
+    answers: dict[str, int] = {}
+    at = history.reply_from(position).stop
+    while at < len(traits) and traits[at].has_results:
+        answers |= dict.fromkeys(traits[at].ended, at)
+        at += 1
+    return answers
 
 
 def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: list[str] | None, allowance: int) -> str:
@@ -71,7 +66,7 @@ def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: l
     names = (*known.state_tools, *known.keep_tools) if keep_tools is None else keep_tools
     parts: dict[object, _State] = {}
     for call, at, result, answered_at, failed in islice(
-        exchanges(history, traits, len(traits), names), _MOST_CALLS_READ
+        exchanges(history, traits, len(traits), names), MOST_CALLS_READ
     ):
         called = history.id_of(at)
         answered = None if answered_at is None else history.id_of(answered_at)
@@ -87,9 +82,9 @@ def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: l
             parts[at, call.id] = _State(at, title, f"{title}: {result}", _REJECTIONS)
     for part in islice(_rejections(history, traits, names), _MOST_STATES_OF_A_TOOL):
         parts[part] = part
-    for at in reversed([at for at, one in enumerate(traits) if Kind.SKILL in one.kinds]):
+    for at in reversed([at for at, one in enumerate(traits) if one.kinds and Kind.SKILL in one.kinds]):
         skill = text_of(history[at], Kind.SKILL)
-        title = " ".join(skill[:_TARGET_CHARACTERS].split("\n\n")[0].split())
+        title = " ".join(skill[:TARGET_CHARACTERS].split("\n\n")[0].split())
         parts.setdefault(title, _State(at, f"#{history.id_of(at)} {title}", f"#{history.id_of(at)} {skill}"))
     lines, left = dict[_State, str](), allowance - FENCE_OVERHEAD
     for part in _in_turns([part for part in parts.values() if part.at < stop]):
@@ -141,55 +136,5 @@ def notes(meter: Meter, written: dict[str, str], allowance: int) -> str:
     return tagged("notes", "\n".join(lines))
 
 
-class Ledger:
-    """One line for each file or command that the tools touched, with its newest calls and their results."""
-
-    def __init__(self, cutter: Cutter, traits: list[Traits], stop: int) -> None:
-        self._meter, touched = cutter.meter, dict[str, list[CallAndResult]]()
-        for one in islice(exchanges(cutter.history, traits, stop), _MOST_CALLS_READ):
-            touched.setdefault(_target(one.call), []).append(one)
-        id_of = cutter.history.id_of
-        lines = [(id_of(calls[0].called_at), _ledger_line(target, calls, id_of)) for target, calls in touched.items()]
-        changed = [any(_CHANGES.search(one.call.name) for one in calls) for calls in touched.values()]
-        # A file that was changed outlasts those that were only read.
-        self._order = sorted(range(len(lines)), key=lambda at: not changed[at])
-        self._newest, self._lines = [lines[at][0] for at in self._order], [lines[at][1] for at in self._order]
-
-    def text(self, allowance: int) -> str:
-        left, shown = allowance - 3 * FENCE_OVERHEAD, 0
-        while shown < len(self._lines) and (left := left - self._meter.constant(self._lines[shown]) - 1) >= 0:
-            shown += 1
-        lines = [self._lines[n] for n in sorted(range(shown), key=self._order.__getitem__, reverse=True)]
-        if shown < len(self._lines) and allowance >= 3 * FENCE_OVERHEAD:
-            lines.insert(0, prompts().ledger_gap.format(n=len(self._lines) - shown, last=max(self._newest[shown:])))
-        return tagged("ledger", escape("\n".join(lines))) if lines else ""
-
-
-def _ledger_line(target: str, calls: list[CallAndResult], id_of: Callable[[int], int]) -> str:
-    newest: dict[str, CallAndResult] = {}
-    for one in calls:
-        newest.setdefault(one.call.name, one)
-    ids = []
-    for name, one in reversed(list(newest.items())[:_IDS_IN_A_LINE]):
-        result = "" if one.answered_at is None else f" → #{id_of(one.answered_at)}"
-        ids.append(f"{' '.join(name.split())} #{id_of(one.called_at)}{result}")
-    return f"{', '.join(ids)}: {target}"
-
-
-def _target(call: Call) -> str:
-    given = parse_arguments(call.arguments) or {}
-    named = next((given[name] for name in _TARGETS if given.get(name)), None)
-    if named and isinstance(pattern := given.get("pattern") or given.get("query"), str):
-        named = f"{pattern} in {named}"
-    text = " ".join(map(str, named)) if isinstance(named, list) else named if isinstance(named, str) else call.arguments
-    return _shortened(text.encode(errors="replace").decode())
-
-
 def _one_line(call: Call) -> str:
-    return f"{' '.join(call.name.split())} {_shortened(call.arguments)}"
-
-
-def _shortened(text: str) -> str:
-    """A command often begins with a `cd`, so its end says more than its middle."""
-    half = _TARGET_CHARACTERS // 2
-    return " ".join((text if len(text) <= 2 * half else f"{text[:half]} … {text[-half:]}").split())
+    return f"{' '.join(call.name.split())} {one_short_line(call.arguments)}"

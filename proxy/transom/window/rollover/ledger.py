@@ -1,0 +1,83 @@
+"""The ledger: one line for each file or command that the tools touched, with its newest calls and their results."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+
+from transom.history.kinds import CallTraits, Traits
+from transom.history.targets import target_of
+from transom.window.cutter import Cutter
+from transom.window.prompts import escape, prompts, tagged
+from transom.window.rollover.work import FENCE_OVERHEAD, MOST_CALLS_READ
+
+_TOOLS_IN_A_LINE = 2
+_CHANGES = re.compile("edit|write|patch|replace", re.IGNORECASE)
+
+
+class _Use(NamedTuple):
+    call: CallTraits
+    at: int
+    number: int
+    """Its place among the calls of its message."""
+    answered_at: int | None
+
+
+class Ledger:
+    """It reads only the messages of the lines that it shows."""
+
+    def __init__(self, cutter: Cutter, traits: list[Traits], stop: int) -> None:
+        self._cutter = cutter
+        by_target: dict[int, list[_Use]] = {}
+        for use in islice(_uses(traits, stop), MOST_CALLS_READ):
+            by_target.setdefault(use.call.target, []).append(use)
+        changed = {target for target, uses in by_target.items() if any(_changes(use.call.name) for use in uses)}
+        # A file that was changed outlasts those that were only read.
+        self._by_rank = [by_target[target] for target in sorted(by_target, key=lambda target: target not in changed)]
+        self._lines: list[str] = []
+
+    def text(self, allowance: int) -> str:
+        left = allowance - 3 * FENCE_OVERHEAD
+        shown = 0
+        while shown < len(self._by_rank) and (left := left - self._cutter.meter.constant(self._line(shown)) - 1) >= 0:
+            shown += 1
+        in_order = sorted(range(shown), key=lambda rank: (self._by_rank[rank][0].at, self._by_rank[rank][0].number))
+        lines = [self._lines[rank] for rank in in_order]
+        if (left_out := self._by_rank[shown:]) and allowance >= 3 * FENCE_OVERHEAD:
+            last = self._cutter.history.id_of(max(uses[0].at for uses in left_out))
+            lines.insert(0, prompts().ledger_gap.format(n=len(left_out), last=last))
+        return tagged("ledger", escape("\n".join(lines))) if lines else ""
+
+    def _line(self, rank: int) -> str:
+        if rank == len(self._lines):
+            uses = self._by_rank[rank]
+            newest_by_tool: dict[str, _Use] = {}
+            for use in uses:
+                newest_by_tool.setdefault(use.call.name, use)
+            calls = map(self._call, reversed(list(newest_by_tool.values())[:_TOOLS_IN_A_LINE]))
+            target = target_of(self._cutter.history[uses[0].at].calls[uses[0].number])
+            self._lines.append(f"{', '.join(calls)}: {target}")
+        return self._lines[rank]
+
+    def _call(self, use: _Use) -> str:
+        id_of = self._cutter.history.id_of
+        result = "" if use.answered_at is None else f" → #{id_of(use.answered_at)}"
+        return f"{' '.join(use.call.name.split())} #{id_of(use.at)}{result}"
+
+
+def _uses(traits: list[Traits], stop: int) -> Iterator[_Use]:
+    """The calls before `stop`, newest first. Some servers repeat an id, so each result answers one call."""
+    results: dict[str, list[int]] = {}
+    for at in reversed(range(stop)):
+        for call_id in traits[at].ended:
+            results.setdefault(call_id, []).append(at)
+        calls = traits[at].calls
+        for number in reversed(range(len(calls))):
+            answers = results.get(calls[number].id)
+            yield _Use(calls[number], at, number, answers.pop(0) if answers else None)
+
+
+@lru_cache(1000)
+def _changes(tool: str) -> bool:
+    return bool(_CHANGES.search(tool))
