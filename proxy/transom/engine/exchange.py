@@ -17,7 +17,7 @@ from transom.engine.calls import Calls, Failure
 from transom.engine.downstream import Downstream
 from transom.engine.handover import Handover
 from transom.engine.recognise import recognise
-from transom.engine.report import Report
+from transom.engine.report import Report, report_headers
 from transom.engine.sender import end_user_of
 from transom.engine.services import Services
 from transom.errors import EmptyAnswer
@@ -375,9 +375,10 @@ class Exchange:
         )
 
     def _headers(self) -> Headers:
+        state = self._state
         theirs = with_costs(self._calls.headers, self._calls.billed)
         return [
             *theirs,
             *(one for one in self._request.api.reply_headers if one not in theirs),
-            *self.report(200).headers(),
+            *report_headers(self._conversation, state.window.number, state.remaining, state.progress.events),
         ]

@@ -1,4 +1,4 @@
-"""What became of a request. Logs, headers, metrics, commands and `on_report` all read this."""
+"""What became of a request. Logs, metrics, commands and `on_report` all read this."""
 
 from msgspec import Struct
 
@@ -53,14 +53,6 @@ class Report(Struct, frozen=True, gc=False):
     cause: str = ""
     """Why it failed or was not managed, as a sentence."""
 
-    def headers(self) -> Headers:
-        headers = [
-            ("x-transom-conversation", self.conversation),
-            ("x-transom-window", str(self.window)),
-            ("x-transom-tokens-left", "unknown" if self.remaining is None else str(self.remaining)),
-        ]
-        return [*headers, ("x-transom-events", ", ".join(self.events))] if self.events else headers
-
     def reading(self, baseline: Baseline | None = None) -> Reading:
         limit = self.limits.limit if self.limits else None
         events = (*self.events, *(f"rollover:{cause}" for cause in self.rollovers))
@@ -76,3 +68,13 @@ class Report(Struct, frozen=True, gc=False):
             untouched_because=self.untouched_because,
             baseline=baseline,
         )
+
+
+def report_headers(conversation: str, window: int, remaining: int | None, events: tuple[Event, ...]) -> Headers:
+    """They leave before the request has ended, and so before it has a `Report`."""
+    headers = [
+        ("x-transom-conversation", conversation),
+        ("x-transom-window", str(window)),
+        ("x-transom-tokens-left", "unknown" if remaining is None else str(remaining)),
+    ]
+    return [*headers, ("x-transom-events", ", ".join(events))] if events else headers
