@@ -6,17 +6,14 @@ from contextlib import contextmanager
 from starlette.types import Send
 
 from transom.errors import Problem
-from transom.upstream.backend import FRAMING, JSON, Headers, Response
+from transom.upstream.backend import FRAMING, JSON, Headers, Response, framing_in
 from transom.wire.api import Api
 from transom.wire.codec import encode
+from transom.wire.framing import SSE, Framing
 from transom.wire.joiner import Joiner
 
 _NO_BODY = (204, 304)
-_STREAM_HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
-    "cache-control": "no-cache",
-    "x-accel-buffering": "no",
-}
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 _PROBLEM_HEADERS = {
     401: [("www-authenticate", "Bearer")],
     429: [("x-should-retry", "false")],
@@ -41,11 +38,13 @@ class Downstream:
         """Holds the status back for longer, so that an error after a slow handoff still has its own."""
         yield
 
-    async def start(self, status: int, streamed: bool, length: int | None = None) -> None:
+    async def start(self, status: int, framing: Framing | None, length: int | None = None) -> None:
+        """`framing` is None for a body that is not a stream."""
         self.started, self.status = True, status
         headers = [header for header in self.headers() if header[0] not in FRAMING] + self._fixed
-        if streamed:
-            headers = [*(header for header in headers if header[0] not in _STREAM_HEADERS), *_STREAM_HEADERS.items()]
+        if framing:
+            own = {"content-type": framing.content_type, **_STREAM_HEADERS}
+            headers = [*(header for header in headers if header[0] not in own), *own.items()]
         elif length is not None:
             headers.append(("content-length", str(length)))
         raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
@@ -54,13 +53,14 @@ class Downstream:
     async def send(self, data: bytes) -> None:
         if data:
             if not self.started:
-                await self.start(200, streamed=True)
+                await self.start(200, self._framing)
             await self._write(data, more=True)
 
     async def end(self, status: int, data: bytes, streamed: bool) -> None:
+        framing = self._framing if streamed else None
         self.joiner = None
         if not self.started:
-            await self.start(status, streamed, None if streamed or status in _NO_BODY else len(data))
+            await self.start(status, framing, None if status in _NO_BODY else len(data))
         await self._write(data, more=False)
 
     async def answer(self, status: int, value: object) -> None:
@@ -81,13 +81,17 @@ class Downstream:
     async def pass_body(self, response: Response, tape: list[bytes] | None) -> None:
         try:
             self.headers = lambda: response.headers
-            await self.start(response.status, response.streamed)
+            await self.start(response.status, framing_in(response.headers))
             async for chunk in response.chunks():
                 if tape is not None:
                     tape.append(chunk)
                 await self.send(chunk)
         finally:
             response.close()
+
+    @property
+    def _framing(self) -> Framing:
+        return self.joiner.api.framing if self.joiner else SSE
 
     async def _write(self, data: bytes, more: bool) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": more})

@@ -9,6 +9,7 @@ from transom.config.routes import Route
 from transom.config.schema import Config
 from transom.errors import Problem
 from transom.wire.codec import decode
+from transom.wire.framing import Framing, framing_of
 
 MAX_ANSWER_BYTES = 128 * 1024**2
 JSON = ("content-type", "application/json")
@@ -32,7 +33,7 @@ class Response(Protocol):
     status: int
     headers: Headers
     streamed: bool
-    """The body is server-sent events."""
+    """The body is a stream of events."""
 
     def chunks(self) -> AsyncIterator[bytes]:
         """The body as it arrives, split anywhere. Raises `transom.errors.Problem` if it breaks off."""
@@ -43,7 +44,7 @@ class Response(Protocol):
 
 class Backend(Protocol):
     async def send(self, method: str, path: str, headers: Headers, body: Body) -> Response:
-        """`path` follows `/v1`, query included. Raises `transom.errors.Problem` if no answer comes."""
+        """`path` follows the API's base URL, query included. Raises `transom.errors.Problem` if no answer comes."""
 
 
 class ModelServer(Protocol):
@@ -84,8 +85,12 @@ def merged(headers: Headers, overrides: Headers) -> Headers:
     return [header for header in (dict(headers) | dict(overrides)).items() if header[0] != "idempotency-key"]
 
 
+def framing_in(headers: Headers) -> Framing | None:
+    return framing_of(dict(headers).get("content-type", ""))
+
+
 def is_event_stream(headers: Headers) -> bool:
-    return "text/event-stream" in dict(headers).get("content-type", "").lower()
+    return framing_in(headers) is not None
 
 
 async def read_body(response: Response) -> bytes:

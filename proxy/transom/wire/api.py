@@ -12,6 +12,7 @@ from transom.window.tools import Tool
 from transom.window.view import View
 from transom.wire import content
 from transom.wire.codec import Json, encode, objects
+from transom.wire.framing import SSE, Framing
 
 if TYPE_CHECKING:
     from transom.wire.joiner import Joiner
@@ -31,11 +32,19 @@ DROP: Any = object()
 class Api(ABC):
     name: str
     path: str
+    at_root = False
+    """Its path follows the server's root, and not `/v1`."""
+    framing: Framing = SSE
     history_field = "messages"
     takes_plain_text = False
     """The history may be one string."""
     text_type = "text"
     reply_headers: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def route(self) -> str:
+        """Its whole path on a server."""
+        return self.path if self.at_root else f"/v1{self.path}"
 
     @abstractmethod
     def item(self, message: Json) -> Item:
@@ -89,8 +98,16 @@ class Api(ABC):
         """The field that inline guidance extends. None: the leading system message."""
         return None
 
-    def say(self, role: str, text: str, media: list[Json] | None = None) -> Json:
+    def say(self, role: str, text: str, media: list[Any] | None = None) -> Json:
+        """`media` is what `media_in` gave for other messages."""
         return {"role": role, "content": [{"type": self.text_type, "text": text}, *media] if media else text}
+
+    def media_in(self, message: Json) -> list[Any]:
+        return content.media_parts(message.get("content"))
+
+    def extended(self, prompt: Any, preamble: str) -> Any:
+        """A system message's content with Transom's text after it."""
+        return content.extended_prompt(prompt, preamble, self.text_type)
 
     def prepended(self, body: Any, text: str) -> Any:
         """A user message's content with a block in front of its text, and so after any tool results."""
@@ -101,16 +118,31 @@ class Api(ABC):
     def marker(self, message: Json) -> Any:
         return message.get("cache_control") or content.marker_in(message.get("content"))
 
+    def mark(self, message: Json, marker: Any) -> None:
+        if message.get("content"):
+            message["content"] = content.marked(message["content"], marker)
+
+    def unmark(self, message: Json) -> None:
+        content.unmark(message)
+
+    def make_markable(self, message: Json) -> None:
+        """Gives a message the form that it would have with a cache marker."""
+        message["content"] = content.parts_of(message["content"], self.text_type)
+
     def explain(self, status: int, body: bytes) -> bytes:
         """The upstream's error as it was, unless it only says that the upstream has no such route."""
         missing = status in (405, 501) or (status == 404 and _NO_ROUTE.search(body[:2000]))
         if not missing or self.path == "/chat/completions":
             return body
         message = (
-            f"The upstream does not serve /v1{self.path}. If it speaks only chat completions, set litellm = true "
+            f"The upstream does not serve {self.route}. If it speaks only chat completions, set litellm = true "
             "in this model's [models] table, and Transom will translate."
         )
         return encode(self.error(Problem(status, "api_not_supported", message)))
+
+    def is_error(self, body: Json) -> bool:
+        """Whether it is an error in this API's shape."""
+        return isinstance(body.get("error"), dict)
 
     def error(self, problem: Problem) -> Json:
         kind = _OPENAI_TYPES.get(problem.status, "invalid_request_error" if problem.status < 500 else "server_error")

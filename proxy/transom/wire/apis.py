@@ -8,7 +8,9 @@ from transom.wire.messages.api import Messages
 from transom.wire.request import Request
 from transom.wire.responses.api import Responses
 
-CHAT, RESPONSES, MESSAGES = ChatApi(), Responses(), Messages()
+CHAT = ChatApi()
+RESPONSES = Responses()
+MESSAGES = Messages()
 APIS: dict[str, Api] = {api.path: api for api in (CHAT, RESPONSES, MESSAGES)}
 COUNT_TOKENS = "/messages/count_tokens"
 

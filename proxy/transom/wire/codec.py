@@ -1,4 +1,4 @@
-"""JSON and server-sent events."""
+"""JSON."""
 
 import re
 from typing import Any
@@ -52,39 +52,3 @@ def parse_object(text: str) -> Json | None:
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
-
-
-def frame(data: Json, name: str = "") -> bytes:
-    return (b"event: %b\n" % name.encode() if name else b"") + b"data: %b\n\n" % encode(data)
-
-
-class Events:
-    """Splits a stream, cut anywhere, into its events."""
-
-    def __init__(self) -> None:
-        self._pending: list[bytes] = []
-
-    def feed(self, chunk: bytes) -> list[bytes]:
-        """Each without its closing blank line."""
-        if b"\r" in chunk:
-            chunk = chunk.replace(b"\r", b"")
-        pending = self._pending
-        if pending:
-            ends_one = b"\n\n" in chunk or (chunk.startswith(b"\n") and pending[-1].endswith(b"\n"))
-            pending += [chunk] if chunk else []
-            if not ends_one:
-                return []
-            chunk = b"".join(pending)
-        events = chunk.split(b"\n\n")
-        rest = events.pop()
-        self._pending = [rest] if rest else []
-        return events
-
-
-def data_of(event: bytes) -> bytes:
-    if event.startswith(b"data: ") and b"\n" not in event:
-        return event[6:]
-    # llama.cpp has sent its errors in a field of their own.
-    lines = [line.partition(b":") for line in event.split(b"\n")]
-    data = [value.strip() for name, _, value in lines if name == b"data"]
-    return b"\n".join(data or [b'{"error":%b}' % value for name, _, value in lines if name == b"error"])

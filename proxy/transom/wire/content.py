@@ -1,4 +1,4 @@
-"""A message's content, which in all three APIs is a string or a list of typed parts."""
+"""A message's content, where it is a string or a list of typed parts."""
 
 from collections.abc import Iterator
 from typing import Any, Literal

@@ -8,8 +8,9 @@ from transom.history.items import Call, Item, open_calls
 from transom.history.steps import Usage
 from transom.window.inputs import NO_TEXT, Reply
 from transom.wire.bill import Bill
-from transom.wire.codec import Events, Json, data_of, decode, encode, frame, parse_object
+from transom.wire.codec import Json, decode, encode, parse_object
 from transom.wire.copies import Copies
+from transom.wire.framing import Events
 from transom.wire.request import Request
 
 _OVERFLOW_FINISHES = ("model_context_window_exceeded", "context_length_exceeded", "model_length")
@@ -50,7 +51,7 @@ class Joiner(ABC):
         """The client gets something other than this round as it came."""
         self._error_events: list[bytes] = []
         self._dropped: tuple[Call, ...] = ()
-        self._events = Events()
+        self._events = Events(self.api.framing)
 
     def feed(self, chunk: bytes) -> bytes:
         self._feed(chunk)
@@ -58,12 +59,13 @@ class Joiner(ABC):
 
     def _feed(self, chunk: bytes) -> None:
         self.streaming = True
+        framing = self.api.framing
         for event in self._events.feed(chunk):
-            if not self.done and (data := data_of(event)):
+            if not self.done and (data := framing.data_of(event)):
                 if data == b"[DONE]":
                     self.done, self.complete = True, self.complete or self._needs_no_finish()
                 else:
-                    self._event(event + b"\n\n", _object(data))
+                    self._event(event + framing.separator, _object(data))
 
     def take(self, body: bytes) -> None:
         """Some servers answer a round in one piece though a stream was asked for. The client still gets a stream."""
@@ -76,7 +78,7 @@ class Joiner(ABC):
         elif self._is_open or self.request.params.stream:
             self._check(answer)
             for event in self._as_events(answer):
-                self._feed(frame(event, event.get("type", "")))
+                self._feed(self.api.framing.frame(event))
         else:
             self._check(answer)
             self._whole(answer)
@@ -110,7 +112,7 @@ class Joiner(ABC):
         """The event that ends a broken stream, from an error's body."""
         text = body.decode(errors="replace")
         error = parse_object(text) or {}
-        if not isinstance(error.get("error"), dict):
+        if not self.api.is_error(error):
             error = self.api.error(Problem(502, "upstream_error", text[:2000]))
         return self._failure(error)
 

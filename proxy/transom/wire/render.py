@@ -81,7 +81,7 @@ def _extended_head(request: Request, preamble: str) -> list[Piece]:
         message = request.message(last)
         if "content" not in message:
             return encode([message, api.say("system", preamble)])[1:-1]
-        return encode({**message, "content": content.extended_prompt(message.get("content"), preamble, api.text_type)})
+        return encode({**message, "content": api.extended(message.get("content"), preamble)})
 
     extended = request.remembered((request.history.facts.fingerprints[last], preamble), extend)
     return [request.span(0, last), extended] if last else [extended]
@@ -103,11 +103,11 @@ def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
             key = history.facts.fingerprints[index], part, fill, ids
             yield request.remembered(key, lambda: encode(_edited(request, part, fill))[1:-1])
         case Say(text, developer, media, marker):
-            parts = [one for index in media for one in content.media_parts(request.message(index).get("content"))]
+            parts = [one for index in media for one in api.media_in(request.message(index))]
             message = api.say("developer" if developer else "user", text, parts)
             # A marker needs parts, and the form must not change when the client moves its markers on.
             if not developer and 1 in history.facts.marked:
-                message["content"] = content.parts_of(message["content"], api.text_type)
+                api.make_markable(message)
             yield encode(_marked(request, message, marker))
         case Replay(messages, False, None) if not (fill or plain):
             yield from messages
@@ -126,7 +126,7 @@ def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
 def _edited(request: Request, edit: Edit, fill: tuple[Quirk, ...]) -> list[Json]:
     api, message = request.api, request.message(edit.index)
     if edit.unmarked:
-        content.unmark(message)
+        api.unmark(message)
     if edit.cut:
         item = request.history[edit.index]
         api.rewrite(message, item, cut_item(item, edit.cut, request.history.id_of(edit.index)))
@@ -147,6 +147,6 @@ def _with_reasoning(api: Api, message: Json, unsigned: bool, fill: tuple[Quirk, 
 
 
 def _marked(request: Request, message: Json, source: int | None) -> Json:
-    if source is not None and message.get("content"):
-        message["content"] = content.marked(message["content"], request.api.marker(request.message(source)))
+    if source is not None:
+        request.api.mark(message, request.api.marker(request.message(source)))
     return message

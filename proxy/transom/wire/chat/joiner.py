@@ -11,8 +11,9 @@ from transom.window.inputs import NO_TEXT, Reply
 from transom.wire import content
 from transom.wire.bill import Bill, usage_of
 from transom.wire.chat.calls import Assembly, call_of, payload_of
-from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects, parse_object
+from transom.wire.codec import Json, as_count, as_object, as_text, encode, objects, parse_object
 from transom.wire.copies import Copies, Sieve
+from transom.wire.framing import frame
 from transom.wire.joiner import Joiner, unreadable
 from transom.wire.request import Request
 

@@ -10,8 +10,9 @@ from transom.history.items import Call
 from transom.history.steps import Usage
 from transom.window.inputs import NO_TEXT, Reply
 from transom.wire.bill import Bill
-from transom.wire.codec import Json, as_count, as_object, as_text, encode, frame, objects, parse_object
+from transom.wire.codec import Json, as_count, as_object, as_text, encode, objects, parse_object
 from transom.wire.copies import Copies, Sieve
+from transom.wire.framing import frame
 from transom.wire.joiner import Joiner, unreadable
 from transom.wire.request import Request
 

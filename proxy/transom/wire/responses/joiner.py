@@ -9,8 +9,9 @@ from transom.history.items import Call, Role
 from transom.history.steps import Usage
 from transom.window.inputs import Reply
 from transom.wire.bill import Bill, usage_of
-from transom.wire.codec import Json, as_object, as_text, encode, frame, objects
+from transom.wire.codec import Json, as_object, as_text, encode, objects
 from transom.wire.copies import Copies, Sieve
+from transom.wire.framing import frame
 from transom.wire.joiner import Joiner, unreadable
 from transom.wire.request import Request
 from transom.wire.responses.events import events_of
