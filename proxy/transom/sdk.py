@@ -77,7 +77,8 @@ def _wrapper_class(base: Any) -> Any:
             return bool(self.unwrapped.is_closed)
 
         def send(self, request: Any, **options: Any) -> Any:
-            if request.method != "POST" or not api_at(request.url.path):
+            # These SDKs do not speak Ollama's API, so a path that ends like it is the server's own.
+            if request.method != "POST" or not (place := api_at(request.url.path)) or place.api.at_root:
                 return self.unwrapped.send(request, **options)
             return stream(httpx, self.unwrapped, self._transom, request, options).respond()
 

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -55,6 +55,18 @@ async def read_body(
     if allowance.size:
         allowance.settle(sum(map(len, body)))
     return body
+
+
+async def arriving(receive: Receive, settings: Server) -> AsyncIterator[bytes]:
+    """The body piece by piece. None is kept, so its size has no limit."""
+    while True:
+        async with asyncio.timeout(settings.client_timeout):
+            message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        yield message.get("body", b"")
+        if not message.get("more_body"):
+            return
 
 
 async def has_left(receive: Receive) -> bool:

@@ -15,18 +15,26 @@ from transom.asgi.streaming import Streaming
 from transom.engine.caller import make_caller
 from transom.engine.downstream import Downstream
 from transom.engine.transom import Transom, engine_for
-from transom.errors import Problem, host_errors
+from transom.errors import Problem, SetupError, host_errors
 from transom.upstream.backend import Body, Headers, Target, merged
-from transom.wire.api import Api
-from transom.wire.apis import api_at, is_model_call
+from transom.wire.apis import Place, api_at, is_model_call
 
 _ORIGIN = "asgi://app"
 
 
 class TransomMiddleware:
-    """Manages the app's model calls. It takes `store`, `config` and the `[budget]` keys, or a shared `transom`."""
+    """Manages the app's model calls. It takes `store`, `config` and the `[budget]` keys, or a shared `transom`.
 
-    def __init__(self, app: ASGIApp, transom: Transom | None = None, **options: Any) -> None:
+    Many apps have an `/api/chat` of their own, whose requests look like Ollama's. So Ollama's API is managed only at
+    `ollama_path`, if that is given.
+    """
+
+    def __init__(
+        self, app: ASGIApp, transom: Transom | None = None, *, ollama_path: str | None = None, **options: Any
+    ) -> None:
+        if ollama_path is not None and not ((place := api_at(ollama_path)) and place.api.at_root):
+            raise SetupError("ollama_path: give the whole path at which the app serves Ollama's /api/chat.")
+        self._ollama_path = ollama_path
         self.app = app
         self.transom = engine_for(transom, options)
         self._admission = Admission()
@@ -40,7 +48,7 @@ class TransomMiddleware:
 
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send_once_written)
-        if scope["type"] != "http" or scope["method"] != "POST" or not (place := api_at(scope["path"])):
+        if scope["type"] != "http" or scope["method"] != "POST" or not (place := self._place_of(scope["path"])):
             return await self.app(scope, receive, send)
         allowance = Allowance(self._admission, self.transom.config.server)
         try:
@@ -48,9 +56,11 @@ class TransomMiddleware:
         finally:
             allowance.release()
 
-    async def _manage(
-        self, scope: Scope, receive: Receive, send: Send, place: tuple[Api, str, bool], allowance: Allowance
-    ) -> None:
+    def _place_of(self, path: str) -> Place | None:
+        place = api_at(path)
+        return None if place and place.api.at_root and path != self._ollama_path else place
+
+    async def _manage(self, scope: Scope, receive: Receive, send: Send, place: Place, allowance: Allowance) -> None:
         transom, headers, (api, prefix, count_only) = self.transom, read_headers(scope), place
         recorder, request = _Recorder(receive), None
         try:

@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from transom.asgi.admission import Admission, Allowance
-from transom.asgi.incoming import has_left, read_body
+from transom.asgi.incoming import arriving, has_left, read_body
 from transom.asgi.streaming import Streaming
 from transom.engine.caller import Caller, make_caller
 from transom.engine.report import Report
@@ -17,13 +17,13 @@ from transom.errors import OutOfMemory, Problem
 from transom.server.connection import DECLINED_UPGRADE
 from transom.server.guards import Client, Guards
 from transom.server.observer import Observer
-from transom.server.passthrough import pass_other_route
-from transom.server.paths import ModelCall, address_of, model_call_at
+from transom.server.passthrough import UNMANAGED_GENERATE, generating_model, is_upload, pass_other_route, pass_upload
+from transom.server.paths import Address, ModelCall, address_of, model_call_at
 from transom.upstream.backend import FRAMING, KEY_HEADERS, Target, key_headers
 from transom.upstream.defaults import provider_for
 from transom.upstream.router import Router
 from transom.wire.api import Api
-from transom.wire.apis import CHAT, COUNT_TOKENS, MESSAGES, is_model_call
+from transom.wire.apis import CHAT, COUNT_TOKENS, api_of_errors, is_model_call
 from transom.wire.request import Request
 
 log = logging.getLogger("transom")
@@ -40,6 +40,7 @@ class Gateway:
         self._transom, self._observer, self._admission = transom, observer, admission
         self.guards, self.router, self.open_requests = guards, router, 0
         self.successor: Gateway | None = None
+        self._has_warned_of_generate = False
         self._key_headers = frozenset(key_headers(router.config))
         # The client's key is then Transom's own, and no upstream may see it.
         self._withheld = _NOT_FORWARDED.union(KEY_HEADERS if router.config.has_client_keys else ())
@@ -54,23 +55,29 @@ class Gateway:
         )
         began, tenant, problem, is_reported, trace = time.perf_counter(), "", None, False, None
         if tracing := self._observer.tracing:
-            trace = tracing.begin(scope["method"], f"/v1{call.address.path}" if call and api else "", headers)
+            trace = tracing.begin(scope["method"], call.route if call and api else "", headers)
         self.open_requests += 1
         try:
             client = self._admit(scope, headers)
-            body = await read_body(receive, headers, settings, allowance)
+            uploads = is_upload(scope["method"], scope["path"])
+            body = [] if uploads else await read_body(receive, headers, settings, allowance)
             if allowance.has_waited and await has_left(receive):
                 raise ClientDisconnect
             self._check_key_again(scope, headers)
             caller = self._caller(client, scope, headers)
             began, tenant, caller.trace = caller.began, caller.tenant, trace
-            with downstream:
-                if call and scope["method"] == "POST" and (request := await self._read(call, body)):
-                    api, target = call.api, self._aim(call, request, client, caller)
-                    target, is_reported = trace.aimed(target, request) if trace else target, True
-                    await self._transom.handle(request, target, caller, downstream, call.address.path == COUNT_TOKENS)
-                else:
-                    await self._pass(scope, client, caller, b"".join(body), downstream)
+            if uploads:
+                # Inside `with downstream`, its watch for a disconnect would take pieces of the body.
+                await pass_upload(self.router, caller, self._address(scope), arriving(receive, settings), downstream)
+            else:
+                with downstream:
+                    if call and scope["method"] == "POST" and (request := await self._read(call, body)):
+                        api, target = call.api, self._aim(call, request, client, caller)
+                        target, is_reported = trace.aimed(target, request) if trace else target, True
+                        count_only = call.address.path == COUNT_TOKENS
+                        await self._transom.handle(request, target, caller, downstream, count_only)
+                    else:
+                        await self._pass(scope, client, caller, b"".join(body), downstream)
         except ClientDisconnect:
             pass
         except Problem as error:
@@ -84,7 +91,7 @@ class Gateway:
             self.open_requests -= 1
             allowance.release()
         if problem:
-            await downstream.refuse(problem, api or (MESSAGES if "anthropic-version" in headers else CHAT))
+            await downstream.refuse(problem, api or api_of_errors(scope["path"], headers))
         if not is_reported:
             seconds, code = time.perf_counter() - began, problem.code if problem else ""
             report = Report(api.name if api else "other", tenant, downstream.status, seconds, code)
@@ -128,14 +135,28 @@ class Gateway:
         model, prefix = client.check_models(request.fields, address.model), self.guards.allowed_prefix(address)
         caller.checked_model |= bool(address.model and request.fields)
         caller.may_reach_stored = self.guards.passes(call.api.path[1:])
-        return self.router.target(model, provider_for(address.path, caller.headers), prefix)
+        target = self.router.target(model, provider_for(address.path, caller.headers), prefix, call.api.at_root)
+        if call.api.at_root and target.route.settings.litellm:
+            message = f"This model has litellm set, and {call.api.route} is not translated. Use {CHAT.route}."
+            raise Problem(404, "api_not_supported", message, "model")
+        return target
 
     def _must_see_fields(self, client: Client, api: Api) -> bool:
         """A body that is not JSON to Transom may still name a model, or a stored conversation, to the upstream."""
         guards_stored = api is not CHAT and not self.guards.passes(api.path[1:])
         return guards_stored or client.key.models is not None or not self.router.has_one_upstream
 
-    async def _pass(self, scope: Scope, client: Client, caller: Caller, body: bytes, downstream: Streaming) -> None:
+    def _address(self, scope: Scope) -> Address:
+        """Where a request is passed through to, if its route is allowed."""
         self.guards.check_route(scope["method"], address := address_of(scope["path"]))
-        address = address._replace(prefix=self.guards.allowed_prefix(address), raw=scope.get("raw_path", b""))
+        return address._replace(prefix=self.guards.allowed_prefix(address), raw=scope.get("raw_path", b""))
+
+    async def _pass(self, scope: Scope, client: Client, caller: Caller, body: bytes, downstream: Streaming) -> None:
+        address = self._address(scope)
         await pass_other_route(self.router, client, caller, scope["method"], address, body, downstream)
+        if downstream.status == 200 and (model := generating_model(address, body)):
+            report = Report("other", caller.tenant, downstream.status, time.perf_counter() - caller.began)
+            self._transom.note(report, model, UNMANAGED_GENERATE)
+            if not self._has_warned_of_generate:
+                self._has_warned_of_generate = True
+                log.warning("A request was not managed. %s", UNMANAGED_GENERATE)

@@ -12,11 +12,17 @@ from transom.errors import Problem
 from transom.server.guards import Client
 from transom.server.paths import Address
 from transom.upstream.backend import Target, fetch_json, key_headers
-from transom.upstream.defaults import Provider, provider_for
+from transom.upstream.defaults import OPENAI, Provider, provider_for
+from transom.upstream.http import Upload
 from transom.upstream.router import Router
 from transom.wire.codec import Json, as_object, as_text, objects
 from transom.wire.reader import split_fields
-from transom.wire.request import model_in
+from transom.wire.request import field_value, model_in
+
+UNMANAGED_GENERATE = (
+    "Ollama's /api/generate has no messages, so Transom passes it through, and Ollama cuts a prompt that is too long. "
+    "Use /api/chat for a conversation."
+)
 
 _LIST_SECONDS = 10
 _FORM_MODEL = re.compile(rb'(; name="model"\r\n(?:[^\r]{1,200}\r\n){0,4}\r\n)([^\r]{1,512})(?=\r\n)')
@@ -46,6 +52,27 @@ async def pass_other_route(
         server = server.under(address.prefix, target.route.model) if address.prefix else server
         response = await caller.traced(server).send(method, path, caller.headers, [body])
     return await downstream.pass_on(response)
+
+
+def is_upload(method: str, path: str) -> bool:
+    """`ollama create` sends a model's weights, which are far too large to hold in memory."""
+    return method == "POST" and path.startswith("/api/blobs/")
+
+
+async def pass_upload(router: Router, caller: Caller, address: Address, body: Upload, downstream: Downstream) -> None:
+    server = router.server(DEFAULT_UPSTREAM, OPENAI)
+    url = server.native_url(address.escaped + caller.query)
+    await downstream.pass_on(await caller.traced(server).call("POST", url, caller.headers, body))
+
+
+def generating_model(address: Address, body: bytes) -> str:
+    """The model that a request to Ollama's `/api/generate` has write something. With no prompt, it only loads it."""
+    if address.is_native and address.path == "/api/generate":
+        with suppress(Problem):
+            fields = {name: bytes(raw) for name, raw in split_fields(body).items()}
+            if field_value(fields, "prompt", str):
+                return model_in(fields)
+    return ""
 
 
 def _aim(router: Router, client: Client, body: bytes, is_json: bool, deployment: str) -> tuple[Target, bytes]:

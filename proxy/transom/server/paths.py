@@ -47,8 +47,13 @@ class ModelCall(NamedTuple):
     is_certain: bool = True
     """False where only the body tells a model call from a route that ends alike, like `/v1/threads/ID/messages`."""
 
+    @property
+    def route(self) -> str:
+        """Its path, without the client's own prefix."""
+        return self.address.path if self.api.at_root else f"/v1{self.address.path}"
 
-_USUAL = {f"/v1{path}": ModelCall(api, Address(path)) for path, api in APIS.items()}
+
+_USUAL = {api.route: ModelCall(api, Address(path, is_native=api.at_root)) for path, api in APIS.items()}
 
 
 def address_of(path: str) -> Address:
@@ -69,6 +74,8 @@ def model_call_at(path: str) -> ModelCall | None:
     if not (place := api_at(path)):
         return None
     address, ending = address_of(path), path.rstrip("/").removeprefix(place.prefix)
+    if place.api.at_root:
+        return ModelCall(place.api, Address(ending, place.prefix, is_native=True), not place.prefix)
     if address.path == ending:
         return ModelCall(place.api, address)
     return ModelCall(place.api, Address(ending, place.prefix), is_certain=False)

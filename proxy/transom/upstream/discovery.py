@@ -1,20 +1,34 @@
-"""Ask a server how large a model's window is.
+"""Ask a server how large a model's window is, and what else it knows of the model.
 
 The model list comes first. It either holds the figure or shows which server this is, and only that server's own
 routes are asked next. What counts is the size that a model is loaded with, never the size it was trained for.
 """
 
 import json
+import logging
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 from urllib.parse import quote
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from transom.history.steps import Usage
+from transom.wire.api import Loading
 
 Fetch = Callable[[str, str, bytes | None], Awaitable[Any]]
 """(method, url, body) to the parsed JSON of a 200, or None."""
+
+
+class LocalServer(StrEnum):
+    """The programs with which people run a model at home."""
+
+    LLAMA_CPP = "llama.cpp"
+    OLLAMA = "Ollama"
+    LM_STUDIO = "LM Studio"
 
 
 class Found(Struct, frozen=True):
@@ -28,6 +42,11 @@ class Found(Struct, frozen=True):
     """It is the largest figure that any host gives the model's name."""
     price_tier: int | None = None
     """A prompt size above which every token costs more."""
+    server: LocalServer | None = None
+    parameters: int | None = None
+    """The model's number of parameters, if the server reports it."""
+    system: str = ""
+    """The system prompt that the server adds to a request that does not begin with one."""
 
 
 # Where an entry of the model list holds the window. Of several, the least counts.
@@ -48,6 +67,10 @@ _ROUTING_SUFFIX = re.compile(r":(?:nitro|floor|online|exacto)$")  # OpenRouter's
 # Ollama and LM Studio load a model with at least this much unless they are told otherwise.
 _SMALLEST_DEFAULT = 4_096
 
+# A size such as "8.2B", "8x7B" or "26B-A4B", of which the first figure counts all the experts.
+_SIZE = re.compile(r"(?:(\d{1,3})x)?(\d{1,4}(?:\.\d{1,3})?)([KMBT])\b", re.IGNORECASE)
+_UNITS = {"K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+
 _Row = dict[str, Any]
 
 
@@ -59,6 +82,7 @@ class _Probe:
     entry: _Row
     """The model's entry in the model list; empty if it has none."""
     recognised: bool
+    loading: Loading | None = None
 
     async def get(self, path: str) -> Any:
         return await self.fetch("GET", self.root + path, None)
@@ -71,8 +95,14 @@ class _Probe:
         return quote(self.model, safe="", errors="replace")
 
 
-async def discover(fetch: Fetch, base_url: str, model: str) -> Found | None:
-    """The window that the server at `base_url` gives `model`, if it says. A server that loads on demand loads it."""
+async def discover(fetch: Fetch, base_url: str, model: str, loading: Loading | None = None) -> Found | None:
+    """The window that the server at `base_url` gives `model`, if it says. A server that loads on demand loads it.
+
+    `loading` is that of a request in Ollama's own API.
+    """
+    root = base_url.removesuffix("/v1")
+    if loading and (found := await _ollama(_Probe(fetch, root, model, {}, bool(loading.window), loading))):
+        return found
     listing = await fetch("GET", f"{base_url}/models", None)
     entries = _rows(listing, "data") or _rows(listing)
     if not entries:
@@ -80,9 +110,9 @@ async def discover(fetch: Fetch, base_url: str, model: str) -> Found | None:
     entry = _entry(entries, model)
     adapted = _entry(entries, str(entry["parent"])) if entry.get("parent") else {}  # the model under a LoRA adapter
     if found := _listed(entry) or _listed(adapted):
-        return found
+        return replace(found, server=_lister(entry), parameters=_tokens(entry, "meta.n_params"))
     asks = [ask for made_by_it, ask in _SERVERS if all(map(made_by_it, entries))]
-    probe = _Probe(fetch, base_url.removesuffix("/v1"), model, entry, recognised=bool(asks))
+    probe = _Probe(fetch, root, model, entry, recognised=bool(asks))
     # Plain HTTP means a self-hosted server, so where the list does not say which, each is tried. "system" is OpenAI.
     if not asks and base_url.startswith("http://") and not any(map(_owned_by("system"), entries)):
         asks = [_llama_cpp, _ollama, _lm_studio, _litellm]
@@ -90,6 +120,18 @@ async def discover(fetch: Fetch, base_url: str, model: str) -> Found | None:
         if found := await ask(probe):
             return found
     return None
+
+
+def warn_of_shift(found: Found | None, usage: Usage | None) -> None:
+    """Ollama lets a reply outgrow the window, and a request that forbade this would make it load the model again."""
+    if not (found and usage and found.server is LocalServer.OLLAMA) or found.provisional:
+        return
+    if usage.prompt + usage.completion > found.tokens:
+        logging.getLogger("transom").warning(
+            "A reply outgrew the window of %d tokens, so Ollama dropped the start of the prompt to finish it. "
+            "Raise num_ctx, or [budget] output_reserve.",
+            found.tokens,
+        )
 
 
 def _entry(entries: list[_Row], model: str) -> _Row:
@@ -109,6 +151,13 @@ def _listed(entry: Any) -> Found | None:
     return Found(min(sizes)[0], f"{min(sizes)[1]} in the upstream's /models", price_tier=tier) if sizes else None
 
 
+def _lister(entry: _Row) -> LocalServer | None:
+    """The local server that wrote an entry which holds a window."""
+    if entry.get("owned_by") == "llamacpp":
+        return LocalServer.LLAMA_CPP
+    return LocalServer.LM_STUDIO if "loaded_context_length" in entry else None
+
+
 async def _llama_cpp(probe: _Probe) -> Found | None:
     path = "/props"
     if probe.recognised and "status" in probe.entry:
@@ -116,22 +165,43 @@ async def _llama_cpp(probe: _Probe) -> Found | None:
         await probe.post("/tokenize", content="")
         path += f"?model={probe.quoted_model}"
     tokens = _tokens(await probe.get(path), "default_generation_settings.n_ctx")
-    return Found(tokens, "llama.cpp /props") if tokens else None
+    if not tokens:
+        return None
+    parameters = _tokens(probe.entry, "meta.n_params")
+    return Found(tokens, "llama.cpp /props", server=LocalServer.LLAMA_CPP, parameters=parameters)
 
 
 async def _ollama(probe: _Probe) -> Found | None:
     if not probe.recognised and not isinstance(_at(await probe.get("/api/ps"), "models"), list):
         return None
+    shown = await probe.post("/api/show")
+    if not (found := await _ollama_window(probe, shown)):
+        return None
+    counted = _tokens(_at(shown, "model_info"), "general.parameter_count")
+    system = _at(shown, "system")
+    return replace(
+        found,
+        server=LocalServer.OLLAMA,
+        parameters=counted or _parameters(_at(shown, "details", "parameter_size")),
+        system=system if isinstance(system, str) else "",
+    )
+
+
+async def _ollama_window(probe: _Probe, shown: Any) -> Found | None:
     name = probe.model.lower()
+    trained = _ollama_trained(shown)
+    asked, fields = probe.loading or (None, {})
+    if asked and trained and trained < asked:
+        return Found(trained, "Ollama /api/show", truncates=True)
+    if asked:
+        return Found(asked, "num_ctx in the request", provisional=shown is None, truncates=True)
     if name.endswith((":cloud", "-cloud")):
-        trained = _ollama_trained(await probe.post("/api/show"))
         return Found(trained, "Ollama /api/show") if trained else None
     # An empty prompt only loads. A running model needs it too: another client may have loaded it with a larger
-    # num_ctx, which the next request to /v1 would undo.
-    loaded = await probe.post("/api/generate", stream=False)
+    # num_ctx, which the next request without one would undo.
+    loaded = await probe.post("/api/generate", stream=False, **fields)
     running = _rows(await probe.get("/api/ps"), "models")
     own = [row for row in running if str(row.get("name")).lower() in (name, f"{name}:latest")]
-    shown = None if _least(own, "context_length") else await probe.post("/api/show")
     if loaded and not own:
         # Models with the same weights share a runner, which keeps the name of the first.
         size = ("details", "parameter_size")
@@ -142,7 +212,7 @@ async def _ollama(probe: _Probe) -> Found | None:
     tokens, source = (
         (int(num_ctx[1]), "num_ctx in the Modelfile") if num_ctx else (_SMALLEST_DEFAULT, "smallest default")
     )
-    return Found(min(tokens, _ollama_trained(shown) or tokens), f"Ollama's {source}", provisional=True, truncates=True)
+    return Found(min(tokens, trained or tokens), f"Ollama's {source}", provisional=True, truncates=True)
 
 
 def _ollama_trained(shown: Any) -> int | None:
@@ -165,10 +235,23 @@ async def _lm_studio(probe: _Probe) -> Found | None:
         # Its own route for loading would pin the model in memory; a request loads it just in time.
         await probe.post("/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], max_tokens=1)
         rows = await candidates()
+    # This list is there from version 0.4 on.
+    models = _rows(await probe.get("/api/v1/models"), "models")
+    found = _lm_studio_window(probe, rows, models)
+    names = [row.get("id") for row in rows if row["state"] == "loaded"] or [probe.model]
+    sizes = (
+        _parameters(row.get("params_string"))
+        for row in models
+        if row.get("key") in names or any(one.get("id") in names for one in _rows(row, "loaded_instances"))
+    )
+    return replace(found, server=LocalServer.LM_STUDIO, parameters=min(filter(None, sizes), default=None))
+
+
+def _lm_studio_window(probe: _Probe, rows: list[_Row], models: list[_Row]) -> Found:
+    """`rows` are from its old list of models, and `models` from its new one."""
     if tokens := _least(rows, "loaded_context_length"):
         return Found(tokens, "LM Studio /api/v0/models", truncates=True)
-    # That field is not documented. This one is, from version 0.4 on.
-    models = _rows(await probe.get("/api/v1/models"), "models")
+    # That field is not documented, and this one is.
     own = [
         one
         for row in models
@@ -228,6 +311,12 @@ def _rows(value: Any, *keys: str) -> list[_Row]:
 def _tokens(value: Any, field: str) -> int | None:
     tokens = _at(value, field) or _at(value, *field.split("."))
     return tokens if type(tokens) is int and tokens > 0 else None
+
+
+def _parameters(size: Any) -> int | None:
+    if not (isinstance(size, str) and (match := _SIZE.match(size))):
+        return None
+    return round(int(match[1] or 1) * float(match[2]) * _UNITS[match[3].upper()]) or None
 
 
 def _least(rows: list[_Row], field: str) -> int | None:

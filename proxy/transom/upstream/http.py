@@ -28,6 +28,9 @@ from transom.wire.apis import APIS
 DEPLOYMENT = "\0"
 """In the path of a client's base URL, it stands for the model's name. No path that is let in holds it."""
 
+Upload = AsyncIterator[bytes]
+"""A body that is sent on as it arrives."""
+
 # Clients would send cookies back, and an upstream's word on origins or protocols is not Transom's.
 _NOT_RELAYED = ("set-cookie", "date", "server", "alt-svc", "strict-transport-security")
 _ACCOUNT_HEADERS = ("openai-organization", "openai-project")
@@ -168,6 +171,13 @@ class Http:
         other._model_calls = {other._prefix + path for path in APIS}
         return other
 
+    def at_root(self, prefix: str) -> Self:
+        """This server, with the same connections, for an API whose path follows its root and `prefix`."""
+        other = copy(self)
+        other._prefix = self.native_url(quote(prefix, safe="/:@"))
+        other._model_calls = {other._prefix + path for path in APIS}
+        return other
+
     def native_url(self, path: str) -> str:
         """Where a path leads that begins at the server's root."""
         base = URL(self._prefix, encoded=True)
@@ -176,15 +186,14 @@ class Http:
     async def send(self, method: str, path: str, headers: Headers, body: Body) -> HttpResponse:
         return await self.call(method, self._prefix + path, headers, body)
 
-    async def call(self, method: str, url: str, headers: Headers, body: Body) -> HttpResponse:
+    async def call(self, method: str, url: str, headers: Headers, body: Body | Upload) -> HttpResponse:
         is_model_call = method == "POST" and url.partition("?")[0] in self._model_calls
         if self._query or self._leaves_azure:
             url = self._with_query(url)
         if self.key or self._leaves_azure or self._upstream.api_key_header:
             headers = self._with_key(url, headers)
-        size = sum(map(len, body))
         for may_retry in (is_model_call, False):
-            data = (b"".join(body) or None) if size < _WORTH_NOT_COPYING else _Pieces(body, size)
+            data = _payload(body)
             try:
                 session = self._sessions.get(is_model_call) or self._sessions.setdefault(is_model_call, self._open())
                 response = await session.request(
@@ -257,7 +266,7 @@ class Default(Http):
         super().__init__(upstream, key)
         self._provider = provider
 
-    async def call(self, method: str, url: str, headers: Headers, body: Body) -> HttpResponse:
+    async def call(self, method: str, url: str, headers: Headers, body: Body | Upload) -> HttpResponse:
         if not self.key:
             check_keys(self._provider, headers)
         return await super().call(method, url, headers, body)
@@ -266,9 +275,18 @@ class Default(Http):
 class Nowhere(Http):
     """Stands for `[upstream]` where only other upstreams are named, so that a stray request does not go to OpenAI."""
 
-    async def call(self, method: str, url: str, headers: Headers, body: Body) -> HttpResponse:
+    async def call(self, method: str, url: str, headers: Headers, body: Body | Upload) -> HttpResponse:
         message = "No [models] table in Transom's config routes this request, and [upstream] has no url."
         raise Problem(404, "model_not_found", message, "model")
+
+
+def _payload(body: Body | Upload) -> _Pieces | Upload | bytes | None:
+    if isinstance(body, AsyncIterator):
+        return body
+    size = sum(map(len, body))
+    if size >= _WORTH_NOT_COPYING:
+        return _Pieces(body, size)
+    return b"".join(body) or None
 
 
 def _without(secrets: list[bytes], data: bytes) -> bytes:

@@ -33,20 +33,23 @@ class Router:
         if not config.has_default_upstream:
             self._servers[DEFAULT_UPSTREAM] = Nowhere(config.upstream, None)
         self._defaults = {provider: self._default(provider) for provider in PROVIDERS if config.names_no_upstream}
-        self._targets: Memo[tuple[str, Provider, str], Target] = Memo(1000)
+        self._targets: Memo[tuple[str, Provider, str, bool], Target] = Memo(1000)
 
     def server(self, name: str, provider: Provider) -> Http:
         return self._defaults.get(provider) or self._servers[name]
 
-    def target(self, model: str, provider: Provider = OPENAI, prefix: str = "") -> Target:
-        """`prefix` is the path of the client's base URL, unless that is `/v1`."""
-        if known := self._targets.get(key := (model, provider, prefix)):
+    def target(self, model: str, provider: Provider = OPENAI, prefix: str = "", at_root: bool = False) -> Target:
+        """`prefix` is the path of the client's base URL, unless that is `/v1`. `at_root` is the API's."""
+        if known := self._targets.get(key := (model, provider, prefix, at_root)):
             return known
         target = self._resolve(model, provider)
-        if prefix and isinstance(target.backend, Http):
+        if at_root and isinstance(target.backend, Http):
+            target = target._replace(backend=target.backend.at_root(prefix))
+        elif prefix and isinstance(target.backend, Http):
             server = target.backend.under(prefix, target.route.model)
             target = target._replace(backend=server, server=server)
-        return self._targets.keep(key, target._replace(resolve=partial(self.target, provider=provider, prefix=prefix)))
+        resolve = partial(self.target, provider=provider, prefix=prefix, at_root=at_root)
+        return self._targets.keep(key, target._replace(resolve=resolve))
 
     async def close(self) -> None:
         for server in (*self._servers.values(), *self._defaults.values()):

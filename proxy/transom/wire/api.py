@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from transom.errors import Problem
 from transom.history.items import Call, Item
@@ -29,12 +29,24 @@ DROP: Any = object()
 """As the new value of a field, removes it."""
 
 
+class Loading(NamedTuple):
+    """How a request has the server load its model."""
+
+    window: int | None
+    fields: Json
+    """A call that lacks these makes the server load the model again."""
+
+
 class Api(ABC):
     name: str
     path: str
     at_root = False
     """Its path follows the server's root, and not `/v1`."""
+    error_routes: re.Pattern[str] | None = None
+    """It matches the paths on which errors have this API's shape, where that is not OpenAI's."""
     framing: Framing = SSE
+    can_forbid_calls = True
+    """A request can show the model tools that it may not call."""
     history_field = "messages"
     takes_plain_text = False
     """The history may be one string."""
@@ -85,6 +97,10 @@ class Api(ABC):
     def plain(self, message: Json) -> Json:
         """A reply without the fields that only some servers write."""
         return message
+
+    def loading(self, request: "Request") -> Loading | None:
+        """None in an API whose requests have no say in that."""
+        return None
 
     def is_self_managed(self, request: "Request") -> bool:
         """Whether the provider has been asked to manage the history."""
@@ -150,6 +166,11 @@ class Api(ABC):
 
 
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "insufficient_quota"}
+
+
+def function_tool(name: str, schema: Schema) -> Json:
+    function = {"name": name, "description": schema.description, "parameters": schema.parameters}
+    return {"type": "function", "function": function}
 
 
 def also_allowing(allowed: Json, own: list[Json], view: View) -> Json:

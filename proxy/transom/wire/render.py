@@ -31,7 +31,7 @@ def render(request: Request, view: View, model: str) -> list[Piece]:
             fields.pop(name, None)
         else:
             fields[name] = encode(value)
-    if view.tools:
+    if view.tools and (api.can_forbid_calls or not view.forbid_calls):
         own = own_tools(api, view.tools)
         fields["tools"] = b"%b,%b]" % (fields["tools"][:-1], own) if request.tools().number else b"[%b]" % own
 

@@ -9,7 +9,7 @@ from transom.window.inputs import Params
 from transom.window.prompts import Schema
 from transom.window.view import LengthField, View
 from transom.wire import content
-from transom.wire.api import DROP, MOST_CLIENT_TOOLS, Api, also_allowing, in_call_order
+from transom.wire.api import DROP, MOST_CLIENT_TOOLS, Api, also_allowing, function_tool, in_call_order
 from transom.wire.chat.calls import call_of, payload_of
 from transom.wire.chat.joiner import ChatJoiner
 from transom.wire.codec import Json, as_count, as_object, as_text, objects
@@ -102,10 +102,7 @@ class ChatApi(Api):
         return ChatJoiner(request)
 
     def tool(self, name: str, schema: Schema) -> Json:
-        return {
-            "type": "function",
-            "function": {"name": name, "description": schema.description, "parameters": schema.parameters},
-        }
+        return function_tool(name, schema)
 
     def options(self, request: Request, view: View) -> Json:
         changes: Json = {}

@@ -1,5 +1,6 @@
 """Requests to the Messages API."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,7 @@ ERROR_TYPES = {
 class Messages(Api):
     name = "messages"
     path = "/messages"
+    error_routes = re.compile(r"(?!.*/threads/).*/messages(?:/.*)?")
 
     def item(self, message: Json) -> Item:
         name, body = message.get("role"), message.get("content")
