@@ -6,6 +6,7 @@ from base64 import b64decode
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from ipaddress import ip_address
 from urllib.parse import parse_qsl, urlsplit
 
 from transom.config.routes import matches
@@ -21,6 +22,10 @@ _NAMES_A_MODEL = ("model", "models", "fallbacks")
 MAX_MODEL_NAME = 512
 _MAX_PATH = 4096
 _MOST_REPEATS = 100
+# Desktop apps and editors send these origins, and no web page can.
+_APP_SCHEMES = ("app", "file", "tauri", "vscode-webview", "vscode-file")
+# Nobody can register a name under these, so none leads to a web page on the internet.
+_LOCAL_DOMAINS = (".localhost", ".local", ".internal")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,14 +61,23 @@ def key_digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
-def check_exposure(config: Config) -> None:
-    """Raises SetupError for an open relay, and for an upstream that is this server."""
-    server, upstreams = config.server, [config.upstream, *config.upstreams.values()]
-    holds_key = any(upstream.api_key_env or upstream.url_secrets for upstream in upstreams) or any(
+def _holds_upstream_key(config: Config) -> bool:
+    upstreams = [config.upstream, *config.upstreams.values()]
+    return any(upstream.api_key_env or upstream.url_secrets for upstream in upstreams) or any(
         isinstance(model.litellm, str) or any(map(CREDENTIAL.search, model.litellm_options))
         for model in config.models.values()
     )
-    if holds_key and not is_loopback(server.host) and not config.has_client_keys:
+
+
+def _has_nothing_to_guard(config: Config) -> bool:
+    """Whether a caller gains nothing from Transom that the upstream would not give it."""
+    return not (config.keys or _holds_upstream_key(config))
+
+
+def check_exposure(config: Config) -> None:
+    """Raises SetupError for an open relay, and for an upstream that is this server."""
+    server, upstreams = config.server, [config.upstream, *config.upstreams.values()]
+    if _holds_upstream_key(config) and not is_loopback(server.host) and not config.has_client_keys:
         fix = "Remove forward_keys" if config.keys else "Add a [keys] table (`transom key new NAME`)"
         raise SetupError(
             f"Transom holds an upstream key and would listen on {server.host}, so anyone could spend it. "
@@ -82,6 +96,7 @@ class Guards:
         self._loopback = is_loopback(config.server.host)
         self._origins = {origin.lower().rstrip("/") for origin in config.server.allowed_origins}
         self._hosts = {_host_name(host) for host in config.server.allowed_hosts}
+        self._admits_local_apps = _has_nothing_to_guard(config)
         self._keys: dict[str, Client] = {}
         for name, key in config.keys.items():
             secret = key.sha256 or key_digest(read_secret(key.key_env or "", f"keys.{name}.key_env", environment))
@@ -94,12 +109,18 @@ class Guards:
         """Transom's own pages need an admin key."""
         self._has_client_keys, self._key_headers = config.has_client_keys, key_headers(config)
 
-    def check_browser(self, headers: Mapping[str, str]) -> str | None:
-        """A web page must not reach a local daemon. Returns the origin if it is a listed one."""
+    def check_browser(self, headers: Mapping[str, str], goes_upstream: bool = False) -> str | None:
+        """A web page must not reach a local daemon. Returns the origin if it is an allowed one.
+
+        Apps on this machine may use a local model through Transom, as they may use Ollama.
+        """
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
-        if self._loopback and not (is_loopback(name := _host_name(host)) or name in self._hosts):
+        admits_local = goes_upstream and self._admits_local_apps
+        name = _host_name(host)
+        is_allowed = is_loopback(name) or name in self._hosts or (admits_local and _is_local_host(name))
+        if self._loopback and not is_allowed:
             raise Problem(403, "host_not_allowed", "This Host is not allowed. List it under [server] allowed_hosts.")
-        if origin in self._origins:
+        if origin in self._origins or (admits_local and _is_local_origin(origin)):
             return headers["origin"]
         # A page's plain GET carries no Origin, but browsers say where it is from.
         embedded = (
@@ -197,6 +218,21 @@ def _login(authorization: str) -> tuple[str, ...]:
         with suppress(ValueError):
             return b64decode(credentials).decode().partition(":")[::2]
     return ()
+
+
+def _is_local_host(name: str) -> bool:
+    try:
+        return ip_address(name.strip("[]")).is_private
+    except ValueError:
+        return name.endswith(_LOCAL_DOMAINS)
+
+
+def _is_local_origin(origin: str) -> bool:
+    scheme, separator, host = origin.partition("://")
+    if scheme in ("http", "https"):
+        name = _host_name(host)
+        return is_loopback(name) or name == "0.0.0.0"
+    return bool(separator) and scheme in _APP_SCHEMES
 
 
 def _host_name(host: str) -> str:
