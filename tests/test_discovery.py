@@ -8,11 +8,12 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from transom.upstream.discovery import discover
+from transom.upstream.discovery import LocalServer, discover
 from transom.upstream.table import listed_window, litellm_file
+from transom.wire.api import Loading
 
 
-async def ask(routes, model):
+async def ask(routes, model, loading=None):
     """Discover on a local server. `routes` maps "METHOD /path" to a reply, or to a function of the request's JSON."""
     seen = []
 
@@ -31,7 +32,7 @@ async def ask(routes, model):
             async with session.request(method, url, data=body) as response:
                 return await response.json() if response.status == 200 else None
 
-        return await discover(fetch, str(server.make_url("/v1")), model), seen
+        return await discover(fetch, str(server.make_url("/v1")), model, loading), seen
 
 
 def listing(*entries):
@@ -158,6 +159,44 @@ async def test_an_ollama_cloud_model_has_its_full_window():
     assert "POST /api/generate" not in seen
 
 
+@pytest.mark.parametrize(("num_ctx", "tokens"), [(2048, 2048), (10**6, 40960)])
+async def test_a_requests_num_ctx_is_the_window_and_loads_nothing(num_ctx, tokens):
+    found, seen = await ask(ollama(), "qwen3", Loading(num_ctx, {"options": {"num_ctx": num_ctx}}))
+    assert (found.tokens, found.provisional, found.server) == (tokens, False, LocalServer.OLLAMA)
+    assert seen == ["POST /api/show"]
+
+
+async def test_a_server_that_only_speaks_ollamas_chat_is_asked_like_any_other():
+    found, _ = await ask(listing({"id": "a", "context_length": 6000}), "a", Loading(None, {}))
+    assert (found.tokens, found.server) == (6000, None)
+
+
+@pytest.mark.parametrize("loading", [None, Loading(None, {}), Loading(2048, {})])
+@pytest.mark.parametrize(
+    ("shown", "parameters", "system"),
+    [
+        ({"model_info": {"general.parameter_count": 8_190_735_360}, "system": "Be a cat."}, 8_190_735_360, "Be a cat."),
+        ({"details": {"parameter_size": "134.52M"}}, 134_520_000, ""),
+        ({"details": {"parameter_size": ""}, "system": 7}, None, ""),
+    ],
+)
+async def test_ollama_tells_the_models_size_and_system_prompt(loading, shown, parameters, system):
+    found, _ = await ask(ollama() | {"POST /api/show": shown}, "qwen3", loading)
+    assert (found.server, found.parameters, found.system) == (LocalServer.OLLAMA, parameters, system)
+
+
+@pytest.mark.parametrize("meta", [{"n_ctx": 2048}, {}], ids=["in its list", "in its props"])
+async def test_llama_cpp_tells_the_models_size(meta):
+    routes = listing({"id": "a.gguf", "owned_by": "llamacpp", "meta": {"n_params": 134_515_008, **meta}})
+    found, _ = await ask(routes | {"GET /props": {"default_generation_settings": {"n_ctx": 2048}}}, "any")
+    assert (found.server, found.parameters, found.system) == (LocalServer.LLAMA_CPP, 134_515_008, "")
+
+
+async def test_another_server_is_not_taken_for_a_local_one():
+    found, _ = await ask(listing({"id": "a-8b", "owned_by": "vllm", "max_model_len": 6000}), "a-8b")
+    assert (found.server, found.parameters) == (None, None)
+
+
 def lm_studio(loaded, just_in_time=True):
     row = {"id": "a", "type": "llm", "state": "not-loaded", "max_context_length": 131072}
     embedder = {"id": "e", "type": "embeddings", "state": "loaded", "loaded_context_length": 512}
@@ -177,9 +216,20 @@ def lm_studio(loaded, just_in_time=True):
 async def test_lm_studio_tells_the_loaded_size():
     found, seen = await ask(lm_studio(loaded=True), "a")
     assert (found.tokens, found.provisional, found.truncates) == (8192, False, True)
-    assert seen == ["GET /v1/models", "GET /api/v0/models"]
+    assert seen == ["GET /v1/models", "GET /api/v0/models", "GET /api/v1/models"]
     assert (await ask(lm_studio(loaded=True), "unlisted"))[0] == found
     assert (await ask(lm_studio(loaded=False), "a"))[0] == found
+
+
+@pytest.mark.parametrize(
+    ("size", "parameters"),
+    [("270M", 270 * 10**6), ("1.7B", 1700 * 10**6), ("26B-A4B", 26 * 10**9), ("8x7B", 56 * 10**9), (None, None)],
+)
+async def test_lm_studio_tells_the_size_of_the_model_that_answers(size, parameters):
+    models = [{"key": "other", "params_string": "1M"}, {"key": "a", "params_string": size}]
+    for name in ("a", "unlisted"):
+        found, _ = await ask(lm_studio(loaded=True) | {"GET /api/v1/models": {"models": models}}, name)
+        assert (found.server, found.parameters) == (LocalServer.LM_STUDIO, parameters)
 
 
 async def test_lm_studios_documented_field_is_read_where_the_other_is_missing():

@@ -148,12 +148,40 @@ def test_another_tenant_inherits_nothing(keyed, model, api):
 
 
 def test_a_web_page_gets_nothing(keyed, proxy, nothing_goes_upstream):
-    pages = [{"origin": origin} for origin in ("https://other.test", "null", "http://127.0.0.1:1", f"{PAGE}0")]
+    pages = [{"origin": origin} for origin in ("https://other.test", "null", "http://localhost.other.test", f"{PAGE}0")]
     pages += [{"host": "other.test"}, {"host": "localhost.other.test", "origin": "http://localhost.other.test"}]
     pages += [{"sec-fetch-site": "cross-site", "sec-fetch-dest": "image"}]
     for target in (keyed, proxy):
         for path, body in [*API_ROUTES, *ADMIN_ROUTES, ("/healthz", None), ("/readyz", None)]:
             for headers in pages:
+                for method in (None, "OPTIONS"):
+                    answer = call(target, path, body, KEYS["admin"], headers, method)
+                    assert answer.status == 403 and b"allowed_" in answer.body, (path, headers)
+                    assert "access-control-allow-origin" not in answer.headers
+
+
+LOCAL_ORIGINS = ["app://obsidian.md", "tauri://localhost", "vscode-webview://1a2b", "file://", "http://localhost:3000"]
+LOCAL_APPS = [{"origin": origin} for origin in (*LOCAL_ORIGINS, "http://127.0.0.1:1", "https://[::1]")]
+LOCAL_APPS += [{"host": host} for host in ("host.docker.internal:11434", "desk.local", "172.17.0.1:11434")]
+
+
+def test_local_apps_reach_the_model_while_transom_holds_no_key(proxy, server):
+    key = server.model(8000).key
+    for headers in LOCAL_APPS:
+        for path, body in [("chat", asking("chat")), ("/api/chat", asking("chat")), ("/v1/models", None)]:
+            answer = call(proxy, path, body, key, headers)
+            assert (answer.status, answer.headers.get("access-control-allow-origin")) == (200, headers.get("origin"))
+        if "origin" in headers:
+            assert call(proxy, "/api/chat", headers=headers, method="OPTIONS").status == 204
+
+
+def test_local_apps_reach_neither_a_key_nor_transoms_own_pages(keyed, proxy, launch, nothing_goes_upstream):
+    holding = launch({"upstream": {"api_key_env": "UPSTREAM_KEY"}}, env={"UPSTREAM_KEY": UPSTREAM_KEY})
+    own_pages = [*ADMIN_ROUTES, ("/healthz", None), ("/readyz", None)]
+    model_routes = [*API_ROUTES, ("/api/chat", asking("chat"))]
+    for target, routes in (keyed, model_routes + own_pages), (holding, model_routes), (proxy, own_pages):
+        for path, body in routes:
+            for headers in LOCAL_APPS:
                 for method in (None, "OPTIONS"):
                     answer = call(target, path, body, KEYS["admin"], headers, method)
                     assert answer.status == 403 and b"allowed_" in answer.body, (path, headers)

@@ -152,6 +152,16 @@ async def test_other_paths_reach_their_place(before, upstream):
     assert upstream.paths == list(places.values())
 
 
+async def test_ollamas_chat_follows_the_servers_root(before, upstream):
+    async with before("/llm/v1") as client:
+        for path in ("/api/chat", "/api/chat/", "/ollama/api/chat"):
+            await client.post(path, json=asking("chat"))
+    async with before("", {"keys": KEYS}, api_key_env="HELD") as client:
+        await client.post("/admin/api/chat", json=asking("chat", "allowed-1"), headers={"api-key": NARROW})
+    chats = [path for path in upstream.paths if path.endswith("/chat")]
+    assert chats == ["/llm/api/chat", "/llm/api/chat", "/llm/ollama/api/chat", "/api/chat"]
+
+
 async def test_no_other_servers_path_goes_to_a_default_upstream(tmp_path, monkeypatch):
     async def refuse(*_):
         pytest.fail("It was sent.")
@@ -160,12 +170,14 @@ async def test_no_other_servers_path_goes_to_a_default_upstream(tmp_path, monkey
     app = App(Settings(Config.model_validate({"store": {"url": f"{tmp_path}/db"}}), None, {}), {})
     async with app.opened(), httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://127.0.0.1") as c:
         for path in (
-            "/api/chat",
+            "/props",
             "/openai/deployments/a/chat/completions",
             "/api/v1/chat/completions",
             "/openai/files",
         ):
             assert (await c.post(path, json=asking("chat"))).json()["error"]["code"] == "upstream_not_named"
+        for path in ("/api/chat", "/api/generate", "/api/blobs/sha256:00"):
+            assert "--upstream" in (await c.post(path, json=asking("chat"))).json()["error"]
 
 
 async def test_a_keys_limits_hold_on_every_path(before, upstream):
@@ -183,7 +195,9 @@ async def test_a_keys_limits_hold_on_every_path(before, upstream):
             ("/chat/completions", other, 403),
             ("/api/v1/chat/completions", other, 403),
             ("/v1/other/chat/completions", allowed, 403),
-            ("/api/chat", allowed, 403),
+            ("/api/chat", other, 403),
+            ("/api/generate", allowed, 403),
+            ("/api/blobs/sha256:00", allowed, 403),
             ("/key/generate", allowed, 403),
             ("/files", allowed, 403),
         ]:

@@ -4,7 +4,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.harness import APIS, Call, Error, Proxy, Reply, calls, check_promises, profile, words
+from tests.harness import APIS, PATHS, Call, Error, Proxy, Reply, Wrapped, calls, check_promises, profile, words
 from tests.harness.checks import OWN_TOOLS
 from tests.harness.moves import begin_work, chat_until, proceed, roll, work_until
 
@@ -12,6 +12,17 @@ SMALL = profile(context_window=4000)
 STATUS_ERRORS = (openai.APIStatusError, anthropic.APIStatusError)
 
 pytestmark = pytest.mark.usefixtures("door")
+
+
+@pytest.fixture(params=PATHS)
+def api(request, door):
+    if request.param not in apis_of(door):
+        pytest.skip("wrap takes only the clients of OpenAI and Anthropic")
+    return request.param
+
+
+def apis_of(door):
+    return APIS if isinstance(door, Wrapped) else PATHS
 
 
 def test_a_chat_goes_on_past_the_window(start, api, stream):
@@ -35,7 +46,7 @@ def test_a_tool_loop_goes_on_past_the_window(start, api, stream):
 
 def test_a_restart_changes_neither_the_tools_nor_the_prefix(start, door):
     """The server is killed. The other doors close their Transom, which opens the same store again."""
-    talks = [start(SMALL, api, stream, tools=["read"]) for api in APIS for stream in (False, True)]
+    talks = [start(SMALL, api, stream, tools=["read"]) for api in apis_of(door) for stream in (False, True)]
     for talk in talks:
         roll(talk)
         talk.model.queue(calls("get_context_remaining"))
@@ -92,12 +103,13 @@ def test_awkward_text_survives_a_rollover(start, api, text):
     talk.model.queue("Hello.", calls("new_context_window", handoff="Noted."), "Fine.", "Still fine.")
     for content in ("Start.", text, "Go on."):
         talk.add("user", content)
-        response = talk.post(APIS[api], talk.body())
+        response = talk.post(PATHS[api], talk.body())
         assert response.status_code == 200
         reply = response.json()
-        talk.history += reply.get("output") or [
-            reply["choices"][0]["message"] if api == "chat" else {"role": "assistant", "content": reply["content"]}
-        ]
+        if api == "messages":
+            talk.add("assistant", reply["content"])
+        else:
+            talk.history += reply.get("output") or [reply.get("message") or reply["choices"][0]["message"]]
     assert talk.model.requests[-1].opening
     assert len(text) > 1000 or text.removesuffix("\ud83d") in talk.model.requests[-1].text
 

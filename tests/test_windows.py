@@ -54,6 +54,7 @@ class Ollama(Server):
         self.loaded = self.loaded or http.path == "/api/generate"
         answers = {
             "/v1/models": {"data": [{"id": "llama3.1:latest", "owned_by": "library"}]},
+            "/api/show": {},
             "/api/generate": {"done_reason": "load"},
             "/api/ps": {"models": [{"name": "llama3.1:latest", "context_length": 4096}] * self.loaded},
         }

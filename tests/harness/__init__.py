@@ -22,15 +22,17 @@ from .checks import check_fits, check_invisible, check_prefix, check_promises, c
 from .client import Conversation, Turn
 from .doors import DOORS, Gateway, Wrapped, model_app, serving
 from .logs import check_no_traceback
+from .ollama import ScriptedOllama
 from .proxy import Profile, Proxy, free_port, profile
-from .reading import APIS, Message, Request, count, read
-from .rendering import parse_sse, sse
+from .reading import APIS, PATHS, Message, Request, count, read
+from .rendering import json_line, parse_lines, parse_sse, sse
 from .script import Call, Error, Raw, Reply, calls, words
 from .upstream import Model, Server
 
 __all__ = [
     "APIS",
     "DOORS",
+    "PATHS",
     "Call",
     "Conversation",
     "Error",
@@ -42,6 +44,7 @@ __all__ = [
     "Raw",
     "Reply",
     "Request",
+    "ScriptedOllama",
     "Server",
     "Turn",
     "Watch",
@@ -55,7 +58,9 @@ __all__ = [
     "check_task",
     "count",
     "free_port",
+    "json_line",
     "model_app",
+    "parse_lines",
     "parse_sse",
     "profile",
     "read",

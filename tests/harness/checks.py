@@ -22,6 +22,7 @@ def check_fits(requests):
     """Fits: the upstream refused nothing, and nothing ends with a reply."""
     for at, request in enumerate(requests):
         assert not request.refused, f"request {at} broke the rule {request.refused}: {request.answer}"
+        assert not request.truncated, f"request {at} was truncated"
         assert request.last.role != "assistant", f"request {at} ends with an assistant message"
 
 
@@ -35,7 +36,7 @@ def check_invisible(turn):
     assert {call.name for call in turn.calls} <= set(turn.sent.tools)
     if turn.finish != "length":
         assert turn.finish == ("calls" if turn.calls else "stop")
-    if turn.sent.body.get("stream"):
+    if turn.sent.streams:
         STREAM_CHECKS[turn.sent.api](turn.chunks)
 
 
@@ -60,7 +61,9 @@ def check_prefix(requests):
 
 
 def _check_extends(at, request, before):
-    for key in ("tools", "system", "instructions"):
+    # Ollama has no `tool_choice`, so an ask that must not call a tool goes without them.
+    forbids_calls = request.api == "ollama" and request.asks_for_handoff and not request.tools
+    for key in () if forbids_calls else ("tools", "system", "instructions"):
         assert _same(request.body.get(key), before.body.get(key)), f"request {at} changed {key}"
     kept = before.items
     if request.asks_for_handoff and not (request.extends and len(request.items) > len(kept)):
@@ -125,4 +128,16 @@ def _messages_stream(events):
     assert edges == [(f"content_block_{edge}", n) for n in range(len(edges) // 2) for edge in ("start", "stop")]
 
 
-STREAM_CHECKS = {"chat": _chat_stream, "responses": _responses_stream, "messages": _messages_stream}
+def _ollama_stream(lines):
+    assert [line["done"] for line in lines] == [False] * (len(lines) - 1) + [True]
+    assert {line["message"]["role"] for line in lines} == {"assistant"}
+    indexes = [call["function"]["index"] for line in lines for call in line["message"].get("tool_calls", [])]
+    assert indexes == list(range(len(indexes)))
+
+
+STREAM_CHECKS = {
+    "chat": _chat_stream,
+    "responses": _responses_stream,
+    "messages": _messages_stream,
+    "ollama": _ollama_stream,
+}

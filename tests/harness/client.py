@@ -11,11 +11,23 @@ import openai
 
 from .background import WATCHED, Watch, until
 from .reading import read
-from .rendering import parse_sse
+from .rendering import parse_lines, parse_sse
 from .script import Call
 
 FINISHES = {"tool_calls": "calls", "tool_use": "calls", "end_turn": "stop", "max_tokens": "length"}
+SYSTEM_IN_HISTORY = ("chat", "ollama")
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
+
+
+def ollama_reply(lines):
+    """The items and the finish of a reply. Like Ollama's Python package, it keeps no ids and no empty fields."""
+    pieces = [line["message"] for line in lines]
+    texts = {name: "".join(piece.get(name, "") for piece in pieces) for name in ("content", "thinking")}
+    made = [call["function"] for piece in pieces for call in piece.get("tool_calls", [])]
+    made = [{"function": {"name": call["name"], "arguments": call["arguments"]}} for call in made]
+    message = {name: value for name, value in {"role": "assistant", **texts, "tool_calls": made}.items() if value}
+    finish = lines[-1]["done_reason"]
+    return [message], "calls" if made and finish == "stop" else finish
 
 
 @dataclass
@@ -59,11 +71,11 @@ class Turn:
     @property
     def prompt_tokens(self):
         names = ("prompt_tokens", "input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
-        return sum(self.body["usage"].get(name) or 0 for name in names)
+        return self.body.get("prompt_eval_count") or sum(self.body["usage"].get(name) or 0 for name in names)
 
     @property
     def chunks(self):
-        return parse_sse(self.response.content)
+        return (parse_lines if self.sent.api == "ollama" else parse_sse)(self.response.content)
 
 
 class Conversation:
@@ -77,7 +89,7 @@ class Conversation:
     def __init__(self, url, model, name, api, stream=False, system=None, tools=(), headers=None, wrap=None, **fields):
         self.url, self.model, self.name, self.api, self.stream = url, model, name, api, stream
         self.system, self.tools, self.headers, self.fields = system, list(tools), headers or {}, fields
-        self.history = [{"role": "system", "content": system}] if system and api == "chat" else []
+        self.history = [{"role": "system", "content": system}] if system and api in SYSTEM_IN_HISTORY else []
         self.turns, self.wrap = [], wrap
 
     @property
@@ -103,6 +115,8 @@ class Conversation:
         assert pairs, "the last reply made no call"
         if self.api == "chat":
             self.history += [{"role": "tool", "tool_call_id": call.id, "content": out} for call, out in pairs]
+        elif self.api == "ollama":
+            self.history += [{"role": "tool", "tool_name": call.name, "content": out} for call, out in pairs]
         elif self.api == "responses":
             self.history += [{"type": "function_call_output", "call_id": call.id, "output": out} for call, out in pairs]
         else:
@@ -128,13 +142,13 @@ class Conversation:
 
     def set_system(self, system):
         self.system = system
-        if self.api == "chat":
+        if self.api in SYSTEM_IN_HISTORY:
             self.history[0] = {"role": "system", "content": system}
 
     def body(self, **fields):
         """The next request's body, for a test that sends it by other means."""
         body = {"model": self.name, "input" if self.api == "responses" else "messages": list(self.history)}
-        if self.system and self.api != "chat":
+        if self.system and self.api not in SYSTEM_IN_HISTORY:
             body["instructions" if self.api == "responses" else "system"] = self.system
         if self.tools:
             body["tools"] = [self._tool(tool) if isinstance(tool, str) else tool for tool in self.tools]
@@ -145,6 +159,11 @@ class Conversation:
         body |= self.fields | fields
         if self.api == "responses" and "max_tokens" in body:
             body["max_output_tokens"] = body.pop("max_tokens")
+        if self.api == "ollama":
+            # A request streams unless it says otherwise.
+            body.setdefault("stream", None if self.stream else False)
+            if max_tokens := body.pop("max_tokens", None):
+                body["options"] = {**body.get("options", {}), "num_predict": max_tokens}
         return {key: value for key, value in body.items() if value is not None}
 
     def send(self, **fields):
@@ -215,7 +234,7 @@ class Conversation:
         if self.api == "messages":
             return {"name": name, "input_schema": SCHEMA}
         function = {"name": name, "parameters": SCHEMA}
-        return {"type": "function", **({"function": function} if self.api == "chat" else function)}
+        return {"type": "function", **(function if self.api == "responses" else {"function": function})}
 
     # The body goes as `extra_body`: the SDKs' own walk over a long history would take most of a test's time.
 
@@ -237,6 +256,19 @@ class Conversation:
             reply = responses.create(model=self.name, input=[], extra_body=body).to_dict()
         done = "calls" if any(item["type"] == "function_call" for item in reply["output"]) else "stop"
         return reply, reply["output"], {"completed": done, "incomplete": "length"}.get(reply["status"], reply["status"])
+
+    def _ollama(self, client, body):
+        """OpenAI's SDK carries the request."""
+        options = {"headers": {"content-type": "application/json"}}
+        content = json.dumps(body).encode()
+        response = client.post(f"{self.url}/api/chat", content=content, cast_to=httpx2.Response, options=options)
+        assert response.headers["content-type"].startswith(
+            "application/x-ndjson" if self.stream else "application/json"
+        )
+        lines = parse_lines(response.content)
+        if "error" in lines[-1]:
+            raise openai.APIError(lines[-1]["error"], response.request, body=lines[-1])
+        return lines[-1], *ollama_reply(lines)
 
     def _messages(self, client, body):
         messages = client.messages

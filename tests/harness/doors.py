@@ -39,7 +39,7 @@ def serving(app, **options):
 
 
 def model_app(upstream_url, prefix="", routes=(), middleware=()):
-    """An app that serves the scripted models at `prefix`/v1, over a session that its lifespan opens."""
+    """An app that serves the scripted models at `prefix`, over a session that its lifespan opens."""
 
     @asynccontextmanager
     async def lifespan(app):
@@ -47,7 +47,9 @@ def model_app(upstream_url, prefix="", routes=(), middleware=()):
             yield {"session": session}
 
     async def relay(request):
-        url, sent = f"{upstream_url}/{request.path_params['path']}", _end_to_end(request.headers)
+        path = request.path_params.get("path")
+        url = f"{upstream_url.removesuffix('/v1')}/api/chat" if path is None else f"{upstream_url}/{path}"
+        sent = _end_to_end(request.headers)
         answer = await request.state.session.request(
             request.method, url, params=request.url.query, headers=sent, data=await request.body()
         )
@@ -60,6 +62,7 @@ def model_app(upstream_url, prefix="", routes=(), middleware=()):
         return StreamingResponse(body(), answer.status, _end_to_end(answer.headers))
 
     routes = [*routes, Route(prefix + "/v1/{path:path}", relay, methods=["GET", "POST"])]
+    routes.append(Route(prefix + "/api/chat", relay, methods=["POST"]))
     return Starlette(routes=routes, middleware=middleware, lifespan=lifespan)
 
 
@@ -111,7 +114,7 @@ class Gateway(_Library):
 
     def __init__(self, upstream_url, folder):
         super().__init__(folder)
-        middleware = [Middleware(transom.TransomMiddleware, transom=self.transom)]
+        middleware = [Middleware(transom.TransomMiddleware, transom=self.transom, ollama_path="/llm/api/chat")]
         self._serving = serving(model_app(upstream_url, "/llm", middleware=middleware))
 
     def __enter__(self):

@@ -1,4 +1,4 @@
-"""Reads a request of any of the three APIs as one list of messages, and counts its tokens."""
+"""Reads a request of any API as one list of messages, and counts its tokens."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from .script import Call
 
 APIS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
+PATHS = {**APIS, "ollama": "/api/chat"}  # Only some tests run on Ollama's API too.
 TOKEN = re.compile(r"[A-Za-z]{1,9}|\d{1,3}|[^\x00-\x7f]|[^\w\s]{1,3}|\s{2,16}")
 IMAGES = {"image_url", "input_image", "image"}
 IMAGE_TOKENS = 800
@@ -45,6 +46,7 @@ class Request:
     headers: dict = field(default_factory=dict)  # lower-case names
     answer: object = None  # the Reply, Error or Raw that it got
     refused: str | None = None  # the rule that it broke
+    truncated: bool = False  # Ollama dropped its oldest messages without a word
     abandoned: bool = False  # the caller left before the answer's end
     extends: "Request | None" = field(default=None, repr=False)  # of a prepared ask: the request that it follows
 
@@ -60,7 +62,15 @@ class Request:
     @property
     def max_tokens(self):
         names = ("max_completion_tokens", "max_output_tokens", "max_tokens")
-        return next((self.body[name] for name in names if self.body.get(name)), None)
+        return next((self.body[name] for name in names if self.body.get(name)), self.options.get("num_predict"))
+
+    @property
+    def options(self):
+        return self.body.get("options") or {}
+
+    @property
+    def streams(self):
+        return self.body.get("stream", self.api == "ollama")
 
     @property
     def last(self):
@@ -188,7 +198,27 @@ def _messages(body):
             )
 
 
-READERS = {"chat": _chat, "responses": _responses, "messages": _messages}
+def _ollama(body):
+    """A result answers the call in its position, unless it names another call or tool."""
+    waiting = []
+    for index, item in enumerate(body["messages"]):
+        message = _message(item["role"], item.get("content"), index=index, reasoning=item.get("thinking"))
+        message.images = len(item.get("images") or [])
+        for n, entry in enumerate(item.get("tool_calls") or []):
+            message.calls.append(
+                Call(entry["function"]["name"], entry["function"]["arguments"], entry.get("id", f"{n}"))
+            )
+        if item["role"] != "tool":
+            waiting = list(message.calls)
+        elif waiting:
+            call = waiting.pop(0)
+            message.call_id = (
+                item.get("tool_call_id", call.id) if item.get("tool_name", call.name) == call.name else None
+            )
+        yield message
+
+
+READERS = {"chat": _chat, "responses": _responses, "messages": _messages, "ollama": _ollama}
 
 
 def without_markers(value):

@@ -17,7 +17,17 @@ def parse_sse(raw):
     return [line if line == "[DONE]" else json.loads(line) for line in lines]
 
 
+def json_line(event):
+    return f"{json.dumps(event)}\n"
+
+
+def parse_lines(raw):
+    return [json.loads(line) for line in raw.splitlines()]
+
+
 def error_body(api, message, code=None):
+    if api == "ollama":
+        return {"error": message}
     if api == "messages":
         return {"type": "error", "error": {"type": "invalid_request_error", "message": message}}
     return {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}
@@ -212,5 +222,38 @@ def _messages_events(request, whole):
     yield {"type": "message_stop"}
 
 
-WHOLE = {"chat": _chat, "responses": _responses, "messages": _messages}
-EVENTS = {"chat": _chat_events, "responses": _responses_events, "messages": _messages_events}
+def _ollama(request, reply, serial):
+    message = {"role": "assistant", "content": reply.text}
+    if reply.reasoning:
+        message["thinking"] = reply.reasoning
+    # Ollama gives a call only once it has parsed the whole of it.
+    for index, call in enumerate(reply.calls[:-1] if reply.finish == "length" else reply.calls):
+        function = {"index": index, "name": call.name, "arguments": json.loads(call.json or "{}")}
+        message.setdefault("tool_calls", []).append({"id": call.id, "function": function})
+    prompt, completion = reply.usage
+    return {
+        "model": request.body["model"],
+        "created_at": "2026-01-01T00:00:00Z",
+        "message": message,
+        "done": True,
+        "done_reason": "length" if reply.finish == "length" else "stop",
+        "total_duration": 1000,
+        "prompt_eval_count": prompt,
+        "eval_count": completion,
+        **reply.extra,
+    }
+
+
+def _ollama_events(request, whole):
+    """The last of several calls comes on the last line, as it does from Ollama's parsers for some models."""
+    message, empty = whole["message"], {"role": "assistant", "content": ""}
+    made = [{"tool_calls": [call]} for call in message.get("tool_calls", [])]
+    last = made.pop() if len(made) > 1 else {}
+    pieces = [{name: piece} for name in ("thinking", "content") for piece in _pieces(message.get(name, ""))]
+    for piece in pieces + made:
+        yield {"model": whole["model"], "created_at": whole["created_at"], "message": empty | piece, "done": False}
+    yield {**whole, "message": empty | last}
+
+
+WHOLE = {"chat": _chat, "responses": _responses, "messages": _messages, "ollama": _ollama}
+EVENTS = {"chat": _chat_events, "responses": _responses_events, "messages": _messages_events, "ollama": _ollama_events}

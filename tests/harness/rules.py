@@ -9,7 +9,35 @@ from .rendering import error_body, sse
 from .script import Error, Raw
 
 
+def ollama_window(request, model):
+    return request.options.get("num_ctx") or model.window
+
+
+def _ollama_overflow(request, model):
+    """Only the prompt counts, and by default the oldest messages go until it fits."""
+    limit = ollama_window(request, model)
+    if limit is None or model.size(request) <= limit:
+        return None
+    if request.body.get("truncate") is False:
+        return Error(400, "the input length exceeds the context length")
+    request.truncated = True
+    return None
+
+
+def ollama_shape(request, model):
+    for item in request.items if request.api == "ollama" else ():
+        if not isinstance(item.get("content") or "", str):
+            return Error(400, "json: cannot unmarshal array into Go struct field ChatRequest.messages.content")
+        if not all(isinstance(image, str) for image in item.get("images") or []):
+            return Error(400, "json: cannot unmarshal object into Go struct field ChatRequest.messages.images")
+        if not all(isinstance(call["function"]["arguments"], dict) for call in item.get("tool_calls") or []):
+            return Error(400, "Value looks like object, but can't find closing '}' symbol")
+    return None
+
+
 def overflow(request, model):
+    if request.api == "ollama":
+        return _ollama_overflow(request, model)
     limit, prompt, wanted = model.window, model.size(request), request.max_tokens or 0
     if limit is None or prompt + wanted <= limit:
         return None
@@ -219,7 +247,7 @@ def bound_thinking(request, model):
     return None
 
 
-ALWAYS = [pairing, tool_list, cache_markers, messages_shape, reasoning_items]
+ALWAYS = [pairing, tool_list, cache_markers, messages_shape, reasoning_items, ollama_shape]
 RULES = {
     "gemma": [no_tools, alternation],
     "qwen": [system_first],

@@ -10,9 +10,9 @@ from dataclasses import replace
 from aiohttp import web
 
 from .cache import PromptCache
-from .reading import APIS, Message, read
-from .rendering import EVENTS, WHOLE, error_body, sse
-from .rules import ALWAYS, RULES, digest, overflow, sign_thinking
+from .reading import APIS, PATHS, Message, read
+from .rendering import EVENTS, WHOLE, error_body, json_line, sse
+from .rules import ALWAYS, RULES, digest, ollama_window, overflow, sign_thinking
 from .script import Error, Raw, Reply
 
 HANDOFF = "Progress as of ask {}: the work goes well, and the next step is clear."
@@ -71,13 +71,14 @@ class Model:
         if reasoning is None and {"claude", "deepseek"} & {*self.rules}:
             reasoning = f"Thought {self._number(request)}."
         written = int(Message("assistant", reply.text, made, reasoning=reasoning).tokens * self.scale)
+        prompt = ollama_window(request, self) if request.truncated else self.size(request)
         return replace(
             reply,
             calls=made,
             reasoning=reasoning,
             signature=None if reasoning is None else sign_thinking(request, reasoning),
             finish=reply.finish or ("calls" if made else "stop"),
-            usage=reply.usage or (self.size(request), written),
+            usage=reply.usage or (prompt, written),
         )
 
     def events(self, request, reply):
@@ -105,7 +106,7 @@ class Server:
         self.default = Model()
         self.models = {}
         self.listed = {}
-        self.other_requests = []  # (method, path, headers, body) of all but the three APIs
+        self.other_requests = []  # (method, path, headers, body) of all but the model APIs
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
@@ -138,7 +139,8 @@ class Server:
         headers = {name.lower(): value for name, value in http.headers.items()}
         key = headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
         model = self.models.get(key, self.default)
-        api = next((api for api, path in APIS.items() if path == http.path and http.method == "POST"), None)
+        served = {**APIS, "ollama": PATHS["ollama"]}  # Some tests empty APIS, to have bodies kept unread.
+        api = next((api for api, path in served.items() if path == http.path and http.method == "POST"), None)
         if api is None:
             self.other_requests.append((http.method, http.path_qs, headers, raw))
             return self._other(http, raw, model)
@@ -166,9 +168,13 @@ async def _deliver(http, request, model):
         return web.json_response(body, status=answer.status, headers=answer.headers)
     if isinstance(answer, Reply):
         whole, headers = model.whole(request, answer), answer.headers
-        if not request.body.get("stream"):
+        if not request.streams:
             return web.json_response(whole, headers=headers)
-        answer = Raw([sse(event) for event in EVENTS[request.api](request, whole)])
+        events = EVENTS[request.api](request, whole)
+        if request.api == "ollama":
+            answer = Raw(list(map(json_line, events)), "application/x-ndjson")
+        else:
+            answer = Raw(list(map(sse, events)))
     response = web.StreamResponse(headers={"content-type": answer.content_type, **headers})
     for piece in answer.pieces:
         if isinstance(piece, int | float):
