@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from contextlib import contextmanager
 
 import httpx2
 import pytest
@@ -34,9 +35,16 @@ def model(server):
 
 @pytest.fixture
 def page(proxy, model, tmp_path):
-    home, port = Scratch(tmp_path), free_port()
     recipe = re.search(r"^(.*) open-webui serve$", (ROOT / "docs/clients.md").read_text(), re.M)[1]
     settings = dict(one.split("=") for one in recipe.replace(RECIPE_URL, proxy.url).replace("...", model.key).split())
+    with open_webui(Scratch(tmp_path), settings) as page:
+        yield page
+
+
+@contextmanager
+def open_webui(home, settings):
+    """Gives a client that is signed in."""
+    port = free_port()
     env = home.env | ISOLATED | settings | {"DATA_DIR": str(home.project)}
     command = [INSTALLED / "open-webui/bin/open-webui", "serve", "--host", "127.0.0.1", "--port", str(port)]
     with (
@@ -61,6 +69,12 @@ def page(proxy, model, tmp_path):
             process.kill()
 
 
+def reply_to(page, body):
+    events = parse_sse(page.post("/api/chat/completions", json={**body, "stream": True}).raise_for_status().content)
+    deltas = [choice["delta"] for event in events[:-1] for choice in event.get("choices", ())]
+    return {"role": "assistant", "content": "".join(delta.get("content") or "" for delta in deltas)}
+
+
 def test_three_rollovers_with_a_file_attached(page, model):
     model.script = lambda request: words(500, seed=len(model.requests))
     upload = page.post("/api/v1/files/?process_in_background=false", files={"file": ("garden.txt", FILE, "text/plain")})
@@ -68,10 +82,7 @@ def test_three_rollovers_with_a_file_attached(page, model):
 
     for prompt in (TASK, RULE, *(f"What goes in bed {n}?" for n in range(60))):
         history.append({"role": "user", "content": prompt})
-        body = {"model": MODEL.name, "messages": history, "files": files, "stream": True}
-        events = parse_sse(page.post("/api/chat/completions", json=body).raise_for_status().content)
-        deltas = [choice["delta"] for event in events[:-1] for choice in event.get("choices", ())]
-        history.append({"role": "assistant", "content": "".join(delta.get("content") or "" for delta in deltas)})
+        history.append(reply_to(page, {"model": MODEL.name, "messages": history, "files": files}))
         if rollovers(model) == 3:
             break
 
