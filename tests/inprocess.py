@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass
 
 import transom
-from tests.harness import APIS, Conversation, Error, Reply, Turn, parse_sse, read, sse
-from tests.harness.client import FINISHES
+from tests.harness import PATHS, Conversation, Error, Reply, Turn, json_line, parse_lines, parse_sse, read, sse
+from tests.harness.client import FINISHES, ollama_reply
 from tests.harness.rendering import EVENTS, error_body
 
 
@@ -39,7 +39,8 @@ class Site:
 
     def __init__(self, folder, models=None, listed=None):
         self.transom = transom.Transom(transom.Config(models=models or {}), store=folder / "store.db")
-        self._app, self._listed = transom.TransomMiddleware(self._upstream, self.transom), listed or {}
+        self._app = transom.TransomMiddleware(self._upstream, self.transom, ollama_path=PATHS["ollama"])
+        self._listed = listed or {}
         self._runner, self._model = asyncio.Runner(), None
 
     def __enter__(self):
@@ -55,7 +56,7 @@ class Site:
     def post(self, model, api, body, headers):
         """Returns once any handoff that the request prepares has been written."""
         self._model = model
-        return self._runner.run(self._post(APIS[api], json.dumps(body).encode(), {"x-api-key": model.key, **headers}))
+        return self._runner.run(self._post(PATHS[api], json.dumps(body).encode(), {"x-api-key": model.key, **headers}))
 
     async def _post(self, path, body, headers):
         unread, sent = [{"type": "http.request", "body": body}], []
@@ -74,7 +75,7 @@ class Site:
         return Answer(sent[0]["status"], given, b"".join(message["body"] for message in sent[1:]))
 
     async def _upstream(self, scope, receive, send):
-        api = next((api for api, path in APIS.items() if path == scope["path"]), None)
+        api = next((api for api, path in PATHS.items() if path == scope["path"]), None)
         status, kind, text = self._answer(api, (await receive())["body"]) if api else self._other(scope["path"])
         await send({"type": "http.response.start", "status": status, "headers": [(b"content-type", kind.encode())]})
         await send({"type": "http.response.body", "body": text.encode()})
@@ -92,7 +93,9 @@ class Site:
         if not isinstance(answer, Reply):
             return 200, answer.content_type, "".join(answer.pieces)
         whole = self._model.whole(request, answer)
-        if request.body.get("stream"):
+        if request.streams and api == "ollama":
+            return 200, "application/x-ndjson", "".join(map(json_line, EVENTS[api](request, whole)))
+        if request.streams:
             return 200, "text/event-stream", "".join(map(sse, EVENTS[api](request, whole)))
         return 200, "application/json", json.dumps(whole)
 
@@ -105,7 +108,8 @@ class Talk(Conversation):
         body, seen = self.body(**({"stream": True} if self.stream else {}) | fields), len(self.model.requests)
         answer = self.url.post(self.model, self.api, body, self.headers)
         requests = self.model.requests[seen:]
-        events = parse_sse(answer.content) if self.stream else None
+        parse = parse_lines if self.api == "ollama" else parse_sse
+        events = parse(answer.content) if self.stream else None
         if answer.status != 200 or any(event != "[DONE]" and event.get("error") for event in events or ()):
             raise Refused(answer.status, answer.content, requests)
         items, finish = _REPLIES[self.api](events, None if self.stream else json.loads(answer.content))
@@ -146,4 +150,8 @@ def _messages(events, whole):
     return [{"role": "assistant", "content": blocks}], events[-2]["delta"]["stop_reason"]
 
 
-_REPLIES = {"chat": _chat, "responses": _responses, "messages": _messages}
+def _ollama(events, whole):
+    return ollama_reply(events or [whole])
+
+
+_REPLIES = {"chat": _chat, "responses": _responses, "messages": _messages, "ollama": _ollama}

@@ -29,6 +29,7 @@ from transom.history.steps import Prepared, Quirk, Recalled, Usage
 from transom.store.rows import Origin, SessionPart
 from transom.store.tables import Entry
 from transom.upstream.backend import JSON, Headers, Target
+from transom.upstream.discovery import warn_of_shift
 from transom.upstream.refusals import read_refusal, refuses_any_tool
 from transom.upstream.table import bounds_output_too
 from transom.window import policy
@@ -72,8 +73,9 @@ class Exchange:
         """`continues` is the step that a `previous_response_id` names, and `writer` the target of `handoff_model`."""
         services, request, caller, route = self._services, self._request, self._caller, self._target.route
         history, params = request.history, request.params
-        self._known = known = services.models.facts(caller.tenant, self._target)
-        self._found = found = await services.models.window(known, self._target, caller.headers)
+        loading = request.api.loading(request)
+        self._known = known = services.models.facts(caller.tenant, self._target, loading)
+        self._found = found = await services.models.window(known, self._target, caller.headers, loading)
         self._recognised = recognised = await recognise(services.store, request, caller, continues)
         match, window, self._conversation = recognised.match, recognised.window, recognised.conversation
         reply = history.reply_before(len(history)) if match is None or match.echo.stop < len(history) - 1 else None
@@ -297,6 +299,7 @@ class Exchange:
     async def _take_in(self, reply: Reply, emptied: bool) -> None:
         state = self._state
         self._answers.append(Answered(reply.measured or Usage(), state.base + state.size))
+        warn_of_shift(self._found, reply.measured)
         spoken = state.count_reply(reply, stall(state, reply))
         if reply.overflowed and not reply.goes_on:
             # The client has this reply already, so only the next request can make use of what it shows.

@@ -28,7 +28,7 @@ from transom.server.reload import announce, prepare_reload
 from transom.server.token import dashboard_token
 from transom.upstream.backend import offered_keys
 from transom.upstream.router import Router
-from transom.wire.apis import CHAT, MESSAGES
+from transom.wire.apis import api_of_errors
 
 _OWN = frozenset({"healthz", "readyz", "metrics", "ui"})
 _RETIRE_SECONDS = 1
@@ -121,8 +121,9 @@ class App:
 
     def _route(self, scope: Scope) -> ASGIApp:
         headers, path, guards = read_headers(scope), scope["path"], self._gateway.guards
+        is_own_page = path[1:].partition("/")[0] in _OWN
         try:
-            origin = guards.check_browser(headers)
+            origin = guards.check_browser(headers, goes_upstream=not is_own_page)
         except Problem as problem:
             return _problem_page(Request(scope), problem)
         cors = []
@@ -140,7 +141,7 @@ class App:
         # Anthropic's SDKs add their own `/v1` to a base URL that may have one.
         if path.startswith("/v1/v1/"):
             scope["path"] = path[3:]
-        return self._pages if path[1:].partition("/")[0] in _OWN else self._gateway
+        return self._pages if is_own_page else self._gateway
 
     async def _health(self, _: Request) -> Response:
         return JSONResponse({"status": "ok"})
@@ -163,6 +164,6 @@ def _problem_page(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Problem(error.status_code, "no_such_route", f"{error.detail}.")
     assert isinstance(error, Problem)
-    api = MESSAGES if "/messages" in request.scope["path"] else CHAT
+    api = api_of_errors(request.scope["path"], request.headers)
     challenge = {"www-authenticate": 'Basic realm="Transom: any name, and an admin key as the password"'}
     return JSONResponse(api.error(error), error.status, challenge if error.status == 401 else None)

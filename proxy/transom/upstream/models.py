@@ -15,6 +15,7 @@ from transom.threads import in_thread
 from transom.upstream.backend import JSON, KEY_HEADERS, Headers, Target, fetch_json
 from transom.upstream.discovery import LEAST_PRICE_TIER, Found, discover
 from transom.upstream.table import PROVIDERS, TABLE, listed_price_tier, listed_window, under_input_cap
+from transom.wire.api import Loading
 from transom.wire.request import Request
 
 LESSON_SECONDS = 3600
@@ -51,10 +52,12 @@ class ModelFacts:
 class Models:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._known: Lru[tuple[str, str, str], ModelFacts] = Lru(_CACHE_BYTES)
+        self._known: Lru[tuple[str, str, str, int | None], ModelFacts] = Lru(_CACHE_BYTES)
 
-    def facts(self, tenant: str, target: Target) -> ModelFacts:
-        key = tenant, f"{target.route.upstream} {target.server and target.server.base_url}", target.route.model
+    def facts(self, tenant: str, target: Target, loading: Loading | None = None) -> ModelFacts:
+        """A model that is loaded with another window has facts of its own."""
+        server = f"{target.route.upstream} {target.server and target.server.base_url}"
+        key = tenant, server, target.route.model, loading.window if loading else None
         known = self._known.get(key)
         if known is None or known.unknown:
             known = known or ModelFacts((_listed_name(target), _provider(target) or ""))
@@ -63,16 +66,18 @@ class Models:
             known.quirks = ()
         return known
 
-    async def window(self, known: ModelFacts, target: Target, headers: Headers) -> Found | None:
-        """The setting, else the server's word, else LiteLLM's table."""
-        if tokens := target.route.settings.context_window:
+    async def window(
+        self, known: ModelFacts, target: Target, headers: Headers, loading: Loading | None = None
+    ) -> Found | None:
+        """The request's own window, else the setting, else the server's word, else LiteLLM's table."""
+        if (tokens := target.route.settings.context_window) and not (loading and loading.window):
             found: Found | None = Found(tokens, target.route.sources["context_window"])
         else:
             if known.found_until < self._clock():
                 # Requests on one event loop share the asking. A lock cannot be shared between loops.
                 async with known.asking.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
                     if known.found_until < self._clock():
-                        await self._ask(known, target, headers)
+                        await self._ask(known, target, headers, loading)
                 known.asking.clear()
             found = known.found
         if found is None or found.price_tier or found.tokens <= LEAST_PRICE_TIER:
@@ -98,7 +103,7 @@ class Models:
         refused = known.no_tools_until and known.no_tools_until.get(_form(request), 0) > self._clock()
         return (*known.quirks, Quirk.NO_TOOLS) if refused else known.quirks
 
-    async def _ask(self, known: ModelFacts, target: Target, headers: Headers) -> None:
+    async def _ask(self, known: ModelFacts, target: Target, headers: Headers, loading: Loading | None) -> None:
         route, server = target.route, target.server
         needed = (*KEY_HEADERS, target.key_header, "anthropic-version", "user-agent")
         own = [header for header in headers if header[0] in needed]
@@ -113,7 +118,7 @@ class Models:
             except (Problem, TimeoutError):
                 return None
 
-        found = await discover(fetch, server.base_url, route.model) if server else None
+        found = await discover(fetch, server.base_url, route.model, loading) if server else None
         found = found and under_input_cap(found, route.model)
         lasts = _seconds_valid(found)
         # A server that fails to answer once has not changed its window.
