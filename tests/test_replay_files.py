@@ -98,6 +98,40 @@ def test_a_command_that_hangs_from_an_old_caveat_is_no_rewind(run):
     assert sent(run(lines(entries), "--show", 2))[1:] == ["assistant: One", "user: <bash-input>ls"]
 
 
+def queue(operation, content=None, **more):
+    return {"type": "queue-operation", "operation": operation, "content": content, **more}
+
+
+RULE = "Never push"
+ATTACHED = {"uuid": "q", "parentUuid": "7", "attachment": {"type": "queued_command", "prompt": RULE}}
+PUT_BACK = "Messages found only in the queue's lines, put back: 1."
+LEFT_OUT = "Queued messages that the file does not show as sent, left out: 1."
+
+
+@pytest.mark.parametrize(
+    ("after_enqueue", "times_sent", "remarks"),
+    [
+        ([queue("remove")], 1, [PUT_BACK]),
+        ([queue("remove", RULE, reason="absorbed_mid_turn")], 1, [PUT_BACK]),
+        ([queue("enqueue", "/cost"), queue("remove", RULE), queue("dequeue")], 1, [PUT_BACK]),
+        ([queue("remove"), ATTACHED], 1, []),
+        ([queue("remove"), ATTACHED | {"rendered": [{"content": RULE}]}], 1, []),
+        ([queue("popAll", RULE)], 0, [LEFT_OUT]),
+        ([], 0, [LEFT_OUT]),
+    ],
+)
+def test_a_message_that_was_typed_while_claude_code_worked(run, after_enqueue, times_sent, remarks):
+    entries = saved.claude_code()
+    if any("attachment" in line for line in after_enqueue):
+        entries[8]["parentUuid"] = "q"
+    # The queue's lines stand between the blocks of a reply and its results.
+    queued = [queue("enqueue", "First"), queue("dequeue"), *entries[:5], queue("enqueue", RULE), *entries[5:8]]
+    result = run(lines([*queued, *after_enqueue, *entries[8:]]), "--show", 4)
+    assert sent(result)[3] == " | ".join(["user: Text of a", "Text of b", *[RULE] * times_sent])
+    assert result.stdout.count(RULE) == times_sent
+    assert [line for line in result.stderr.splitlines() if "ueue" in line] == remarks
+
+
 def test_a_sub_agents_own_file(run):
     entries = [entry for entry in saved.claude_code() if entry.get("isSidechain")]
     assert sent(run(lines(entries), "--show", 1)) == ["user: Count them"]

@@ -10,6 +10,7 @@ from itertools import groupby
 
 from transom.replay.files.branches import branch_of_log
 from transom.replay.files.chat import REASONING, SYSTEM_PROMPT, TOOLS, Chat, Notes
+from transom.replay.files.claude_queue import with_queued
 from transom.replay.files.pairing import paired
 from transom.replay.recording import Recording
 from transom.wire.apis import MESSAGES
@@ -45,7 +46,8 @@ def read(lines: list[Json]) -> Chat:
         notes.lack(REASONING)
     for reply in replies[:1]:
         notes.first_prompt = sum(as_count(as_object(reply.get("usage")).get(name)) for name in _PROMPT_TOKENS)
-    messages = _joined(paired(MESSAGES, list(_pieces(_uncompacted(branch))), notes))
+    pieces = _pieces(_uncompacted(with_queued(branch, lines, notes)))
+    messages = _joined(paired(MESSAGES, list(pieces), notes))
     return Chat(Recording(MESSAGES, fields, messages), notes)
 
 
