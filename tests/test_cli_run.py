@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -65,15 +66,51 @@ sys.exit(7)
     assert not is_up(seen["ANTHROPIC_BASE_URL"])
 
     first, own, *summary = done.stderr.splitlines()
-    assert first.startswith(f"transom: The command reaches openai at {server.url.split('/')[2]}")
+    assert first.startswith("transom: Set OPENAI_BASE_URL, OPENAI_API_BASE, ANTHROPIC_BASE_URL, for openai at ")
+    assert server.url.split("/")[2] in first
     assert own == "its own stderr"
     assert all(line.startswith("transom: ") for line in summary)
     windows = len({request.window for request in model.requests})
     assert windows > 1
-    assert f"12 requests, 1 conversation, {windows} windows" in summary[0]
-    assert f"{sum(map(model.size, model.requests)):,} forwarded" in summary[1]
+    assert "and the model takes 4,000. Resume it only through Transom" in summary[-2]
+    assert summary[-1].startswith(f"transom: The session has had {windows} windows. Its input cost ")
     conversation = re.search(r"transom show (\w+) --store \S+store.db", done.stderr)[1]
     assert (tmp_path / "log").read_text().count(f'"conversation":"{conversation}"') == 12
+
+
+@pytest.mark.parametrize(("turns", "verb"), [(3, "lost"), (40, "saved")])
+def test_the_last_line_has_the_main_lines_windows_and_the_saving_or_the_loss(run, server, turns, verb):
+    model = server.model()
+    script = f"""{CHAT.replace("scripted", "gpt-4o")}
+history = []
+for n in range({turns}):
+    history.append({{"role": "user", "content": f"Question {{n}}: {words(2000)}"}})
+    history.append(chat(history))
+chat([{{"role": "user", "content": "Write a title."}}])
+"""
+    done = transom(*run, "--work-budget", "12k", sys.executable, "-c", script, env={"KEY": model.key})
+
+    said = re.fullmatch(
+        r"transom: The session has had (\d+) windows?\. At list prices, Transom (\w+) .* "
+        r"\((\d+)% of the input's cost\) against sending the whole history each time\.",
+        done.stderr.splitlines()[-1],
+    )
+    assert (int(said[1]), said[2]) == (
+        1 + len({request.opening for request in model.requests if request.opening}),
+        verb,
+    )
+    whole = 2010 * turns * (turns + 1) / 2
+    assert int(said[3]) == pytest.approx(100 * abs(1 - sum(map(model.size, model.requests)) / whole), abs=3)
+    assert "Resume it only" not in done.stderr
+
+
+def test_the_resume_command_repeats_transoms_flags_and_no_secret(run, tmp_path):
+    (claude := tmp_path / "claude").write_text("#!/bin/sh\n")
+    claude.chmod(0o700)
+    command = [*run, "--work-budget", "none", "--", str(claude), "--settings"]
+    done = transom(*command, '{"env": {"ANTHROPIC_API_KEY": "hush"}}', "-c", env={"HOME": str(tmp_path)}, cwd=tmp_path)
+    shown = done.stderr.partition("To resume through Transom: ")[2]
+    assert shlex.split(shown) == ["transom", *command, "AS_BEFORE", "--continue"]
 
 
 def test_all_of_a_commands_conversations_are_one_rollout_and_the_next_run_is_another(run, server):
@@ -86,7 +123,8 @@ for n in range(3):
         print(error.code)
 """
     for _ in range(2):
-        done = transom(*run, "--rollout-limit-tokens", "1k", sys.executable, "-c", script, env={"KEY": model.key})
+        flags = ["--rollout-limit-tokens", "1k", "--work-budget", "none"]
+        done = transom(*run, *flags, sys.executable, "-c", script, env={"KEY": model.key})
         assert done.stdout.split() == ["Done.", "Done.", "429"]
         assert "1 request failed: 429 rollout_limit_exceeded" in done.stderr
         assert "No limit was known for scripted" in done.stderr

@@ -12,12 +12,16 @@ import httpx2
 import pytest
 
 from tests.harness import Server
-from transom.cli.launch import Launch
-from transom.cli.switch import Way, switch
+from transom.cli.options import settings_from
+from transom.cli.switch import switch
+from transom.config.routes import route_for
 from transom.config.schema import Config
 from transom.config.sources import Settings
 from transom.errors import SetupError
+from transom.launcher.prepare import prepare
+from transom.launcher.providers import Way
 from transom.server.app import App
+from transom.window.limits import limits_for
 
 HERE, OWN, OTHER = "http://127.0.0.1:1", "https://own.test/v1", "https://other.test/v1"
 NAMED = Config(upstream={"url": "https://named.test/v1"})
@@ -27,6 +31,7 @@ NAMED = Config(upstream={"url": "https://named.test/v1"})
 def launch(tmp_path, monkeypatch):
     (tmp_path / "project/.git").mkdir(parents=True)
     (tmp_path / "project/inner").mkdir()
+    (tmp_path / "scratch").mkdir()
     monkeypatch.chdir(tmp_path / "project")
 
     def launch(command, files=(), env=(), config=None):
@@ -34,7 +39,7 @@ def launch(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
         environment = {"HOME": str(tmp_path), "PATH": "", **dict(env)}
-        return Launch(command.split(), environment, config or Config(), HERE, tmp_path)
+        return prepare(command.split(), environment, config or Config(), HERE, tmp_path / "scratch")
 
     return launch
 
@@ -42,7 +47,7 @@ def launch(tmp_path, monkeypatch):
 def leads_to(launched, url):
     """None for Transom's own upstream."""
     assert url.startswith(HERE)
-    return launched.ways.get(url.removeprefix(HERE), Way(None)).url
+    return launched.providers.ways.get(url.removeprefix(HERE), Way(None)).url
 
 
 def after(launched, start):
@@ -63,6 +68,21 @@ def opencode(launched):
     return {name: leads_to(launched, provider["options"]["baseURL"]) for name, provider in providers.items()}
 
 
+def cline(launched):
+    providers = json.loads(Path(launched.variables["CLINE_PROVIDER_SETTINGS_PATH"]).read_text())["providers"]
+    (provider,) = providers.values()
+    return provider["settings"]["baseUrl"]
+
+
+def cline_file(chosen, **settings):
+    providers = {"cline": {"settings": {"auth": {"refreshToken": "t"}}}, "openrouter": {"settings": {"apiKey": "k"}}}
+    return {"lastUsedProvider": chosen, "providers": providers | {chosen: {"settings": {"apiKey": "k", **settings}}}}
+
+
+def continue_config(launched):
+    return json.loads(Path(launched.command[launched.command.index("--config") + 1]).read_text())
+
+
 def base(url):
     return {"options": {"baseURL": url}}
 
@@ -71,7 +91,18 @@ OPENAI, ANTHROPIC = variable("OPENAI_BASE_URL"), variable("ANTHROPIC_BASE_URL")
 MINI = lambda launched: launched.command[-1].removeprefix("model.model_kwargs.api_base=")  # noqa: E731
 FLOW = f"model: {{model_kwargs: {{drop_params: true, api_base: {OWN}}}}}"
 CODEX = lambda launched: after(launched, "openai_base_url=")  # noqa: E731
+CLINE_FILE = ".cline/data/settings/providers.json"
+CONTINUE = lambda launched: continue_config(launched)["models"][0]["apiBase"].removesuffix("/")  # noqa: E731
+MODELS = f"models:\n  - {{provider: openai, apiBase: {OWN}}}"
+COPILOT = variable("COPILOT_PROVIDER_BASE_URL")
 PLACES = [
+    ("copilot", {}, {"COPILOT_PROVIDER_BASE_URL": OWN, "OPENAI_BASE_URL": OTHER}, COPILOT),
+    ("copilot", {}, {"COPILOT_PROVIDER_BASE_URL": OWN, "COPILOT_PROVIDER_TYPE": "anthropic"}, COPILOT),
+    ("cline", {CLINE_FILE: cline_file("openai-compatible", baseUrl=OWN)}, {"OPENAI_BASE_URL": OTHER}, cline),
+    ("cline --config c", {"project/c/data/settings/providers.json": cline_file("anthropic", baseUrl=OWN)}, {}, cline),
+    ("cline", {"d/settings/providers.json": cline_file("anthropic", baseUrl=OWN)}, {"CLINE_DATA_DIR": "../d"}, cline),
+    ("cn", {".continue/config.yaml": MODELS}, {}, CONTINUE),
+    ("cn --config ./my.yaml", {"project/my.yaml": MODELS}, {}, CONTINUE),
     ("agent", {}, {"OPENAI_API_BASE": OWN}, OPENAI),
     ("agent", {}, {"ANTHROPIC_BASE_URL": OWN}, ANTHROPIC),
     ("claude", {}, {"ANTHROPIC_BASE_URL": OWN}, ANTHROPIC),
@@ -123,7 +154,7 @@ PLACES = [
 def test_a_provider_stays_where_the_user_put_it(launch, command, files, env, url_of):
     launched = launch(command, files, env)
     assert leads_to(launched, url_of(launched)) == OWN
-    assert "at own.test" in launched.line and "\n" not in launched.line
+    assert "at own.test" in launched.first_line and "\n" not in launched.first_line
 
 
 def test_a_named_upstream_stands_in_for_openai_and_anthropic_alone(launch):
@@ -145,19 +176,103 @@ def test_opencode_is_read_as_it_reads_itself_and_keeps_its_inline_config(launch)
 
 
 def test_claude_code_keeps_the_users_settings_and_its_tool_search(launch):
-    launched = launch("claude --settings my.json -p hi", {"project/my.json": {"env": {"MINE": "1"}}})
-    assert claude(launched) == {"MINE": "1", "ANTHROPIC_BASE_URL": HERE, "DISABLE_AUTO_COMPACT": "1"}
+    files = {"project/my.json": {"env": {"MINE": "1", "CLAUDE_AUTOCOMPACT_PCT_OVERRIDE": "5"}}}
+    launched = launch("claude --settings my.json -p hi", files)
+    wanted = {"MINE": "1", "ANTHROPIC_BASE_URL": HERE, "CLAUDE_AUTOCOMPACT_PCT_OVERRIDE": "100"}
+    assert claude(launched).items() >= wanted.items()
     assert launched.command.count("--settings") == 1 and launched.command[-2:] == ["-p", "hi"]
     assert launched.variables["ENABLE_TOOL_SEARCH"] == "true"
     assert "ENABLE_TOOL_SEARCH" not in launch("claude", config=NAMED).variables
 
 
-def test_codex_has_a_way_for_a_chatgpt_login_and_a_work_budget_unless_the_user_chose(launch):
-    launched = launch("codex")
-    assert [*launched.ways.values()] == [Way(None, (("chatgpt-account-id", "https://chatgpt.com/backend-api/codex"),))]
-    assert launched.config.budget.work_budget == 200_000
-    chosen = launch("codex", config=Config(upstream=NAMED.upstream, budget={"work_budget": 50_000}))
-    assert (chosen.ways, chosen.config.budget.work_budget) == ({}, 50_000)
+def test_claude_code_gets_a_file_only_if_its_settings_would_override_the_variables(launch):
+    assert launch("claude --settings my.json", {"project/my.json": {}}).command == ["claude", "--settings", "my.json"]
+    launched = launch("claude", {".claude/settings.json": {"env": {"ANTHROPIC_BASE_URL": OWN}}})
+    assert leads_to(launched, claude(launched)["ANTHROPIC_BASE_URL"]) == OWN
+
+
+def test_codex_has_a_way_for_a_chatgpt_login_unless_an_upstream_is_named(launch):
+    login = Way(None, (("chatgpt-account-id", "https://chatgpt.com/backend-api/codex"),))
+    assert [*launch("codex").providers.ways.values()] == [login]
+    assert launch("codex", config=NAMED).providers.ways == {}
+
+
+@pytest.mark.parametrize("command", ["claude", "codex", "aider", "agent"])
+def test_the_default_work_budget_is_100000_tokens_unless_the_user_chose(launch, command):
+    assert limits_for(launch(command).config.budget, 1_000_000, 22_000, None).limit == 122_000
+    chosen = launch(command, config=Config(budget={"work_budget": 400_000}))
+    assert limits_for(chosen.config.budget, 1_000_000, 22_000, None).limit == 422_000
+
+
+@pytest.mark.parametrize(
+    ("command", "compacts_at", "bases"),
+    [
+        ("claude", 167_000, (2000, 22_000, 60_000, 120_000)),
+        ("codex", 244_800, (2000, 22_000, 90_000, 180_000)),
+        ("codex -c model_context_window=100000", 90_000, (2000, 22_000, 60_000)),
+    ],
+)
+def test_a_default_window_and_its_buffer_end_before_the_client_compacts(launch, command, compacts_at, bases):
+    for base in bases:
+        limits = limits_for(launch(command).config.budget, 1_000_000, base, None)
+        assert base < limits.limit < limits.limit + limits.buffer < compacts_at * 0.95
+
+
+def test_a_work_budget_of_none_turns_off_the_default_and_the_configs(launch, tmp_path):
+    (tmp_path / "transom.toml").write_text('budget.work_budget = "9k"\nmodels.m.work_budget = "8k"')
+    settings = settings_from(tmp_path / "transom.toml", work_budget="None")
+    assert route_for(settings, "m").settings.work_budget is None
+    launched = launch("claude", config=settings_from(None, work_budget="none").config)
+    assert limits_for(launched.config.budget, None, 22_000, None) is None
+    assert "no work budget" in launched.first_line
+
+
+THREAD = "01a2d741-e586-7e83-9595-effa1492db69"
+USERS = {"thread-id": THREAD, "x-codex-turn-metadata": '{"thread_source":"user"}'}
+TITLE = {"thread-id": "title", "x-codex-turn-metadata": '{"thread_source":"thread_title"}'}
+SESSIONS = [{"x-claude-code-session-id": "cleared"}, {"x-claude-code-session-id": "last"}, {}]
+
+
+@pytest.mark.parametrize(
+    ("command", "requests", "resume"),
+    [
+        ("claude --model m --settings={} -p hi", SESSIONS, "claude --model m --settings={} --resume last"),
+        ("claude -r named", [], "claude --resume named"),
+        ("claude -c", [], "claude --continue"),
+        ("claude -p --no-session-persistence hi", SESSIONS, ""),
+        ("claude", [], ""),
+        ("codex exec -c model_provider=a -mb hi", [USERS, TITLE], f"codex -c model_provider=a -mb resume {THREAD}"),
+        (f"codex resume {THREAD}", [], f"codex resume {THREAD}"),
+        ("codex exec --ephemeral hi", [USERS], ""),
+    ],
+)
+def test_the_resume_command_has_the_last_session_and_the_flags_that_choose_a_provider(
+    launch, command, requests, resume
+):
+    launched = launch(command)
+    for headers in requests:
+        launched.on_request(headers)
+    assert (launched.resume or []) == resume.split()
+
+
+def test_of_an_unknown_command_the_line_says_only_which_variables_are_set(launch):
+    assert launch("agent").first_line == (
+        "Set OPENAI_BASE_URL, OPENAI_API_BASE, ANTHROPIC_BASE_URL, for openai and anthropic. "
+        "Transom does not know whether agent reads them."
+    )
+    assert "ANTHROPIC" not in launch("agent", env={"ANTHROPIC_BASE_URL": "${ELSEWHERE}"}).first_line
+
+
+def test_cline_gets_only_the_provider_that_it_was_told_to_use_and_no_login(launch):
+    launched = launch("cline -P openrouter", {CLINE_FILE: cline_file("anthropic", baseUrl=OWN)}, config=NAMED)
+    assert leads_to(launched, cline(launched)) == "https://openrouter.ai/api/v1"
+
+
+def test_continue_keeps_its_other_models_and_finds_its_blocks(launch, tmp_path):
+    config = f"{MODELS}\n  - {{provider: gemini, apiBase: {OTHER}}}\nrules: [{{uses: ./rule.yaml}}, {{uses: a/b}}]"
+    copy = continue_config(launch("cn", {".continue/config.yaml": config, ".continue/rule.yaml": ""}))
+    assert copy["models"][1] == {"provider": "gemini", "apiBase": OTHER}
+    assert copy["rules"] == [{"uses": str(tmp_path / ".continue/rule.yaml")}, {"uses": "a/b"}]
 
 
 def test_codex_gets_providers_with_a_dot_in_their_names_as_a_table(launch):
@@ -186,7 +301,7 @@ def test_aider_keeps_a_configured_list_of_variables_and_transoms_address_comes_a
     launched = launch("aider", {".aider.conf.yml": f"set-env:\n  - {own[0]}\n  - {own[1]}\n"})
     assert json.loads(launched.variables["AIDER_SET_ENV"])[:3] == [*own, f"OPENAI_BASE_URL={OPENAI(launched)}"]
     assert leads_to(launched, OPENAI(launched)) == OWN
-    assert "--set-env" not in launched.command and "secret" not in f"{launched.command} {launched.line}"
+    assert "--set-env" not in launched.command and "secret" not in f"{launched.command} {launched.first_line}"
 
 
 def test_mini_keeps_the_default_config_that_the_user_chose(launch, tmp_path):
@@ -199,6 +314,18 @@ def test_mini_keeps_the_default_config_that_the_user_chose(launch, tmp_path):
     ("command", "files", "env", "reason"),
     [
         ("claude", {"project/.claude/settings.json": {"env": {"ANTHROPIC_BASE_URL": OTHER}}}, {}, "--upstream"),
+        ("gemini", {}, {}, "Google's own API, which Transom does not manage"),
+        ("copilot", {}, {"OPENAI_BASE_URL": OWN}, "GitHub's models"),
+        ("copilot", {}, {"COPILOT_PROVIDER_BASE_URL": OWN, "COPILOT_PROVIDER_TYPE": "azure"}, "openai or anthropic"),
+        ("cline", {}, {}, "its provider, cline, is not one"),
+        ("cline", {CLINE_FILE: cline_file("gemini", baseUrl=OWN)}, {}, "its provider, gemini, is not one"),
+        ("cline", {CLINE_FILE: cline_file("anthropic")}, {"ANTHROPIC_BASE_URL": OWN}, "another address"),
+        ("cline --data-dir d", {CLINE_FILE: cline_file("anthropic")}, {}, "CLINE_DATA_DIR"),
+        ("cline --zen hi", {CLINE_FILE: cline_file("anthropic")}, {}, "background"),
+        ("cline auth", {CLINE_FILE: cline_file("anthropic")}, {}, "would be lost"),
+        ("cn --config team/agent", {}, {}, "local config"),
+        ("cn", {".continue/config.yaml": "models: [{provider: openai, apiBase: '${{ secrets.URL }}'}]"}, {}, "plain"),
+        ("claude --bg hi", {}, {}, "background"),
         ("claude", {}, {"CLAUDE_CODE_USE_BEDROCK": "1"}, "Bedrock"),
         ("claude", {".claude/settings.json": '{"env": '}, {}, "settings.json may name the provider"),
         ("claude", {}, {"CLAUDE_CODE_USE_BEDROCK": "0", "CLAUDE_CODE_USE_VERTEX": "1"}, "Vertex"),
@@ -238,9 +365,9 @@ def test_it_refuses_to_guess(launch, command, files, env, reason):
 
 @pytest.mark.parametrize("address", ["https://me:secret@own.test/v1", "${SET_ELSEWHERE}"])
 def test_the_line_says_which_provider_goes_past_transom(launch, address):
-    line = launch("aider", {"project/.env": f"OPENAI_API_BASE={address}"}).line
+    line = launch("aider", {"project/.env": f"OPENAI_API_BASE={address}"}).first_line
     assert "past Transom where the address of openai is" in line and "secret" not in line
-    assert "past Transom" not in launch("mini").line
+    assert "past Transom" not in launch("mini").first_line
 
 
 def test_it_does_not_ask_for_an_upstream_that_was_named(launch):
@@ -253,7 +380,7 @@ def test_each_way_gets_its_own_requests_and_never_the_key_that_transom_holds(ser
     async def client(ways):
         config = Config(upstream={"url": server.url, "api_key_env": "HELD"}, store={"url": str(tmp_path / "db")})
         app = App(settings := Settings(config, None, {}), {"HELD": held.key})
-        async with app.opened(), switch(settings, ways, app) as front:
+        async with app.opened(), switch(settings, ways, lambda headers: None, app) as front:
             yield httpx2.AsyncClient(transport=httpx2.ASGITransport(front), base_url=HERE)
 
     async def main():

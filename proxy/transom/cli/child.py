@@ -11,20 +11,27 @@ from contextlib import redirect_stderr
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from typer import Exit
 
-from transom.cli.launch import Launch
 from transom.cli.switch import switch
 from transom.cli.terminal import plain
 from transom.config.sources import Settings
 from transom.errors import SetupError
+from transom.launcher.prepare import prepare
 from transom.server.observer import set_up_logging
 from transom.server.process import address_of, listen, open_server, tune_process
 
 _PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
+
+
+class Ending(NamedTuple):
+    status: int
+    """It is the command's status as a shell gives it."""
+    resume: list[str] | None
+    """This command resumes the client's session."""
 
 
 def open_log(path: Path | None) -> IO[str]:
@@ -35,13 +42,12 @@ def open_log(path: Path | None) -> IO[str]:
     return log
 
 
-def run_beside_proxy(settings: Settings, command: list[str], environment: Mapping[str, str], log: IO[str]) -> int:
-    """Returns the command's status as a shell gives it."""
+def run_beside_proxy(settings: Settings, command: list[str], environment: Mapping[str, str], log: IO[str]) -> Ending:
     terminal = sys.stderr
 
     async def main() -> int:
         loop = asyncio.get_running_loop()
-        async with open_server(settings, partial(switch, settings, launch.ways)) as server:
+        async with open_server(settings, partial(switch, settings, launch.providers.ways, launch.on_request)) as server:
 
             def pass_on(number: int) -> None:
                 if child.poll() is None and not _reached_the_command(number):
@@ -51,7 +57,7 @@ def run_beside_proxy(settings: Settings, command: list[str], environment: Mappin
                 # Under nohup, the command must go on ignoring a hang-up.
                 if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, lambda number, _: loop.call_soon_threadsafe(pass_on, number))
-            print(f"transom: {plain(launch.line)}", file=terminal, flush=True)
+            print(f"transom: {plain(launch.first_line)}", file=terminal, flush=True)
             try:
                 # Descriptors that the user's shell opened are the command's. Python's own are not inherited.
                 child = subprocess.Popen(launch.command, env=_unproxied(launch.variables), close_fds=False)
@@ -72,10 +78,11 @@ def run_beside_proxy(settings: Settings, command: list[str], environment: Mappin
         tempfile.TemporaryDirectory(prefix="transom-") as folder,
         redirect_stderr(log),
     ):
-        launch = Launch(command, environment, settings.config, address_of(listener), Path(folder))
+        launch = prepare(command, environment, settings.config, address_of(listener), Path(folder))
         settings = replace(settings, config=launch.config)
         set_up_logging(settings.config.server.log_level)
-        return asyncio.run(main())
+        status = asyncio.run(main())
+        return Ending(status, launch.resume)
 
 
 def _unproxied(environment: Mapping[str, str]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The flags that several commands share."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,7 +18,9 @@ Host = Annotated[str | None, Option(metavar="ADDRESS", help="The address to list
 Port = Annotated[int | None, Option(metavar="N", help="The port to listen on. Default: 8787.")]
 Store = Annotated[str | None, Option(metavar="PATH|URL", help="An SQLite file or a postgresql:// URL.")]
 ContextWindow = Annotated[str | None, Option(metavar="N", help="The model's window in tokens, such as 32768 or 32k.")]
-WorkBudget = Annotated[str | None, Option(metavar="N", help="Tokens that a window may hold beyond its base.")]
+WorkBudget = Annotated[
+    str | None, Option(metavar="N", help="Tokens that a window may hold beyond its base, or `none`.")
+]
 Workers = Annotated[int | None, Option(metavar="N", help="Server processes. Default: 1.")]
 Model = Annotated[str | None, Option(metavar="NAME", help="A model, as clients name it.")]
 ConversationId = Annotated[
@@ -32,4 +35,10 @@ User = Annotated[
 def settings_from(file: Path | None, **flags: Any) -> "Settings":
     from transom.config.sources import load_settings
 
-    return load_settings(file, flags, os.environ)
+    if (flags.get("work_budget") or "").strip().lower() != "none":
+        return load_settings(file, flags, os.environ)
+    settings = load_settings(file, flags | {"work_budget": None}, os.environ)
+    budget = settings.config.budget.model_copy(update={"work_budget": None})
+    # As an override, it also turns off the work budgets of `[models]` tables.
+    overrides = {**settings.overrides, ("budget", "work_budget"): "--work-budget"}
+    return replace(settings, config=settings.config.model_copy(update={"budget": budget}), overrides=overrides)

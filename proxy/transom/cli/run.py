@@ -24,28 +24,28 @@ def run(
     """Run a command with a proxy of its own.
 
     The proxy takes a free port on loopback, before the providers that the command would have used. A coding agent
-    that Transom knows is pointed at it, with its own compaction off, for this run only. Any other command finds it in
-    `OPENAI_BASE_URL`, `OPENAI_API_BASE` and `ANTHROPIC_BASE_URL`. `--upstream` stands in for OpenAI and Anthropic.
-    All the command's requests are one rollout. Signals are passed on, and its exit status is Transom's (128 + N after
-    signal N). A summary follows on stderr.
+    that Transom knows is pointed at it, for this run only. Any other command gets its address in `OPENAI_BASE_URL`,
+    `OPENAI_API_BASE` and `ANTHROPIC_BASE_URL`. `--upstream` stands in for OpenAI and Anthropic. The work budget is
+    100,000 tokens unless you set one. All the command's requests are one rollout. Signals are passed on, and its exit
+    status is Transom's (128 + N after signal N). A summary follows on stderr.
     """
-    flags = {"upstream": upstream, "store": store, "context_window": context_window, "work_budget": work_budget}
+    flags = {
+        "upstream": upstream,
+        "store": store,
+        "context_window": context_window,
+        "work_budget": work_budget,
+        "rollout_limit_tokens": rollout_limit_tokens,
+    }
     own = {"host": "127.0.0.1", "port": 0, "workers": 1, "log_level": "info", "drain_seconds": 2}
-    settings = settings_from(
-        config, rollout_limit_tokens=rollout_limit_tokens, rollout_id=f"run-{secrets.token_hex(8)}", **flags, **own
-    )
+    settings = settings_from(config, rollout_id=f"run-{secrets.token_hex(8)}", **flags, **own)
 
     from transom.cli.child import open_log, run_beside_proxy
     from transom.cli.summary import summarise
 
-    store_flags = ["--config", str(config)] if config else []
-    if store:
-        # A database's URL may hold a password.
-        store_flags = ["--store", "URL" if "://" in store else store]
     with open_log(log) as file:
         start = file.tell()
-        status = run_beside_proxy(settings, command, dict(os.environ), file)
+        ending = run_beside_proxy(settings, command, dict(os.environ), file)
         file.seek(start)
-        for line in summarise(file, store_flags):
+        for line in summarise(file, settings.config.store, {"config": config, "log": log, **flags}, ending.resume):
             open_console(stderr=True).print(f"transom: {plain(line)}", style="dim", soft_wrap=True)
-    raise Exit(status)
+    raise Exit(ending.status)

@@ -1,44 +1,85 @@
-"""What `transom run` says at the end, read from the proxy's log."""
+"""What `transom run` says at the end, read from the proxy's log and its store."""
 
 import json
+import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from transom.cli.outcome import Outcome, in_words, read_outcome
 from transom.cli.terminal import counted
+from transom.config import schema
+from transom.errors import SetupError
+
+Record = dict[str, Any]
 
 _MOST_LISTED = 3
+_CLIENT_LEFT = 499
+# This finds a password in a URL, and a key in a query or in a client's inline settings.
+_SECRET = re.compile(r"""://[^/]*@|((?<!env_)key|token|secret|password|authorization|headers)["']?\s*[:=]""", re.I)
+_WITHHELD = "AS_BEFORE"
 
 
-def summarise(log: Iterable[str], store_flags: list[str]) -> Iterator[str]:
+def summarise(
+    log: Iterable[str], store: schema.Store, flags: Mapping[str, object], resume: list[str] | None
+) -> Iterator[str]:
+    """`flags` are those that `transom run` was given, and `resume` is the client's own command."""
     # Libraries may write to the log too.
-    records: list[dict[str, Any]] = [json.loads(line) for line in log if line.startswith('{"time":')]
+    records: list[Record] = [json.loads(line) for line in log if line.startswith('{"time":')]
     # Codex tries a WebSocket first and then uses HTTP, so nothing has failed.
     records = [record for record in records if record.get("error") != "websocket_not_supported"]
     requests = [record for record in records if record["message"] == "request"]
     answered = [record for record in requests if record.get("calls")]
     if not requests:
-        yield "No request came. The command may use a provider that is not among those named at the start."
-        return
-    windows: dict[str, set[int]] = {}
-    for record in answered:
-        windows.setdefault(record["conversation"], set()).add(record["window"])
-    opened = sum(max(numbers) - min(numbers) + 1 for numbers in windows.values())
-    yield f"{counted(len(requests), 'request')}, {counted(len(windows), 'conversation')}, {counted(opened, 'window')}."
-    if answered:
-        received, cached = (sum(record[name] for record in answered) for name in ("received", "cached"))
-        forwarded = sum(record["forwarded"] or record["used"] for record in answered)
-        yield f"Tokens: {received:,} received, {forwarded:,} forwarded, {cached:,} of those cached."
-        longest = Counter(record["conversation"] for record in answered).most_common(1)[0][0]
-        yield f"For the details: {shlex.join(['transom', 'show', longest, *store_flags])}"
+        yield "No request came. The command made none, or it uses a provider that was not named at the start."
+    yield from _troubles(records, requests, answered)
+    try:
+        outcome = read_outcome(store, {record["conversation"] for record in answered})
+    except SetupError as error:
+        outcome = None
+        yield f"The session's cost is not known. {error}"
+    if outcome:
+        store_flags = {name: flags[name] for name in ("config", "store")}
+        yield f"For the details: {_command('show', outcome.conversation, *_written(store_flags))}"
+        yield from _outgrown(outcome, answered)
+    if resume:
+        yield f"To resume through Transom: {_command('run', *_written(flags), '--', *resume)}"
+    if outcome:
+        yield in_words(outcome)
+
+
+def _troubles(records: list[Record], requests: list[Record], answered: list[Record]) -> Iterator[str]:
     if unknown := next((record["model"] for record in answered if record["limit"] is None), None):
         yield f"No limit was known for {unknown}, so nothing could roll over. `transom doctor` says why."
     faults = Counter(
         f"{record['status']} {record.get('error', 'from the upstream')}"
         for record in requests
-        if record["status"] >= 400 or "error" in record
+        if (record["status"] >= 400 or "error" in record) and record["status"] != _CLIENT_LEFT
     )
     for fault, number in faults.most_common(_MOST_LISTED):
         yield f"{counted(number, 'request')} failed: {fault}."
-    yield from list(dict.fromkeys(record["message"] for record in records if record["level"] == "error"))[:_MOST_LISTED]
+    errors = dict.fromkeys(record["message"] for record in records if record["level"] == "error")
+    yield from list(errors)[:_MOST_LISTED]
+
+
+def _outgrown(outcome: Outcome, answered: list[Record]) -> Iterator[str]:
+    last = next(record for record in reversed(answered) if record["conversation"] == outcome.conversation)
+    size = last["received"]
+    window = last["context_window"]
+    if window and size > window:
+        yield (
+            f"This session has about {size:,} tokens, and the model takes {window:,}. "
+            "Resume it only through Transom: the client alone would send it all."
+        )
+
+
+def _written(flags: Mapping[str, object]) -> Iterator[str]:
+    for name, value in flags.items():
+        if value is not None:
+            yield f"--{name.replace('_', '-')}"
+            yield str(value)
+
+
+def _command(*arguments: str) -> str:
+    return shlex.join(["transom", *(_WITHHELD if _SECRET.search(argument) else argument for argument in arguments)])

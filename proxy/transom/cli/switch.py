@@ -1,38 +1,34 @@
 """Under `transom run`, the start of a request's path says which provider it is for."""
 
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from transom.config.schema import Upstream
 from transom.config.sources import Settings
+from transom.launcher.providers import Way
 from transom.server.app import App
 
 
-class Way(NamedTuple):
-    """Where the requests under one `/via/` path go."""
-
-    url: str | None
-    """The client's base URL for the provider. None stands for Transom's own upstream."""
-    by_header: tuple[tuple[str, str], ...] = ()
-    """Pairs of a header's name and the URL that a request with that header goes to instead."""
-
-
 @asynccontextmanager
-async def switch(settings: Settings, ways: Mapping[str, Way], app: App) -> AsyncIterator[ASGIApp]:
+async def switch(
+    settings: Settings, ways: Mapping[str, Way], on_request: Callable[[Mapping[str, str]], None], app: App
+) -> AsyncIterator[ASGIApp]:
     apps: dict[str, App] = {}
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        on_request(headers)
         prefix = next((prefix for prefix in ways if f"{scope['path']}/".startswith(f"{prefix}/")), None)
         if prefix is None:
             return await app(scope, receive, send)
-        way, sent = ways[prefix], {name.decode("latin-1") for name, _ in scope["headers"]}
-        url = next((url for header, url in way.by_header if header in sent), way.url)
+        way = ways[prefix]
+        url = next((url for header, url in way.by_header if header in headers), way.url)
         # Some clients add `/v1` to their base URL, and others expect it to be there.
         version = "/v1" if scope["path"].startswith(f"{prefix}/v1/") else ""
         path = scope["path"].removeprefix(prefix + version)

@@ -1,0 +1,61 @@
+"""Points a command at Transom, gives it a work budget, and says what was done."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from transom.config.schema import Config
+from transom.errors import SetupError
+from transom.launcher.clients import CLIENTS, unknown
+from transom.launcher.launch import Launch
+
+DEFAULT_WORK_BUDGET = 100_000
+# A window may pass its limit by a buffer of a tenth of its room. The rest is for one more reply and its results.
+_SHARE_OF_CLIENTS_LIMIT = 0.85
+
+
+def prepare(command: list[str], environment: Mapping[str, str], config: Config, address: str, scratch: Path) -> Launch:
+    """Transom listens at `address`. Files that the command needs are written to `scratch`."""
+    launch = Launch(command, environment, config, address, scratch)
+    redirect = CLIENTS.get(launch.name, unknown.redirect)
+    redirect(launch)
+    _check_something_is_reached(launch)
+    launch.config = _with_default_budget(config, launch.compacts_at)
+    launch.first_line = _claim(launch) if launch.name in CLIENTS else unknown.first_line(launch)
+    if launch.providers.missed:
+        launch.first_line += f" It goes past Transom where {_why_missed(launch)}"
+    return launch
+
+
+def _check_something_is_reached(launch: Launch) -> None:
+    providers = launch.providers
+    if providers.reached:
+        return
+    if providers.missed:
+        launch.refuse(_why_missed(launch))
+    fix = "Give it a key or a base URL in its own config" if providers.has_named_upstream else "Name it with --upstream"
+    raise SetupError(f"Cannot tell which provider {launch.name} would use. {fix}.")
+
+
+def _with_default_budget(config: Config, compacts_at: int | None) -> Config:
+    """The base is not known until the first request, so the client's limit becomes a bound on the whole window."""
+    chosen = config.budget.model_fields_set
+    if "work_budget" in chosen:
+        return config
+    defaults = {"work_budget": DEFAULT_WORK_BUDGET}
+    if compacts_at and "auto_compact_limit" not in chosen:
+        defaults["auto_compact_limit"] = int(compacts_at * _SHARE_OF_CLIENTS_LIMIT)
+    return config.model_copy(update={"budget": config.budget.model_copy(update=defaults)})
+
+
+def _claim(launch: Launch) -> str:
+    budget = launch.config.budget
+    size = f"a work budget of {budget.work_budget:,} tokens" if budget.work_budget else "no work budget"
+    if budget.auto_compact_limit:
+        size += f" (at most {budget.auto_compact_limit:,} to a window)"
+    providers = ", ".join(launch.providers.reached)
+    return f"{launch.name} reaches {providers} through Transom, with {', '.join([size, *launch.changes])}."
+
+
+def _why_missed(launch: Launch) -> str:
+    names = ", ".join(dict.fromkeys(launch.providers.missed))
+    return f"the address of {names} is not a plain http(s) URL, free of passwords and references."
