@@ -260,12 +260,19 @@ def test_of_an_unknown_command_the_line_says_only_which_variables_are_set(launch
         "Set OPENAI_BASE_URL, OPENAI_API_BASE, ANTHROPIC_BASE_URL, for openai and anthropic. "
         "Transom does not know whether agent reads them."
     )
+    assert "does not know whether gemini.py" in launch("./gemini.py").first_line
     assert "ANTHROPIC" not in launch("agent", env={"ANTHROPIC_BASE_URL": "${ELSEWHERE}"}).first_line
 
 
 def test_cline_gets_only_the_provider_that_it_was_told_to_use_and_no_login(launch):
     launched = launch("cline -P openrouter", {CLINE_FILE: cline_file("anthropic", baseUrl=OWN)}, config=NAMED)
     assert leads_to(launched, cline(launched)) == "https://openrouter.ai/api/v1"
+
+
+def test_a_named_upstream_gets_no_key_of_a_continue_model_that_has_its_own_address(launch):
+    launched = launch("cn", {".continue/config.yaml": f"{MODELS}\n  - {{provider: openai}}"}, config=NAMED)
+    urls = [model["apiBase"].removesuffix("/") for model in continue_config(launched)["models"]]
+    assert [leads_to(launched, url) for url in urls] == [OWN, None]
 
 
 def test_continue_keeps_its_other_models_and_finds_its_blocks(launch, tmp_path):
@@ -323,6 +330,7 @@ def test_mini_keeps_the_default_config_that_the_user_chose(launch, tmp_path):
         ("cline --data-dir d", {CLINE_FILE: cline_file("anthropic")}, {}, "CLINE_DATA_DIR"),
         ("cline --zen hi", {CLINE_FILE: cline_file("anthropic")}, {}, "background"),
         ("cline auth", {CLINE_FILE: cline_file("anthropic")}, {}, "would be lost"),
+        ("cn", {".continue/config.yaml": "models: [{provider: OpenAI}]"}, {}, "one of these providers: anthropic, "),
         ("cn --config team/agent", {}, {}, "local config"),
         ("cn", {".continue/config.yaml": "models: [{provider: openai, apiBase: '${{ secrets.URL }}'}]"}, {}, "plain"),
         ("claude --bg hi", {}, {}, "background"),

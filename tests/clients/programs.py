@@ -8,15 +8,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.cli import TRANSOM
 from tests.harness import Call, Profile, profile
 
 ROOT = Path(__file__).parents[2]
 INSTALLED = ROOT / ".cache/clients"
 NPM = INSTALLED / "npm/node_modules"
 MACHINE = {"x86_64": "x64", "aarch64": "arm64"}[platform.machine()]
-# The launchers of these two are put in place by install scripts, and those are not run.
+# The launchers of these three are put in place by install scripts, and those are not run.
 CLAUDE = NPM / f"@anthropic-ai/claude-code-linux-{MACHINE}/claude"
 OPENCODE = NPM / f"opencode-linux-{MACHINE}/bin/opencode"
+CLINE = NPM / f"@cline/cli-linux-{MACHINE}/bin/cline"
 AIDER = INSTALLED / "aider/bin/aider"
 CONFIGS = Path(__file__).with_name("home")
 RECIPE_URL = "http://127.0.0.1:8787"
@@ -33,6 +35,11 @@ OFFLINE = {
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     "QWEN_USAGE_STATISTICS_ENABLED": "false",
     "QWEN_TELEMETRY_ENABLED": "false",
+    "CLINE_TELEMETRY_DISABLED": "1",
+    "CLINE_NO_AUTO_UPDATE": "1",
+    "COPILOT_OFFLINE": "true",
+    "COPILOT_AUTO_UPDATE": "false",
+    "CONTINUE_METRICS_ENABLED": "0",
     "AIDER_ANALYTICS": "false",
     "AIDER_CHECK_UPDATE": "false",
     "AIDER_SHOW_RELEASE_NOTES": "false",
@@ -142,11 +149,11 @@ class Scratch:
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
 
-    def run(self, command, typed=""):
+    def run(self, command, typed="", status=0):
         done = subprocess.run(
             command, cwd=self.project, env=self.env, input=typed, capture_output=True, text=True, timeout=300
         )
-        assert done.returncode == 0, f"{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
+        assert done.returncode == status, f"{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
         self.stderr = done.stderr
         return done.stdout
 
@@ -166,3 +173,11 @@ class Home(Scratch):
             "ANTHROPIC_BASE_URL": url,
             "ANTHROPIC_API_KEY": key,
         }
+
+
+def check_provider_is_found(home, command, url):
+    """With a stand-in that sends nothing, since a launcher that missed the address would lead to a default upstream."""
+    home.write(f"stand-in/{command[0].name}", "#!/bin/sh\n")
+    (stand_in := home.folder / "stand-in" / command[0].name).chmod(0o700)
+    home.run([TRANSOM, "run", "--store", home.folder / "stand-in/store.db", "--", stand_in, *command[1:]])
+    assert f" at {url.split('/')[2]}" in home.stderr.splitlines()[0]

@@ -5,6 +5,7 @@ Those that can compact are set to do so early, so they would if the launcher did
 
 import base64
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ import pytest
 from tests.cli import TRANSOM
 from tests.harness import Call, Reply, words
 
-from .programs import AIDER, CLAUDE, CODEX_OFF, INSTALLED, NPM, OPENCODE, ROOT, Scratch
+from .programs import AIDER, CLAUDE, CLINE, CODEX_OFF, INSTALLED, NPM, OPENCODE, ROOT, Scratch, check_provider_is_found
 from .scenario import asks_for_title, write_files
 from .windows import check_new_windows, rollovers
 
@@ -111,6 +112,30 @@ def mini(home, url, key):
     return [(command, f"{RULE}\n{GO}\n\n")]
 
 
+def copilot(home, url, key):
+    home.env |= {"COPILOT_PROVIDER_BASE_URL": url, "COPILOT_PROVIDER_API_KEY": key, "COPILOT_MODEL": MODEL}
+    home.env["COPILOT_PROVIDER_MAX_PROMPT_TOKENS"] = "20000"
+    start = [NPM / ".bin/copilot", "--allow-all"]
+    return [([*start, "-p", TASK], ""), *(([*start, "--continue", "-p", prompt], "") for prompt in (RULE, GO))]
+
+
+def continue_cli(home, url, key, provider="openai"):
+    options = {"contextLength": 12_000, "maxTokens": 1000}
+    entry = {"name": "Mine", "provider": provider, "model": MODEL, "apiKey": key, "defaultCompletionOptions": options}
+    models = [entry | {"apiBase": url}]
+    home.write(".continue/config.yaml", {"name": "Mine", "version": "1.0.0", "schema": "v1", "models": models})
+    return one_run_each([NPM / ".bin/cn", "-p"], ["--resume"])
+
+
+def cline(home, url, key, provider="openai-compatible"):
+    settings = {"provider": provider, "apiKey": key, "model": MODEL, "baseUrl": url, "contextWindow": 16_000}
+    entry = {"settings": settings, "updatedAt": "2026-01-01T00:00:00.000Z", "tokenSource": "manual"}
+    document = {"version": 1, "lastUsedProvider": provider, "providers": {provider: entry}}
+    home.write(".cline/data/settings/providers.json", document)
+    # It resumes only in a terminal.
+    return [([CLINE, "--act", f"{TASK} {RULE} {GO}"], "")]
+
+
 def _cat(path):
     return Call("exec_command", {"cmd": f"cat {path}", "login": False})
 
@@ -119,12 +144,15 @@ AGENTS = {
     "claude": Agent(claude, 48_000, lambda path: Call("Read", {"file_path": path})),
     "codex": Agent(codex, 24_000, _cat),
     # Before a window this large, only the work budget keeps it from compacting.
-    "codex-large": Agent(codex, 400_000, _cat, reads_per_reply=6),
+    "codex-large": Agent(codex, 300_000, _cat, reads_per_reply=6),
     "codex-login": Agent(codex_login, 24_000, _cat),
     "opencode": Agent(opencode, 24_000, lambda path: Call("read", {"filePath": path})),
     "pi": Agent(pi, 16_000, lambda path: Call("read", {"path": path})),
     "qwen": Agent(qwen, 48_000, lambda path: Call("read_file", {"file_path": path})),
     "qwen-variables": Agent(qwen_variables, 48_000, lambda path: Call("read_file", {"file_path": path})),
+    "copilot": Agent(copilot, 30_000, lambda path: Call("view", {"path": path})),
+    "continue": Agent(continue_cli, 16_000, lambda path: Call("Read", {"filepath": path})),
+    "cline": Agent(cline, 24_000, lambda path: Call("read_files", {"files": [{"path": path}]})),
     "aider": Agent(aider, 12_000, None),
     "mini": Agent(mini, 12_000, lambda path: Call("bash", {"command": f"cat {path}"})),
 }
@@ -169,7 +197,7 @@ def test_three_rollovers(name, server, tmp_path):
     assert sizes == sorted(sizes) and sizes[-1] > agent.window
     assert all(asks_for_title(request) for request in sides)
     assert len(served) - len(sizes) <= len(sides), "it asked for something beside the conversation, such as a summary"
-    assert "failed" not in home.stderr.partition("transom: Tokens")[2]
+    assert not re.search("^transom: .*failed", home.stderr, re.MULTILINE)
     if name == "codex-login":
         assert {request.headers["chatgpt-account-id"] for request in model.requests} == {"account-1"}
 
@@ -180,6 +208,29 @@ def test_a_named_upstream_stands_in_for_a_built_in_provider(command, server, tmp
     home.env |= {"PYTHONPATH": str(ROOT / "proxy"), "ANTHROPIC_API_KEY": model.key}
     flags = ["--model", "anthropic/claude-sonnet-4-5", TASK]
     assert "Surveyed." in home.run([TRANSOM, "run", "--upstream", server.url, "--", *command, *flags])
+    assert {(request.api, bool(request.identity)) for request in model.requests} == {("messages", True)}
+
+
+@pytest.mark.parametrize(
+    ("set_up", "provider", "api"),
+    [
+        (cline, "anthropic", "messages"),
+        (cline, "openrouter", "chat"),
+        (continue_cli, "anthropic", "messages"),
+        (continue_cli, "openrouter", "chat"),
+        (continue_cli, "ollama", "chat"),
+    ],
+)
+def test_the_other_providers_of_cline_and_continue_lead_through_transom(set_up, provider, api, server, tmp_path):
+    model, home = server.model(script="Surveyed."), Scratch(tmp_path)
+    run_once(home, set_up(home, server.url, model.key, provider)[0][0], server)
+    assert {(request.api, bool(request.identity)) for request in model.requests} == {(api, True)}
+
+
+def test_copilot_reaches_anthropics_api_through_transom(server, tmp_path):
+    model, home = server.model(script="Surveyed."), Scratch(tmp_path)
+    home.env["COPILOT_PROVIDER_TYPE"] = "anthropic"
+    run_once(home, copilot(home, server.url.removesuffix("/v1"), model.key)[0][0], server)
     assert {(request.api, bool(request.identity)) for request in model.requests} == {("messages", True)}
 
 
@@ -200,14 +251,8 @@ def test_an_address_in_minis_own_config_leads_through_transom(key, server, tmp_p
 
 
 def run_once(home, command, server):
+    # The server is shared, and an earlier test may have listed a window that this client's base would fill.
+    server.listed = {}
     home.env["PYTHONPATH"] = str(ROOT / "proxy")
     check_provider_is_found(home, command, server.url)
     home.run([TRANSOM, "run", "--", *command])
-
-
-def check_provider_is_found(home, command, url):
-    """With a stand-in that sends nothing, since a launcher that missed the address would lead to a default upstream."""
-    home.write(f"stand-in/{command[0].name}", "#!/bin/sh\n")
-    (stand_in := home.folder / "stand-in" / command[0].name).chmod(0o700)
-    home.run([TRANSOM, "run", "--store", home.folder / "stand-in/store.db", "--", stand_in, *command[1:]])
-    assert f" at {url.split('/')[2]}" in home.stderr.splitlines()[0]

@@ -33,6 +33,8 @@ def summarise(
     answered = [record for record in requests if record.get("calls")]
     if not requests:
         yield "No request came. The command made none, or it uses a provider that was not named at the start."
+    elif not any("conversation" in record for record in requests):
+        yield f"{counted(len(requests), 'request')} came, and Transom managed no conversation."
     yield from _troubles(records, requests, answered)
     try:
         outcome = read_outcome(store, {record["conversation"] for record in answered})

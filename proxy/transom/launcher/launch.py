@@ -1,5 +1,6 @@
 """A command on its way to being run. Its client's function reads the user's settings from it, and changes it."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NoReturn
@@ -12,13 +13,14 @@ from transom.launcher.providers import Providers
 
 NEVER = 1_000_000_000
 """No history reaches this many tokens, so a client with this limit does not compact."""
+_PROGRAM_SUFFIX = re.compile(r"\.(exe|cmd|bat|ps1|js)$")
 
 
 class Launch:
     def __init__(
         self, command: list[str], environment: Mapping[str, str], config: Config, address: str, scratch: Path
     ) -> None:
-        self.name = Path(command[0]).stem.lower()
+        self.name = _PROGRAM_SUFFIX.sub("", Path(command[0]).name.lower())
         self.command = Command(command)
         self.environment = environment
         """These are the user's variables."""

@@ -8,11 +8,11 @@ from transom.launcher.launch import Launch
 from transom.launcher.providers import ANTHROPIC, OPENAI, OPENROUTER
 
 _PATH = "CLINE_PROVIDER_SETTINGS_PATH"
-# Each of Cline's ids has the provider's name at Transom, and its usual address.
+# Each of Cline's ids has the provider's name at Transom, and its usual address. `openai-native` is not here, since it
+# asks OpenAI to truncate the history, and Transom leaves such a request alone.
 _MANAGED = {
     "anthropic": ("anthropic", f"{ANTHROPIC}/v1"),
     "openai-compatible": ("openai", OPENAI),
-    "openai-native": ("openai", OPENAI),
     "openrouter": ("openrouter", OPENROUTER),
 }
 

@@ -60,7 +60,8 @@ def _redirect_own_providers(launch: Launch, providers: Document) -> None:
 
 def _follow_session(launch: Launch) -> None:
     command = launch.command
-    if command.has("--ephemeral"):
+    # With --oss it uses a built-in local provider, which Transom does not redirect.
+    if command.has("--ephemeral", "--oss"):
         return
     start = [*command.keeping(*_KEPT_ON_RESUME), "resume"]
 

@@ -10,6 +10,7 @@ from transom.launcher.providers import ANTHROPIC, OPENAI, OPENROUTER
 _USUAL = {"anthropic": f"{ANTHROPIC}/v1", "openai": OPENAI, "openrouter": OPENROUTER}
 # These speak chat completions at the `apiBase` that the user gives.
 _WITH_AN_ADDRESS = ("cerebras", "groq", "llama.cpp", "lmstudio", "mistral", "ollama", "together", "vllm", "xAI")
+_MANAGED = (*_USUAL, *_WITH_AN_ADDRESS)
 
 
 def redirect(launch: Launch) -> None:
@@ -17,12 +18,17 @@ def redirect(launch: Launch) -> None:
     config = read_yaml(path)
     for model in tables(config, "models"):
         provider = str(model.get("provider"))
-        if provider not in (*_USUAL, *_WITH_AN_ADDRESS):
+        if provider not in _MANAGED:
             continue
-        if url := launch.providers.redirect(provider, model.get("apiBase"), _USUAL.get(provider, "")):
+        given = model.get("apiBase")
+        # A model with an address has a key for that address, so `--upstream` does not stand in for it.
+        usual = "" if given else _USUAL.get(provider, "")
+        if url := launch.providers.redirect(provider, given, usual):
             # It resolves a path against the address, which would lose its last part without the slash.
             model["apiBase"] = f"{url}/"
             put(model, ["defaultCompletionOptions", "contextLength"], NEVER)
+    if not (launch.providers.reached or launch.providers.missed):
+        launch.refuse(f"{path} has no model with an apiBase and one of these providers: {', '.join(_MANAGED)}.")
     _anchor_blocks(launch, config, path.parent)
     # JSON is valid YAML.
     copy = json.dumps(config, ensure_ascii=False, default=str, indent=1)
