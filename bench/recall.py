@@ -108,8 +108,7 @@ def asked_at_the_end(asked, places, end, number):
 
 def indexed(messages):
     index = Index()
-    for text, role in messages:
-        index.add(text, role)
+    index.extend(messages)
     return index
 
 
@@ -119,7 +118,11 @@ class Bm25:
     def __init__(self):
         self.stem, self.lengths, self.postings = Stemmer("english").stemWords, [], defaultdict(dict)
 
-    def add(self, text, role=None):
+    def extend(self, messages):
+        for text, _ in messages:
+            self.add(text)
+
+    def add(self, text):
         words = self.stem(re.findall(r"\w+", text.lower()))
         for word, count in Counter(words).items():
             self.postings[word][len(self.lengths)] = count
@@ -141,15 +144,10 @@ class Bm25:
 def evidence_ranks(chats, baseline=False):
     """Each question, with the rank of the first of twenty hits that lies in its evidence."""
     for messages, questions in chats:
-        index, texts = Bm25() if baseline else Index(), [text for text, _ in messages]
+        index = Bm25() if baseline else Index()
         for question in questions:
-            for text, role in messages[len(index) : question.at]:
-                index.add(text, role)
-            hits = (
-                index.rank(question.text)[:20]
-                if baseline
-                else [hit.id for hit in search(index, question.text, texts.__getitem__, 20)]
-            )
+            index.extend(messages[len(index) : question.at])
+            hits = index.rank(question.text)[:20] if baseline else [hit.id for hit in search(index, question.text, 20)]
             ranks = (rank for rank, hit in enumerate(hits, 1) if any(a <= hit <= b for a, b in question.evidence))
             yield question, next(ranks, math.inf)
 
@@ -199,7 +197,7 @@ def rare_strings(conversations, draw, wording, count):
         if not string or string in drawn or any(string in text for at, text in enumerate(texts) if at != message):
             continue
         drawn.add(string)
-        for hit in search(index, wording.format(string), texts.__getitem__, before=before)[:3]:
+        for hit in search(index, wording.format(string), before=before)[:3]:
             if hit.id == message:
                 found += 1
                 shown += " ".join(string.split()) in hit.passage and string in texts[message][hit.offset :]
@@ -226,13 +224,12 @@ def speed(conversations, draws):
     cold = (time.process_time() - start) * 1000
 
     def grow():
-        for text, role in next(source), next(source):
-            messages.append((text, role))
-            index.add(text, role)
+        messages.extend([next(source), next(source)])
+        index.extend(messages[-2:])
 
     def searching(query):
         grow()
-        search(index, query, lambda at: messages[at][0], before=len(index) - 50)
+        search(index, query, before=len(index) - 50)
 
     def recalling(text):
         grow()
@@ -275,13 +272,15 @@ def report_speed(folder):
         print(f"  {label:8} indexing {cold:.0f}; {'; '.join(figures)}; {size / 1e6:.1f} MB")
 
 
-def read_options(description, **only):
-    """The places of the data, and `--only`."""
+def data_options(description):
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--conversations", type=Path, default=CONVERSATIONS, help="the public conversations' folder")
     parser.add_argument("--locomo", type=Path, help="LoCoMo's data/locomo10.zip")
     parser.add_argument("--beam", type=Path, help="BEAM's folder chats/100K")
-    parser.add_argument("--only", **only)
+    return parser
+
+
+def read_options(parser):
     given = parser.parse_args()
     if not given.conversations.is_dir():
         parser.error(f"there are no conversations in {given.conversations}")
@@ -289,7 +288,9 @@ def read_options(description, **only):
 
 
 def main():
-    given = read_options(__doc__, choices=["questions", "strings", "speed"], help="one report of the three")
+    parser = data_options(__doc__)
+    parser.add_argument("--only", choices=["questions", "strings", "speed"], help="one report of the three")
+    given = read_options(parser)
     if given.only in (None, "questions"):
         sets = ("RealMem", realmem, given.conversations), ("LoCoMo", locomo, given.locomo), ("BEAM", beam, given.beam)
         report_questions({name: list(read(path)) for name, read, path in sets if path})

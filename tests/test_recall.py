@@ -224,8 +224,14 @@ def test_the_store_holds_no_recalled_text(start, proxy):
 @pytest.fixture
 def indexed(monkeypatch):
     """Each text that a Transom in this process indexes."""
-    texts, add = [], Index.add
-    monkeypatch.setattr(Index, "add", lambda index, text, role: (add(index, text, role), texts.append(text)))
+    texts, extend = [], Index.extend
+
+    def recording(index, messages):
+        messages = list(messages)
+        texts.extend(text for text, _ in messages)
+        extend(index, messages)
+
+    monkeypatch.setattr(Index, "extend", recording)
     return texts
 
 
@@ -241,14 +247,14 @@ def test_a_first_window_indexes_nothing_and_later_ones_only_what_is_new(start, s
 def test_indexing_holds_up_no_other_request(start, shared_middleware, monkeypatch):
     talk = tell(start(SMALL, proxy=shared_middleware), GATE)
     shared_middleware.transom.services.indexes.clear()
-    began, may_end, add = threading.Event(), threading.Event(), Index.add
+    began, may_end, extend = threading.Event(), threading.Event(), Index.extend
 
-    def held_up(index, text, role):
+    def held_up(index, messages):
         began.set()
         may_end.wait()
-        add(index, text, role)
+        extend(index, messages)
 
-    monkeypatch.setattr(Index, "add", held_up)
+    monkeypatch.setattr(Index, "extend", held_up)
     with ThreadPoolExecutor() as threads:
         try:
             asked = threads.submit(talk.say, ASK_GATE)

@@ -1,6 +1,5 @@
 """Search indexes, which follow their histories: only the messages from the first that changed are indexed again."""
 
-import time
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -15,20 +14,20 @@ from transom.history.items import Role
 from transom.lru import Lru
 from transom.search.hits import search
 from transom.search.index import Hit, Index, Passage
+from transom.search.meaning import Vectors
+from transom.search.ranking import Scores
 from transom.search.recall import recall
 from transom.threads import in_thread
 from transom.window.recall import Question, passage_tokens
 
 T = TypeVar("T")
-_Key = tuple[int, int]
 
 _HITS = 5
 _TYPICAL_INDEX = 256 * 1024
 _FORKS_PER_OWNER = 4
 # Clients rewrite their newest messages. An index that would have to forget more than these belongs to another fork.
 _MOST_FORGOTTEN = 32
-_BYTES_AT_ONCE = 8000
-_QUICK_TOKENS, _BYTES_PER_TOKEN = 4000, 4
+_QUICK_BYTES, _BYTES_PER_TOKEN = 16_000, 4
 
 
 @dataclass
@@ -37,15 +36,28 @@ class _Indexed:
     head: int = 0
     fingerprints: "array[int]" = field(default_factory=lambda: array("Q"))
     """A digest ignores changes of spacing, which move offsets."""
+    vectors: Vectors | None = None
     lock: RLock = field(default_factory=RLock)
 
-    def backlog(self, history: History) -> int:
-        """About how many tokens would have to be indexed or forgotten."""
-        index, same = self.index, self.unchanged(history)
-        stale = len(index.text) - index.span(same).start if same < len(index) else 0
-        return history.weight(max(same, history.head), len(history)) + stale // _BYTES_PER_TOKEN
+    @property
+    def size(self) -> int:
+        return self.index.size + (self.vectors.size if self.vectors else 0)
 
-    def unchanged(self, history: History) -> int:
+    def follow(self, history: History) -> None:
+        same = self._unchanged(history)
+        if self.vectors:
+            self.vectors.truncate(self.index, same)
+        try:
+            self.index.truncate(same)
+            self.index.extend(_transcript(history, at) for at in range(same, len(history)))
+        except BaseException:
+            self.index = Index()
+            self.fingerprints = array("Q")
+            self.vectors = None
+            raise
+        self.head, self.fingerprints = history.head, history.facts.fingerprints
+
+    def _unchanged(self, history: History) -> int:
         """How many messages still stand. System prompts are not indexed, so one that changes costs nothing."""
         old, new, head = self.fingerprints, history.facts.fingerprints, history.head
         if head != self.head:
@@ -57,15 +69,15 @@ class _Indexed:
 
 
 class Indexes:
-    """`search`, `recall` and `prepare` block: they wait for any other thread on that history, and index what is new.
+    """The methods that use an index block: they wait for any other thread on that history, and index what is new.
 
     An `owner` stands for a conversation.
     """
 
     def __init__(self, cache_bytes: int) -> None:
         self._cache_bytes = cache_bytes
-        self._cache: Lru[_Key, _Indexed] = Lru(cache_bytes, _TYPICAL_INDEX)
-        self._oversized: Lru[_Key, _Indexed] = Lru(1)
+        self._cache: Lru[tuple[int, int], _Indexed] = Lru(cache_bytes, _TYPICAL_INDEX)
+        self._oversized: Lru[tuple[int, int], _Indexed] = Lru(1)
         """The newest index that the cache cannot hold, which would otherwise be made again for every message."""
         self._lock = Lock()
 
@@ -74,11 +86,12 @@ class Indexes:
         self._oversized.clear()
 
     async def run(self, owner: int, history: History, work: Callable[[], T]) -> T:
-        """Runs work that needs the index: at once if little has changed and no thread has it, or else in a thread."""
+        """Runs work that needs the index: at once if that is small and no thread has it, or else in a thread."""
         indexed = self._entry(self._key(owner, history))
         if indexed.lock.acquire(blocking=False):
             try:
-                if indexed.backlog(history) <= _QUICK_TOKENS:
+                wanted = history.weight(history.head, len(history)) * _BYTES_PER_TOKEN
+                if max(wanted, indexed.index.text_bytes) <= _QUICK_BYTES:
                     return work()
             finally:
                 indexed.lock.release()
@@ -95,16 +108,32 @@ class Indexes:
     def search(self, owner: int, history: History, window_start: int, query: str) -> list[Hit]:
         # What the model can still see ranks low. In a first window, that is said only of the newest request.
         visible = window_start or max(0, history.roles.rfind(Role.USER))
-        with self._index(owner, history) as index:
-            return search(index, query, cache(lambda at: history.load(at).transcript()), _HITS, visible or None)
+        with self._index(owner, history) as indexed:
+            return search(indexed.index, query, _HITS, visible or None)
 
-    def recall(self, owner: int, history: History, asked: Question, count: Callable[[str], int]) -> tuple[Passage, ...]:
+    def recall(
+        self,
+        owner: int,
+        history: History,
+        asked: Question,
+        count: Callable[[str], int],
+        by_meaning: Scores | None = None,
+    ) -> tuple[Passage, ...]:
         @cache
         def tokens_of(passage: Passage) -> int:
             return passage_tokens(history, count, passage.index, passage.start, passage.stop)
 
-        with self._index(owner, history) as index:
-            return recall(index, asked.at, asked.text, asked.in_view, asked.most_tokens, tokens_of)
+        with self._index(owner, history) as indexed:
+            return recall(indexed.index, asked.at, asked.text, asked.in_view, asked.most_tokens, tokens_of, by_meaning)
+
+    def vectors(self, owner: int, history: History, model: str) -> Vectors:
+        """The index's vectors, in which every passage of the history has one or waits for it."""
+        with self._index(owner, history) as indexed:
+            if indexed.vectors is None or indexed.vectors.model != model:
+                indexed.vectors = Vectors(model)
+            for at in range(indexed.vectors.messages, len(history)):
+                indexed.vectors.read(indexed.index, history.load(at))
+            return indexed.vectors
 
     def _key(self, owner: int, history: History) -> _Key:
         """The owner's index that this history goes on from. Failing that a free one, or else the shortest."""
@@ -122,20 +151,18 @@ class Indexes:
             return indexed
 
     @contextmanager
-    def _index(self, owner: int, history: History) -> Iterator[Index]:
+    def _index(self, owner: int, history: History) -> Iterator[_Indexed]:
         indexed = self._entry(key := self._key(owner, history))
         with indexed.lock:
-            index, same = indexed.index, indexed.unchanged(history)
-            # If loading a message fails, the next call must not take the rest for indexed.
-            indexed.head, indexed.fingerprints = history.head, indexed.fingerprints[:same]
-            index.truncate(same)
-            pause_at = len(index.text) + _BYTES_AT_ONCE
-            for at in range(same, len(history)):
-                index.add(history.load(at).transcript() if at >= history.head else "", Role(history.roles[at]))
-                if len(index.text) > pause_at:
-                    pause_at = len(index.text) + _BYTES_AT_ONCE
-                    time.sleep(0)  # This hands the interpreter to the event loop, if it is waiting.
-            indexed.fingerprints = history.facts.fingerprints
-            self._oversized.put(key, indexed) if index.size > self._cache_bytes else self._oversized.pop(key)
-            self._cache.put(key, indexed, index.size)
-            yield index
+            indexed.follow(history)
+            size = indexed.size
+            if size > self._cache_bytes:
+                self._oversized.put(key, indexed)
+            else:
+                self._oversized.pop(key)
+            self._cache.put(key, indexed, size)
+            yield indexed
+
+
+def _transcript(history: History, at: int) -> tuple[str, Role]:
+    return history.load(at).transcript() if at >= history.head else "", Role(history.roles[at])

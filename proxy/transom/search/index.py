@@ -1,23 +1,45 @@
-"""A history in passages, and which of them hold which words. It is the same however it came to hold its messages."""
+"""A history in passages, in SQLite's full-text index. It is the same however it came to hold its messages."""
 
 import re
+import sqlite3
+import weakref
 from array import array
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
+from itertools import islice
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from transom.history.items import Role
-from transom.search.words import fold, is_unspaced, lists, words
+from transom.search.words import Term, indexable
 
-CORRECTION = " correction"
-"""A word that no text has, under which the passages that may correct something are listed."""
-_PASSAGE_BYTES = 400
-_TYPED_AT_EACH_END = 4000
+_PASSAGE_BYTES = 300
+"""This is about 70 tokens in any script: enough to state a fact, and little enough that many fit."""
 _BREAKS = [re.compile(rf"(?s).*{end}") for end in (r"(?:[.!?]\s|[\n。！？])", r"[\s，、]", r"\W")]
 _SPACE = re.compile(r"\s*")
-_WORD_BYTES, _USE_BYTES, _PLACE_BYTES = 190, 5, 24
+_PASSAGES_AT_ONCE = 100
+_BYTES_PER_PASSAGE, _BYTES_PER_MESSAGE = 8, 50
+
+# SQLite works without the interpreter's lock, but a busy process is slow to give that back after each row. So rows
+# go in and come out as one JSON value.
+_CREATE = """
+CREATE VIRTUAL TABLE passages
+USING fts5(text, content='', tokenize="porter unicode61 remove_diacritics 0 categories 'L* N* M*'")
+"""
+_INSERT = "INSERT INTO passages(rowid, text) SELECT ? + key, value FROM json_each(?)"
+_DELETE = "INSERT INTO passages(passages, rowid, text) SELECT 'delete', ? + key, value FROM json_each(?)"
+_COUNTS = """
+SELECT json_group_array((SELECT count(*) FROM passages WHERE passages MATCH value AND rowid < ?)) FROM json_each(?)
+"""
+_BEST = """
+SELECT json_group_array(json_array(number, score)) FROM (
+    SELECT rowid AS number, -bm25(passages) AS score FROM passages WHERE passages MATCH ? AND rowid < ?
+    ORDER BY score DESC, number DESC LIMIT ?
+)
+"""
+_NEWEST = "SELECT (SELECT rowid FROM passages WHERE passages MATCH ? AND rowid < ? ORDER BY rowid DESC LIMIT 1)"
+_SIZE = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
 
 
 class Passage(Struct, frozen=True, array_like=True, order=True):
@@ -39,19 +61,18 @@ class Index:
     """Passages are numbered in time order. Any thread may use an index, one at a time."""
 
     def __init__(self) -> None:
-        self.text = bytearray()
-        """All the passages, folded."""
-        self.offsets = array("Q", [0])
-        """Where each passage begins in `text`."""
         self.firsts = array("I", [0])
         """The number of each message's first passage."""
         self.messages = array("I")
         """The message of each passage."""
         self.roles = bytearray()
+        self.encoded: list[bytes] = []
+        """Each message's text in UTF-8, since one emoji makes a string four times as large."""
+        self.text_bytes = 0
         self._stops = array("I")
-        self._postings: dict[str, array[int]] = {}
-        self._sorted: list[str] = []
-        self._uses = 0
+        self._database = sqlite3.connect(":memory:", check_same_thread=False)
+        weakref.finalize(self, self._database.close).atexit = False
+        self._database.execute(_CREATE)
 
     def __len__(self) -> int:
         return len(self.roles)
@@ -59,113 +80,107 @@ class Index:
     @property
     def size(self) -> int:
         """Roughly the bytes of memory that it holds."""
-        places = len(self.messages) + len(self)
-        return len(self.text) + _WORD_BYTES * len(self._postings) + _USE_BYTES * self._uses + _PLACE_BYTES * places
+        places = _BYTES_PER_PASSAGE * len(self.messages) + _BYTES_PER_MESSAGE * len(self)
+        return self.text_bytes + places + int(self._value(_SIZE))
 
-    def add(self, text: str, role: Role) -> None:
-        self.roles.append(role)
-        for start, stop in _cut(text):
-            number, folded = len(self.messages), fold(text[start:stop])
-            self.text += folded.encode()
-            self.offsets.append(len(self.text))
-            self.messages.append(len(self) - 1)
-            self._stops.append(stop)
-            held, postings = set(words(folded)), self._postings
-            if _may_correct(role, start, len(text) - stop) and lists().corrections.search(folded):
-                held.add(CORRECTION)
-            for word in held.difference(postings):
-                postings[word] = array("I")
-                if _is_listed(word):
-                    insort(self._sorted, word)
-            for word in held:
-                postings[word].append(number)
-            self._uses += len(held)
-        self.firsts.append(len(self.messages))
+    def extend(self, messages: Iterable[tuple[str, Role]]) -> None:
+        """If reading the messages fails, the index is not to be used again."""
+        texts = (passage for text, role in messages for passage in self._append(text, role))
+        self._write(_INSERT, len(self.messages), texts)
 
     def truncate(self, length: int) -> None:
         """Forgets the messages from `length` on."""
-        kept = self.firsts[min(length, len(self))]
-        for number in range(kept, len(self.messages)):
-            for word in set(words(self.folded(number))):
-                self._drop_newest_use(word)
-        marked = self._postings.get(CORRECTION, ())
-        while marked and marked[-1] >= kept:
-            self._drop_newest_use(CORRECTION)
-        del self.text[self.offsets[kept] :], self.offsets[kept + 1 :], self.messages[kept:], self._stops[kept:]
-        del self.firsts[length + 1 :], self.roles[length:]
+        if length >= len(self):
+            return
+        kept = self.firsts[length]
+        # The full-text index keeps no text, so it has to be told what to forget.
+        self._write(_DELETE, kept, (text for at in range(length, len(self)) for text in self._passage_texts(at)))
+        self.text_bytes -= sum(map(len, self.encoded[length:]))
+        del self.messages[kept:], self._stops[kept:]
+        del self.firsts[length + 1 :], self.roles[length:], self.encoded[length:]
+
+    def text(self, message: int) -> str:
+        return self.encoded[message].decode(errors="surrogatepass")
 
     def passage(self, number: int) -> Passage:
         message = self.messages[number]
-        return Passage(message, self._stops[number - 1] if number > self.firsts[message] else 0, self._stops[number])
+        start = self._stops[number - 1] if number > self.firsts[message] else 0
+        return Passage(message, start, self._stops[number])
 
     def passages(self, message: int) -> range:
         return range(self.firsts[message], self.firsts[message + 1]) if message < len(self) else range(0)
 
-    def overlapping(self, pieces: Iterable[Passage]) -> Iterator[int]:
-        """The passages that share text with some pieces of messages."""
-        firsts, stops, length = self.firsts, self._stops, len(self)
-        for piece in pieces:
-            if piece.index < length:
-                end = firsts[piece.index + 1]
-                for number in range(bisect_right(stops, piece.start, firsts[piece.index], end), end):
-                    yield number
-                    if stops[number] >= piece.stop:
-                        break
+    def overlapping(self, piece: Passage) -> range:
+        """The passages that share text with a piece of a message."""
+        numbers = self.passages(piece.index)
+        first = bisect_right(self._stops, piece.start, numbers.start, numbers.stop)
+        last = bisect_right(self._stops, piece.stop - 1, first, numbers.stop)
+        return range(first, min(last + 1, numbers.stop))
 
-    def span(self, message: int) -> range:
-        """Where a message stands in `text`."""
-        return range(self.offsets[self.firsts[message]], self.offsets[self.firsts[message + 1]])
+    def rarest_first(self, terms: Sequence[Term], stop: int) -> list[Term]:
+        """Those of the terms that a passage before `stop` holds."""
+        counts = json.decode(self._value(_COUNTS, stop, _as_json(map(_quoted, terms))))
+        return [term for count, term in sorted(zip(counts, terms, strict=True)) if count]
 
-    def number_at(self, offset: int) -> int:
-        return bisect_right(self.offsets, offset) - 1
+    def best(self, terms: Sequence[Term], stop: int, most: int) -> dict[int, float]:
+        """The BM25 scores of the best passages before `stop` that hold any of the terms."""
+        return dict(json.decode(self._value(_BEST, " OR ".join(map(_quoted, terms)), stop, most))) if terms else {}
 
-    def folded(self, number: int) -> str:
-        return self.text[self.offsets[number] : self.offsets[number + 1]].decode()
+    def newest(self, terms: Sequence[Term], stop: int) -> int | None:
+        """The last passage before `stop` that holds all of the terms."""
+        number: int | None = self._value(_NEWEST, " AND ".join(map(_quoted, terms)), stop)
+        return number
 
-    def spaces(self, number: int) -> int:
-        return self.text.count(32, self.offsets[number], self.offsets[number + 1])
+    def _append(self, text: str, role: Role) -> Iterator[str]:
+        """Records a message, and yields its passages as they are cut."""
+        message, encoded = len(self), encode(text)
+        self.roles.append(role)
+        self.encoded.append(encoded)
+        self.text_bytes += len(encoded)
+        for start, stop in _cut(text, _PASSAGE_BYTES * len(text) // max(1, len(encoded))):
+            self.messages.append(message)
+            self._stops.append(stop)
+            yield text[start:stop]
+        self.firsts.append(len(self.messages))
 
-    def uses(self, words: Iterable[str], stop: int) -> Iterator[int]:
-        """How many passages before `stop` hold each word."""
-        return map(bisect_left, map(self._postings.get, words, repeat(())), repeat(stop))
+    def _passage_texts(self, message: int) -> Iterator[str]:
+        text = self.text(message)
+        return (text[passage.start : passage.stop] for passage in map(self.passage, self.passages(message)))
 
-    def holding(self, word: str, stop: int) -> Sequence[int]:
-        numbers = self._postings.get(word, ())
-        return numbers[: bisect_left(numbers, stop)]
+    def _write(self, statement: str, first: int, texts: Iterator[str]) -> None:
+        """Small batches bound both the memory and the time for which Python runs without a pause."""
+        with self._database:
+            while batch := list(islice(texts, _PASSAGES_AT_ONCE)):
+                self._database.execute(statement, (first, _as_json(map(indexable, batch))))
+                first += len(batch)
 
-    def starting(self, prefix: str, most: int) -> list[str]:
-        """The first words, in alphabetical order, that begin with a prefix."""
-        at = bisect_left(self._sorted, prefix)
-        return self._sorted[at : min(at + most, bisect_left(self._sorted, prefix + "\U0010ffff", at))]
-
-    def _drop_newest_use(self, word: str) -> None:
-        self._uses -= 1
-        self._postings[word].pop()
-        if not self._postings[word]:
-            del self._postings[word]
-            if _is_listed(word):
-                del self._sorted[bisect_left(self._sorted, word)]
-
-
-def _may_correct(role: Role, start: int, rest: int) -> bool:
-    """A model that corrects itself says so at once, a tool corrects nobody, and a long message's middle was pasted."""
-    return min(start, rest) < _TYPED_AT_EACH_END if role == Role.USER else role == Role.ASSISTANT and not start
+    def _value(self, query: str, *arguments: object) -> Any:
+        return self._database.execute(query, arguments).fetchone()[0]
 
 
-def _cut(text: str) -> Iterator[tuple[int, int]]:
-    """Passages end at a sentence if they can, and take the whitespace after them."""
-    width = _PASSAGE_BYTES * len(text) // max(1, len(text.encode(errors="replace")))
+def encode(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _as_json(texts: Iterable[str]) -> str:
+    return json.encode(list(texts)).decode()
+
+
+def _quoted(term: Term) -> str:
+    """In quotes, nothing that a query holds is syntax."""
+    phrase = indexable(term.text).replace('"', " ")
+    return f'"{phrase}"*' if term.is_prefix else f'"{phrase}"'
+
+
+def _cut(text: str, width: int) -> Iterator[tuple[int, int]]:
+    """Passages end at a sentence if they can, and take the whitespace after them. The last is never a scrap."""
     start = 0
-    while start < len(text):
-        stop = min(len(text), start + width)
-        if stop < len(text):
-            ends = (pattern.match(text, start + width // 3, min(stop, len(text) - width // 4)) for pattern in _BREAKS)
-            stop = next((end.end() for end in ends if end), stop)
-            stop = space.end() if (space := _SPACE.match(text, stop)) else stop
+    while len(text) - start > width:
+        earliest, latest = start + width // 3, min(start + width, len(text) - width // 4)
+        ends = (pattern.match(text, earliest, latest) for pattern in _BREAKS)
+        stop = next((end.end() for end in ends if end), latest)
+        stop = space.end() if (space := _SPACE.match(text, stop)) else stop
         yield start, stop
         start = stop
-
-
-def _is_listed(word: str) -> bool:
-    """Whether the word may be another's form, and so has to be found by its beginning."""
-    return word.isalnum() if word.isascii() else not is_unspaced(word)
+    if start < len(text):
+        yield start, len(text)

@@ -1,94 +1,111 @@
-"""Text as the words that search knows: runs of letters and digits, without case or Latin accents.
+"""Text as the index reads it, and the terms that a query asks it for.
 
-In a script that puts no spaces between its words, each character and each pair of characters is a word.
+SQLite splits text into words and knows the forms of English ones. For other languages, a query asks for every word
+that begins with a stem. In a script that puts no spaces between its words, each character is indexed as a word, and a
+query asks for characters and for pairs of them.
 """
 
 import re
 import tomllib
 import unicodedata
-from functools import cache, lru_cache
+from collections.abc import Iterator
+from functools import cache
 from importlib.resources import files
-from operator import add
+from itertools import pairwise
 from typing import NamedTuple
 
-_UNSPACED = (
+from Stemmer import Stemmer
+
+_UNSPACED_RUN = re.compile(
+    "["
     "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Tibetan, Myanmar, Khmer
     "\u3005-\u3007\u3041-\u30fa\u30fc-\u31ff\u3400-\u9fff\U00020000-\U000323af"  # Chinese, Japanese
     "\uac00-\ud7af"  # Korean, which joins particles to its words
+    "]+"
 )
-_UNSPACED_RUN = re.compile(f"([{_UNSPACED}]+)")
-_BEYOND_ASCII = re.compile("[^\0-\x7f\u4e00-\u9fff]+")
-_SEPARATORS = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256))
-_JOINED = re.compile(r"(?<![a-z0-9])[a-z0-9]++(?:[_.-][a-z0-9]++)+")
-_CACHED_CHARACTERS = 20_000
+_ACCENTS = re.compile("[\u0300-\u036f\ufe00-\ufe0f]")
+# SQLite takes newer emoji for letters, and half of a surrogate pair cannot be encoded.
+_NOT_LETTERS = re.compile("[\U0001f000-\U0001faff\ud800-\udfff]")
+# Python does not count the vowel signs of Hebrew, Arabic and the Indian scripts as letters.
+_WORD = re.compile(r"(?:[^\W_]|[\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0dff])+")
+_JOINED_NAME = re.compile(r"(?<![a-z0-9])[a-z0-9]++(?:[_.-][a-z0-9]++)+")
+
+_SHORTEST_STEM = 3
+"""A shorter stem begins too many other words."""
+_LONG_WORD = 12
+"""A word of this length is specific enough to match the identifiers and compounds that begin with it."""
 
 
-class Lists(NamedTuple):
+class Term(NamedTuple):
+    text: str
+    """One word, or several that must stand together."""
+    is_prefix: bool = False
+
+
+class Languages(NamedTuple):
     small_talk: frozenset[str]
     unspaced: re.Pattern[str]
     asking: re.Pattern[str]
-    corrections: re.Pattern[str]
     scripts: dict[str, str]
-    grammar: dict[str, list[str]]
+    grammar: dict[str, frozenset[str]]
 
 
 def fold(text: str) -> str:
-    """The text without case or Latin accents, and with one space for each run of whitespace within or after it."""
-    text = (
-        text.lower()
-        if text.isascii()
-        else _BEYOND_ASCII.sub(lambda match: "".join(map(_folded, match[0])), text).lower()
-    )
-    return " ".join(text.split()) + " " * text[-1:].isspace()
+    """The text without case or accents."""
+    if text.isascii():
+        return text.lower()
+    decomposed = unicodedata.normalize("NFKD", _NOT_LETTERS.sub(" ", text)).casefold()
+    return unicodedata.normalize("NFC", _ACCENTS.sub("", decomposed)).replace("ı", "i")
 
 
-def words(folded: str) -> list[str]:
-    """An identifier or a file's name counts both whole and in its parts."""
-    found = _JOINED.findall(folded)
-    if not folded.isascii():
-        parts = _UNSPACED_RUN.split(folded)
-        for run in parts[1::2]:
-            found += [*run, *map(add, run, run[1:])]
-        folded = _BEYOND_ASCII.sub(lambda match: "".join(map(_spaced, match[0])), " ".join(parts[::2]))
-    return found + folded.encode().translate(_SEPARATORS).decode().split()
+def indexable(text: str) -> str:
+    """SQLite folds ASCII itself, and takes a NUL for the end of the text."""
+    text = text.replace("\0", " ")
+    return text if text.isascii() else _UNSPACED_RUN.sub(lambda run: f" {' '.join(run[0])} ", fold(text))
 
 
-def is_unspaced(word: str) -> bool:
-    return bool(_UNSPACED_RUN.match(word))
+def terms_of(text: str) -> list[Term]:
+    """What a text is about. Grammar and small talk are left out, and a name counts both whole and in its parts."""
+    known = languages()
+    text = known.unspaced.sub(" ", unicodedata.normalize("NFKC", text).lower())
+    words = {fold(word): word for word in _WORD.findall(_UNSPACED_RUN.sub(" ", text))}
+    language = max(known.grammar, key=lambda name: len(known.grammar[name].intersection(words)))
+    plain = known.small_talk | known.grammar[language]
+    terms = [_any_form_of(word, language) for folded, word in words.items() if folded not in plain]
+    terms += map(Term, _JOINED_NAME.findall(text))
+    terms += map(Term, _characters_and_pairs(text))
+    return list(dict.fromkeys(terms))
 
 
 @cache
-def lists() -> Lists:
+def languages() -> Languages:
     data = tomllib.loads(files(__package__).joinpath("languages.toml").read_text(encoding="utf-8"))
-    return Lists(
+    return Languages(
         frozenset(fold(data["small_talk"]).split()),
-        re.compile("|".join(sorted(fold(data["unspaced"]).split(), key=len, reverse=True))),
-        _any_of(data["asking"], r"^\W*"),
-        _any_of(data["corrections"], r"\b"),
+        re.compile("|".join(sorted(data["unspaced"].split(), key=len, reverse=True))),
+        _opening_with(re.split(r"[|\n]", fold(data["asking"]).strip())),
         data["scripts"],
-        {language: fold(text).split() for language, text in data["grammar"].items()},
+        {language: frozenset(fold(text).split()) for language, text in data["grammar"].items()},
     )
 
 
-def _any_of(listed: str, before: str) -> re.Pattern[str]:
-    phrases = [fold(phrase) for phrase in re.split(r"[|\n]", listed.strip())]
-    spaced = "|".join(phrase + r"\b" * phrase[-1].isalpha() for phrase in phrases if not is_unspaced(phrase))
-    return re.compile("|".join([f"{before}(?:{spaced})", *filter(is_unspaced, phrases)]))
+def _any_form_of(word: str, language: str) -> Term:
+    script = unicodedata.name(word[0], "").partition(" ")[0]
+    language = languages().scripts.get(script, language)
+    if language == "english":
+        return Term(word, is_prefix=len(word) >= _LONG_WORD)
+    stem = Stemmer(language, 0).stemWord(word)
+    return Term(stem, is_prefix=True) if len(stem) >= _SHORTEST_STEM else Term(word)
 
 
-@lru_cache(_CACHED_CHARACTERS)
-def _folded(char: str) -> str:
-    if unicodedata.category(char) == "Cs":
-        return "?"  # Half of a surrogate pair cannot be encoded.
-    chars = unicodedata.normalize("NFKC", char).casefold().replace("ı", "i")
-    bases = (unicodedata.normalize("NFD", each)[0] for each in chars)
-    plain = (base if base.isascii() else each for base, each in zip(bases, chars, strict=True))
-    return "".join(each for each in plain if not "\u0300" <= each <= "\u036f")
+def _characters_and_pairs(text: str) -> Iterator[str]:
+    for run in _UNSPACED_RUN.findall(text):
+        yield from run
+        yield from map("".join, pairwise(run))
 
 
-@lru_cache(_CACHED_CHARACTERS)
-def _spaced(char: str) -> str:
-    category = unicodedata.category(char)
-    if category == "So" and char >= "\u2600":
-        return f" {char} "  # Emoji are words, but box drawing is not.
-    return char if category[0] in "LMN" and not "\ufe00" <= char <= "\ufe0f" else " "
+def _opening_with(phrases: list[str]) -> re.Pattern[str]:
+    """A phrase in an unspaced script may stand anywhere."""
+    unspaced = [phrase for phrase in phrases if _UNSPACED_RUN.match(phrase)]
+    spaced = "|".join(phrase for phrase in phrases if phrase not in unspaced)
+    return re.compile("|".join([rf"^\W*(?:{spaced})\b", *unspaced]))
