@@ -276,7 +276,10 @@ class _SyncCall(_Call):
         return asyncio.wrap_future(outcome)
 
     async def _upstream(self, send: Callable[[], Any]) -> _Answer:
-        await _hosted(self._in_callers_thread(lambda: self._responses.append(send())))
-        response = self._responses[-1]
+        def send_and_keep() -> Any:
+            self._responses.append(opened := send())
+            return opened
+
+        response = await _hosted(self._in_callers_thread(send_and_keep))
         read = partial(self._in_callers_thread, partial(next, response.iter_bytes(), None))
         return _Answer(response, read, lambda: self._run_job(response.close))
