@@ -18,12 +18,13 @@ class Purpose(StrEnum):
     """It was called for a reply, and Transom answered what it gave."""
     HANDOFF = auto()
     PREPARED_HANDOFF = "prepared-handoff"
+    EMBEDDINGS = auto()
     UNMANAGED = auto()
 
 
 class Trace(Protocol):
     async def round(self, purpose: Purpose, target: Target, request: Request, work: Awaitable[T]) -> T:
-        """Awaits `work`, which makes one upstream call and gives a `Reply` or a `Failure`."""
+        """Awaits `work`, which makes one upstream call and gives a `Reply`, a `Failure` or an `Embedded`."""
 
     def watching(self, backend: T) -> T:
         """A `Backend` or `ModelServer` whose calls are traced."""

@@ -25,6 +25,7 @@ from transom.engine.report import Report
 from transom.engine.trace import Purpose
 from transom.errors import Problem, SetupError
 from transom.upstream.backend import Body, Headers, Response, Target
+from transom.upstream.embeddings import Embedded
 from transom.upstream.http import is_loopback
 from transom.window.inputs import Reply
 from transom.wire.apis import MESSAGES
@@ -105,7 +106,11 @@ class RequestTrace:
         attributes = {**_of_model_call(target, request), "transom.purpose": purpose.value}
         if purpose is Purpose.REPLY and self._repeats:
             attributes["transom.repair"] = True
-        token = _round.set(span := self.child(f"chat {target.route.model}", attributes))
+        if purpose is Purpose.EMBEDDINGS:
+            attributes |= {"gen_ai.operation.name": "embeddings", "gen_ai.provider.name": "openai"}
+            attributes.pop("gen_ai.request.stream", None)
+        span = self.child(f"{attributes['gen_ai.operation.name']} {target.route.model}", attributes)
+        token = _round.set(span)
         try:
             outcome = await work
             goes_on = purpose is Purpose.REPLY and isinstance(outcome, Reply) and outcome.goes_on
@@ -114,6 +119,8 @@ class RequestTrace:
                 _fail(span, "error_in_answer" if outcome.status == 200 else str(outcome.status))
             elif isinstance(outcome, Reply):
                 span.set_attributes(_of_reply(outcome))
+            elif isinstance(outcome, Embedded):
+                span.set_attribute("gen_ai.usage.input_tokens", outcome.tokens)
             return outcome
         except BaseException as error:
             goes_on = False

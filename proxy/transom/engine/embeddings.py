@@ -1,0 +1,139 @@
+"""Recall by meaning: the calls to `embedding_model`. No failure of theirs fails a request."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from transom.cost import Tally
+from transom.engine.caller import Caller
+from transom.engine.indexes import Indexes
+from transom.engine.rollouts import Account, Rollouts
+from transom.engine.trace import Purpose
+from transom.errors import Problem
+from transom.search.meaning import Vector, Vectors
+from transom.search.query import query_of
+from transom.search.ranking import Scores
+from transom.store.store import Store
+from transom.threads import in_thread
+from transom.upstream.backend import Target
+from transom.upstream.embeddings import embed
+from transom.upstream.models import Models
+from transom.window.recall import Question
+from transom.wire.request import Request
+
+log = logging.getLogger("transom")
+
+_PATIENCE_SECONDS = 2
+"""A request waits this long for its vectors. Their calls go on, so that a model that was loading serves the next."""
+_CALL_SECONDS = 120
+_PASSAGES_PER_CALL = 32
+"""Some servers take no more in one call."""
+
+
+class Embeddings:
+    """Owns the work, which outlives its request."""
+
+    def __init__(self, indexes: Indexes, store: Store, models: Models, rollouts: Rollouts) -> None:
+        self.indexes, self.store, self.models, self.rollouts = indexes, store, models, rollouts
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._filling: dict[Vectors, Future[None]] = {}
+
+    def start(self, work: Coroutine[Any, Any, Scores | None]) -> asyncio.Task[Scores | None]:
+        task = asyncio.create_task(_or_none(work))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def fill(self, vectors: Vectors, call: Callable[[list[str]], Coroutine[Any, Any, Sequence[Vector]]]) -> None:
+        """Embeds the passages that wait. Requests take turns at it, from any event loop, so none is embedded twice."""
+        mine: Future[None] = Future()
+        # A running future cannot be cancelled, so a waiter that leaves does not end it for the others.
+        mine.set_running_or_notify_cancel()
+        while (running := self._filling.setdefault(vectors, mine)) is not mine:
+            await asyncio.wrap_future(running)
+        try:
+            while batch := vectors.waiting(_PASSAGES_PER_CALL):
+                await in_thread(vectors.add, batch, await call([said.text for said in batch]))
+        except Exception as error:
+            # Those who wait give up too, or a server that hangs would gather a queue of requests.
+            mine.set_exception(error)
+            raise
+        finally:
+            del self._filling[vectors]
+            if not mine.done():
+                mine.set_result(None)
+
+    async def cancel(self) -> None:
+        tasks = tuple(self._tasks)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@dataclass
+class Embedder:
+    """One request's use of `embedding_model`."""
+
+    shared: Embeddings
+    target: Target
+    request: Request
+    caller: Caller
+    tenant: int
+    """The tenant as `Indexes` knows it."""
+    conversation: str
+    account: Account | None
+
+    async def nearest(self, asked: Question) -> Scores | None:
+        """The passages that are near to a brief question in meaning. None if the model failed or was too slow."""
+        query = query_of(asked.text)
+        if not (query and query.is_brief_question):
+            return {}
+        task = self.shared.start(self._nearest(query.text, asked.in_view.start))
+        await asyncio.wait([task], timeout=_PATIENCE_SECONDS)
+        return task.result() if task.done() and not task.cancelled() else None
+
+    def catch_up(self) -> None:
+        """Embeds what is new in the background, so that the next question does not wait for it."""
+        self.shared.start(self._catch_up())
+
+    async def _nearest(self, text: str, window_start: int) -> Scores:
+        vectors = await self._vectors()
+        if any(said.message < window_start for said in vectors.waiting(1)):
+            await self.shared.fill(vectors, self._call)
+        (vector,) = await self._call([text])
+        return await in_thread(vectors.nearest, vector)
+
+    async def _catch_up(self) -> None:
+        await self.shared.fill(await self._vectors(), self._call)
+
+    async def _vectors(self) -> Vectors:
+        indexes, history = self.shared.indexes, self.request.history
+        model = f"{self.target.route.upstream} {self.target.route.model}"
+        return await indexes.run(self.tenant, history, partial(indexes.vectors, self.tenant, history, model))
+
+    async def _call(self, texts: list[str]) -> Sequence[Vector]:
+        shared, caller, target = self.shared, self.caller, self.target
+        if self.account:
+            self.account.check()
+        work = embed(target, caller.headers, caller.query, texts)
+        traced = caller.trace.round(Purpose.EMBEDDINGS, target, self.request, work) if caller.trace else work
+        async with asyncio.timeout(_CALL_SECONDS):
+            embedded = await traced
+        listed_as = shared.models.facts(caller.tenant, target).listed_as
+        shared.store.spend((self.conversation, *listed_as), Tally(prompt=embedded.tokens))
+        if self.account:
+            await shared.rollouts.spend(self.account, embedded.tokens)
+        return embedded.vectors
+
+
+async def _or_none(work: Coroutine[Any, Any, Scores | None]) -> Scores | None:
+    try:
+        return await work
+    except Exception as error:  # noqa: BLE001  Under `wrap` and the middleware, the host's code may raise anything.
+        cause = str(error) if isinstance(error, Problem | ValueError) else type(error).__name__
+        log.warning("embedding_model failed, so recall goes by words. %s", cause)
+        return None
