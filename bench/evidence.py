@@ -19,7 +19,7 @@ from typing import NamedTuple
 import httpx2
 
 from bench.contenders import ROOT
-from bench.recall import CHINESE, ENGLISH, Bm25, beam, conversation, load, locomo, read_options, realmem
+from bench.recall import CHINESE, ENGLISH, Bm25, beam, conversation, data_options, load, locomo, read_options, realmem
 from tests.harness import Call, Proxy, Reply, Server, count
 from transom.cost import CACHE_READ, CACHE_WRITE
 from transom.history.items import Role
@@ -28,13 +28,21 @@ from transom.tokens import load_tokenizer
 CODING = ["pi-refactor", "cc-log-viewer", "cc-sound-recorder", "openhands-ponyc-4588"]
 WINDOWS = {"LoCoMo": 8192, "RealMem": 16_384, "BEAM": 16_384, "coding": 32_768, "speed": 65_536}
 PROBED = f"{ROOT}/bench/probe:{ROOT}/proxy"
-CONFIG = {
-    "models": {
+REPORTS = [*WINDOWS, "sliding"]
+
+
+def config(embeddings, embedding_model):
+    models = {
         f"{name}-{recall}": {"context_window": window, "recall": recall}
         for name, window in WINDOWS.items()
         for recall in (False, True)
     }
-}
+    if not embeddings:
+        return {"models": models}
+    for name, window in WINDOWS.items():
+        models[f"{name}-meaning"] = {"context_window": window, "embedding_model": embedding_model}
+    models[embedding_model] = {"upstream": "embeddings"}
+    return {"models": models, "upstreams": {"embeddings": {"url": embeddings}}}
 
 
 class View(NamedTuple):
@@ -55,6 +63,8 @@ class Run(NamedTuple):
     views: list[View]
     largest: int = 0
     """The tokens of its largest request."""
+    by_words: int = 0
+    """The requests for which the embedding model failed or was too slow."""
 
 
 class Chat:
@@ -65,6 +75,7 @@ class Chat:
         self.model, self.fields = self.server.model(), {"model": name, **fields}
         self.model.handoff = ""
         self.history, self.cached, self.cost, self.largest = [], set(), 0, 0
+        self.by_words = 0
 
     def add(self, message):
         self.history.append(json.dumps(message))
@@ -74,7 +85,8 @@ class Chat:
         self.model.script = reply
         body = f'{json.dumps(self.fields)[:-1]}, "messages": [{",".join([*self.history, *map(json.dumps, more)])}]}}'
         headers = {"authorization": f"Bearer {self.model.key}", "content-type": "application/json"}
-        self.http.post("/v1/chat/completions", content=body, headers=headers).raise_for_status()
+        response = self.http.post("/v1/chat/completions", content=body, headers=headers).raise_for_status()
+        self.by_words += "embedding-failed" in response.headers.get("x-transom-events", "")
         requests = [self.model.requests.pop(0) for _ in range(len(self.model.requests))]
         for request in requests:
             keys = list(accumulate(map(repr, request.messages), lambda *pair: hash(pair), initial=tuple(request.tools)))
@@ -125,7 +137,7 @@ def through_transom(rig, name, texts, questions):
     cost, seen = chat.cost, []
     for at, text, *_ in questions:
         seen.append(views.get(at) or view_of(chat.send("I see.", {"role": "user", "content": text}), [*texts, text]))
-    return Run(cost, seen, chat.largest)
+    return Run(cost, seen, chat.largest, chat.by_words)
 
 
 def sliding(texts, questions, size, for_bm25=0):
@@ -151,29 +163,31 @@ def sliding(texts, questions, size, for_bm25=0):
     return Run(cost, [views.get(one.at) or view(len(texts), one.text) for one in questions])
 
 
-def report_evidence(rig, name, chats):
-    chats = [alternating(*chat) for chat in chats]
+def report_evidence(rig, name, chats, given):
+    halves = [(texts, [one for one in asked if one.held_out != given.tuning]) for texts, asked in chats]
+    chats = [alternating(texts, asked) for texts, asked in halves if asked]
     plain = [through_transom(rig, f"{name}-False", *chat) for chat in chats]
     size = max(run.largest for run in plain)
-    methods = {
-        "recall = false": plain,
-        "Transom": [through_transom(rig, f"{name}-True", *chat) for chat in chats],
-        "sliding window": [sliding(*chat, size) for chat in chats],
-        "the same with BM25": [sliding(*chat, size, size // 8) for chat in chats],
-    }
-    print(f"{name}, a window of {WINDOWS[name]}: the half that recall was tuned on, then the half held out")
-    print(f"  {'':20}{'questions':>16}{'ranges':>16}{'without quotes':>16}{'cost':>8}{'dearest':>8}")
+    methods = {"recall = false": plain, "Transom": [through_transom(rig, f"{name}-True", *chat) for chat in chats]}
+    if given.embeddings:
+        methods["with embedding_model"] = [through_transom(rig, f"{name}-meaning", *chat) for chat in chats]
+    if "sliding" in given.only:
+        methods["sliding window"] = [sliding(*chat, size) for chat in chats]
+        methods["the same with BM25"] = [sliding(*chat, size, size // 8) for chat in chats]
     questions = [question for _, asked in chats for question in asked]
+    half = "that recall was tuned on" if given.tuning else "held out"
+    print(f"{name}, a window of {WINDOWS[name]}: the {len(questions)} questions of the half {half}")
+    print(f"  {'':20}{'questions':>10}{'ranges':>10}{'unquoted':>10}{'cost':>8}{'dearest':>8}{'by words':>10}")
     for label, runs in methods.items():
-        pairs = list(zip(questions, (view for run in runs for view in run.views), strict=True))
-        halves = [[(one.evidence, view) for one, view in pairs if one.held_out == held] for held in (False, True)]
-        rows = [[any(view.holds(*each) for each in ranges) for ranges, view in half] for half in halves]
+        views = [view for run in runs for view in run.views]
+        pairs = [(one.evidence, view) for one, view in zip(questions, views, strict=True)]
+        rows = [[any(view.holds(*each) for each in ranges) for ranges, view in pairs]]
         for quotes in True, False:
-            rows += [[view.holds(*each, quotes) for ranges, view in half for each in ranges] for half in halves]
+            rows.append([view.holds(*each, quotes) for ranges, view in pairs for each in ranges])
         cost = sum(run.cost for run in runs) / sum(run.cost for run in plain)
         dearest = max(run.cost / base.cost for run, base in zip(runs, plain, strict=True))
-        shares = "".join(f"{sum(row) / max(1, len(row)):8.1%}" for row in rows)
-        print(f"  {label:20}{shares}{cost:7.2f}x{dearest:7.2f}x", flush=True)
+        shares = "".join(f"{statistics.mean(row):10.1%}" for row in rows)
+        print(f"  {label:20}{shares}{cost:7.2f}x{dearest:7.2f}x{sum(run.by_words for run in runs):10}", flush=True)
 
 
 def replayed(rig, name, recorded):
@@ -223,16 +237,22 @@ def report_speed(rig, proxy, folder):
 
 
 def main():
-    given = read_options(__doc__, nargs="+", choices=WINDOWS, default=WINDOWS, help="some of the reports")
+    parser = data_options(__doc__)
+    parser.add_argument("--only", nargs="+", choices=REPORTS, default=REPORTS, help="some of the reports")
+    parser.add_argument("--tuning", action="store_true", help="ask the halves for tuning, and not those held out")
+    parser.add_argument("--embeddings", metavar="URL", help="also recall by meaning, from the server at this /v1")
+    parser.add_argument("--embedding-model", default="all-minilm", metavar="NAME", help="its model")
+    given = read_options(parser)
     with ExitStack() as stack:
         server = stack.enter_context(Server())
         folder = Path(stack.enter_context(TemporaryDirectory()))
-        proxy = stack.enter_context(Proxy(server.url, folder, CONFIG, env={"PYTHONPATH": PROBED}))
+        settings = config(given.embeddings, given.embedding_model)
+        proxy = stack.enter_context(Proxy(server.url, folder, settings, env={"PYTHONPATH": PROBED}))
         rig = server, stack.enter_context(httpx2.Client(base_url=proxy.url, trust_env=False, timeout=600))
         sets = ("RealMem", realmem, given.conversations), ("LoCoMo", locomo, given.locomo), ("BEAM", beam, given.beam)
         for name, read, path in sets:
             if path and name in given.only:
-                report_evidence(rig, name, read(path))
+                report_evidence(rig, name, read(path), given)
         if "coding" in given.only:
             report_coding(rig, given.conversations)
         if "speed" in given.only:
