@@ -82,8 +82,8 @@ class Embedder:
     target: Target
     request: Request
     caller: Caller
-    tenant: int
-    """The tenant as `Indexes` knows it."""
+    owner: int
+    """The conversation as `Indexes` knows it."""
     conversation: str
     account: Account | None
 
@@ -113,7 +113,7 @@ class Embedder:
     async def _vectors(self) -> Vectors:
         indexes, history = self.shared.indexes, self.request.history
         model = f"{self.target.route.upstream} {self.target.route.model}"
-        return await indexes.run(self.tenant, history, partial(indexes.vectors, self.tenant, history, model))
+        return await indexes.run(self.owner, history, partial(indexes.vectors, self.owner, history, model))
 
     async def _call(self, texts: list[str]) -> Sequence[Vector]:
         shared, caller, target = self.shared, self.caller, self.target

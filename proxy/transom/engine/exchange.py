@@ -15,6 +15,7 @@ from transom.engine.bookkeeper import Bookkeeper
 from transom.engine.caller import Caller
 from transom.engine.calls import Calls, Failure
 from transom.engine.downstream import Downstream
+from transom.engine.embeddings import Embedder
 from transom.engine.handover import Handover
 from transom.engine.recognise import recognise
 from transom.engine.report import Report, report_headers
@@ -68,6 +69,8 @@ class Exchange:
         self._answers: list[Answered] = []
         self._refused: Failure | None = None
         self._recorded: Report | None = None
+        self.embedding_target: Target | None = None
+        self._embedder: Embedder | None = None
 
     async def prepare(self, meter: Meter, continues: int, writer: Target | None) -> None:
         """`continues` is the step that a `previous_response_id` names, and `writer` the target of `handoff_model`."""
@@ -120,6 +123,11 @@ class Exchange:
         downstream.headers = self._headers
         downstream.joiner = joiner = request.api.joiner(request)
         account = calls.account = await self._services.rollouts.account(self._caller, self._conversation)
+        if self.embedding_target and state.budget.recall:
+            self._embedder = Embedder(
+                self._services.embeddings, self.embedding_target, request, self._caller,
+                self._index_owner, self._conversation, account,
+            )  # fmt: skip
         while True:
             if account:
                 account.check()
@@ -153,6 +161,8 @@ class Exchange:
         finally:
             if state.progress.rollovers and state.budget.recall:
                 self._services.indexes.prepare_ahead(self._index_owner, state.history)
+            if self._embedder and (state.window.opening or prepared):
+                self._embedder.catch_up()
             # A client may hang up as soon as it has the last event.
             if prepared:
                 self._handover.prepare(prepared, outcome)
@@ -275,8 +285,11 @@ class Exchange:
     async def _recall(self, question: Question) -> tuple[Recalled, ...]:
         state, indexes, owner = self._state, self._services.indexes, self._index_owner
         history = state.history
+        by_meaning = await self._calls.timed(self._embedder.nearest(question)) if self._embedder else {}
+        if by_meaning is None:
+            state.embedding_failed()
         found = await indexes.run(
-            owner, history, partial(indexes.recall, owner, history, question, state.meter.constant)
+            owner, history, partial(indexes.recall, owner, history, question, state.meter.constant, by_meaning)
         )
         return tuple(Recalled(one.index, one.start, one.stop, history.digests[one.index]) for one in found)
 

@@ -21,6 +21,7 @@ from transom.threads import in_thread
 from transom.window.recall import Question, passage_tokens
 
 T = TypeVar("T")
+_Key = tuple[int, int]
 
 _HITS = 5
 _TYPICAL_INDEX = 256 * 1024
@@ -44,7 +45,7 @@ class _Indexed:
         return self.index.size + (self.vectors.size if self.vectors else 0)
 
     def follow(self, history: History) -> None:
-        same = self._unchanged(history)
+        same = self.unchanged(history)
         if self.vectors:
             self.vectors.truncate(self.index, same)
         try:
@@ -57,7 +58,7 @@ class _Indexed:
             raise
         self.head, self.fingerprints = history.head, history.facts.fingerprints
 
-    def _unchanged(self, history: History) -> int:
+    def unchanged(self, history: History) -> int:
         """How many messages still stand. System prompts are not indexed, so one that changes costs nothing."""
         old, new, head = self.fingerprints, history.facts.fingerprints, history.head
         if head != self.head:
@@ -76,8 +77,8 @@ class Indexes:
 
     def __init__(self, cache_bytes: int) -> None:
         self._cache_bytes = cache_bytes
-        self._cache: Lru[tuple[int, int], _Indexed] = Lru(cache_bytes, _TYPICAL_INDEX)
-        self._oversized: Lru[tuple[int, int], _Indexed] = Lru(1)
+        self._cache: Lru[_Key, _Indexed] = Lru(cache_bytes, _TYPICAL_INDEX)
+        self._oversized: Lru[_Key, _Indexed] = Lru(1)
         """The newest index that the cache cannot hold, which would otherwise be made again for every message."""
         self._lock = Lock()
 

@@ -8,6 +8,7 @@ from transom.config.memory import cache_bytes
 from transom.config.schema import Config
 from transom.engine.background import Background
 from transom.engine.chains import Chains
+from transom.engine.embeddings import Embeddings
 from transom.engine.handoffs import Handoffs
 from transom.engine.indexes import Indexes
 from transom.engine.rollouts import Rollouts
@@ -35,6 +36,7 @@ class Services:
         self.handoffs = Handoffs(self.store, share)
         self.models = Models(time.monotonic)
         self.rollouts = Rollouts(config.rollout, self.store)
+        self.embeddings = Embeddings(self.indexes, self.store, self.models, self.rollouts)
         self.store.start(on_store_failure, self._forget)
 
     def close(self) -> None:

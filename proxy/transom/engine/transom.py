@@ -229,8 +229,10 @@ class Transom:
         exchange = Exchange(self.services, request, target, caller)
         settings = target.route.settings
         writer = None
+        resolve = target.resolve or (lambda model: target._replace(route=self.route(model)))
         if (name := settings.handoff_model) and name != request.params.model:
-            writer = target.resolve(name) if target.resolve else target._replace(route=self.route(name))
+            writer = resolve(name)
+        exchange.embedding_target = resolve(settings.embedding_model) if settings.embedding_model else None
         await exchange.prepare(meter_for(settings.tokenizer), continues, writer)
         return exchange
 

@@ -21,6 +21,7 @@ class Event(StrEnum):
     MAX_TOKENS = "max-tokens"
     UNTOUCHED = auto()
     HANDOFF_FAILED = "handoff-failed"
+    EMBEDDING_FAILED = "embedding-failed"
     EDITED = auto()
 
 

@@ -97,6 +97,8 @@ class Budget(Table):
     """The ask for a handoff. `{n_words}` stands for the length that there is space for."""
     handoff_model: str | None = None
     """The model that writes handoffs, as clients name it. It gets no cache. Default: the conversation's own."""
+    embedding_model: str | None = None
+    """The embedding model with which recall also finds by meaning, as clients name it. Default: words alone."""
     seed_message: Text = Field(default_factory=lambda: prompts().seed)
     """Ends each opening."""
 

@@ -249,6 +249,9 @@ class WindowState:
         self.progress.handoff_failed = True
         self.progress.note(Event.HANDOFF_FAILED)
 
+    def embedding_failed(self) -> None:
+        self.progress.note(Event.EMBEDDING_FAILED)
+
     def cut_results(self, cuts: tuple[Cut, ...]) -> None:
         """The results are new, so the prompt cache holds."""
         self.draft.extend(replace(self.turn, cuts=self.turn.cuts + cuts))
