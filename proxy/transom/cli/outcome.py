@@ -16,7 +16,7 @@ from transom.store.tables import Tables
 _BASELINE = "sending the whole history each time"
 
 
-class Outcome(NamedTuple):
+class RunSummary(NamedTuple):
     conversation: str
     """It is the main line that the user was in last."""
     windows: int
@@ -25,8 +25,8 @@ class Outcome(NamedTuple):
     """These are the costs of all the conversations, from their beginnings."""
 
 
-def read_outcome(store: schema.Store, conversations: Collection[str]) -> Outcome | None:
-    async def read(tables: Tables) -> Outcome | None:
+def read_outcome(store: schema.Store, conversations: Collection[str]) -> RunSummary | None:
+    async def read(tables: Tables) -> RunSummary | None:
         found = await tables.queries.by_id(list(conversations))
         if not found:
             return None
@@ -39,12 +39,12 @@ def read_outcome(store: schema.Store, conversations: Collection[str]) -> Outcome
             for model, tally in of_conversation.items():
                 tallies[model] = total([tallies[model], tally]) if model in tallies else tally
         costs = costs_of(tallies, sum(one.requests for one in found))
-        return Outcome(max(mains, key=lambda one: one.head).id, sum(one.windows for one in mains), costs)
+        return RunSummary(max(mains, key=lambda one: one.head).id, sum(one.windows for one in mains), costs)
 
     return with_store(store, read) if conversations else None
 
 
-def in_words(outcome: Outcome) -> str:
+def in_words(outcome: RunSummary) -> str:
     windows = f"The session has had {counted(outcome.windows, 'window')}."
     costs = outcome.costs
     if costs is None or costs.saving is None:

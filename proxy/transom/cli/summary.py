@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from transom.cli.outcome import Outcome, in_words, read_outcome
+from transom.cli.outcome import RunSummary, in_words, read_outcome
 from transom.cli.terminal import counted
 from transom.config import schema
 from transom.errors import SetupError
@@ -65,7 +65,7 @@ def _troubles(records: list[Record], requests: list[Record], answered: list[Reco
     yield from list(errors)[:_MOST_LISTED]
 
 
-def _outgrown(outcome: Outcome, answered: list[Record]) -> Iterator[str]:
+def _outgrown(outcome: RunSummary, answered: list[Record]) -> Iterator[str]:
     last = next(record for record in reversed(answered) if record["conversation"] == outcome.conversation)
     size = last["received"]
     window = last["context_window"]

@@ -34,7 +34,7 @@ def client_rows() -> dict[str, dict[str, Any]]:
 def all_clients() -> KnownClient:
     """The rows as one. Their marks are distinct enough that no request has to say which client it is from."""
     rows = client_rows().values()
-    names = {name for row in rows for name in row} - {"run"}
+    names = {name for row in rows for name in row}
     return msgspec.convert(
         {name: [entry for row in rows for entry in row.get(name, ())] for name in names}, KnownClient
     )
