@@ -67,6 +67,8 @@ class Item(Struct, frozen=True):
     """The ids of the calls that it leaves open, whose results may come many messages later."""
     waits: bool = False
     """A provider's own tool has yet to answer it. Until the next reply does, only results may follow."""
+    name: str = ""
+    """Who is speaking, in a chat of several."""
 
     @property
     def thought_length(self) -> int:

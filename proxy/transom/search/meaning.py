@@ -104,7 +104,7 @@ def _said_in(index: Index, message: int, item: Item) -> Iterator[Said]:
     if item.role == Role.ASSISTANT:
         spoken = [item.text[item.thought_length :]]
     elif item.role == Role.USER:
-        spoken = [text for kind, text in blocks(item) if kind is Kind.TYPED]
+        spoken = [block.text for block in blocks(item) if block.kind is Kind.TYPED]
     else:
         return
     transcript, parts, stop = index.text(message), dict[int, list[str]](), 0

@@ -32,7 +32,7 @@ def question(history: History, window: Window, new_from: int, most_tokens: int) 
     """`new_from` is where the unanswered input begins."""
     start = max(new_from, window.start, _input_start(history, len(history)))
     new = islice(history.backwards(Role.USER, len(history), start), _MOST_QUESTIONS)
-    typed = [(at, text) for at in sorted(new) for kind, text in blocks(history[at]) if kind is Kind.TYPED]
+    typed = [(at, block.text) for at in sorted(new) for block in blocks(history[at]) if block.kind is Kind.TYPED]
     if not (typed and window.opening):
         return None
     # A system message is either still shown, or was replaced by a newer one of its kind.

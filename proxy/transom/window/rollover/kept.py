@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from transom.history.history import History
 from transom.history.items import Role
-from transom.history.kinds import Kind, blocks, kept_texts, text_of, traits_of
+from transom.history.kinds import Kind, blocks, text_of
+from transom.history.traits import kept_texts, traits_of
 from transom.window.cutter import Cutter
 from transom.window.rollover.sections import LATER_SYSTEM_MESSAGES, percent
 
@@ -164,7 +165,7 @@ class Kept:
 def quotes_of(history: History, index: int) -> list[Quote]:
     """A whole user message, with what a program wrote set apart."""
     quotes: list[Quote] = []
-    for kind, text in blocks(history[index]):
+    for kind, text, *_ in blocks(history[index]):
         tag = "user_message" if kind is Kind.TYPED else "client_message"
         same = quotes and quotes[-1].tag == tag
         quotes.append(Quote(index, tag, f"{quotes.pop().text}\n{text}" if same else text))

@@ -6,8 +6,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
-from transom.history.kinds import CallTraits, Traits
 from transom.history.targets import target_of
+from transom.history.traits import CallTraits, Traits
 from transom.window.cutter import Cutter
 from transom.window.prompts import escape, prompts, tagged
 from transom.window.rollover.work import FENCE_OVERHEAD, MOST_CALLS_READ

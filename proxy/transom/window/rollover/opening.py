@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from transom.history.history import History
 from transom.history.items import Role
-from transom.history.kinds import kept_texts
 from transom.history.steps import Cut, Handoff, Opening, Window
+from transom.history.traits import kept_texts
 from transom.window import fragments
 from transom.window.cutter import Cutter
 from transom.window.prompts import escape, prompts, tagged

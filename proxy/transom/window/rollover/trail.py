@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from transom.history.clients import all_clients
 from transom.history.items import Role
-from transom.history.kinds import Kind, kept_texts, text_of, without_kept
+from transom.history.kinds import Kind, text_of
+from transom.history.traits import kept_texts, without_kept
 from transom.history.wording import Force, sentences
 from transom.window.cutter import Cutter
 from transom.window.rollover.kept import QUOTE_OVERHEAD, Kept, Quote

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from transom.history.clients import all_clients
 from transom.history.history import History
 from transom.history.items import Call, Result, unescaped
-from transom.history.kinds import Kind, Traits, text_of
+from transom.history.kinds import Kind, text_of
 from transom.history.targets import TARGET_CHARACTERS, one_short_line
+from transom.history.traits import Traits
 from transom.window.counting import Meter
 from transom.window.cutter import Cutter
 from transom.window.prompts import escape, prompts, tagged

@@ -63,7 +63,8 @@ class ChatApi(Api):
         if role == Role.TOOL:
             return Item(role, results=(Result(as_text(message.get("tool_call_id")), text),), media=media)
         if role != Role.ASSISTANT:
-            return Item(role, text, media=media, blocks=content.blocks(message.get("content")))
+            blocks = content.blocks(message.get("content"))
+            return Item(role, text, media=media, blocks=blocks, name=as_text(message.get("name")))
         if not isinstance(message.get("tool_calls") or [], list):
             raise ValueError("its tool_calls must be an array")
         calls = tuple(map(call_of, _calls(message)))
