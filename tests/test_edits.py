@@ -273,3 +273,36 @@ def test_the_part_of_an_end_user_that_changes_with_the_session_does_not_count(be
     with_notes_and_a_handoff(talk)
     assert "Use red." in proceed(as_claude_code(talk.fork(after=talk.turns[-1]), "a")).request.text
     assert "Use red." not in proceed(as_claude_code(talk.fork(after=talk.turns[-1]), "b")).request.text
+
+
+def test_a_compaction_after_a_rewind_keeps_the_notes_of_the_line_that_was_taken(begin):
+    talk = begin(headers={"x-session-id": str(uuid.uuid4())})
+    start = talk.say("Hello")
+    use(talk, "context_notes", action="write", name="paint", text="Use blue.")
+    chat(talk, "One", "Two", "Three", "Four")
+    talk = talk.fork(after=start)
+    use(talk, "context_notes", action="write", name="paint", text="Use red.")
+    talk.history = []
+    shown = talk.say(SUMMARY).request.text
+    assert "Use red." in shown and "Use blue." not in shown
+
+
+def test_one_off_requests_do_not_crowd_a_compacted_conversation_out_of_its_session(begin, caplog):
+    talk = begin(headers={"x-session-id": str(uuid.uuid4())})
+    with_notes_and_a_handoff(talk)
+    for number in range(20):
+        talk.history = []
+        talk.say(f"Name this chat, {number}.")
+    talk.history = []
+    assert "Use red." in talk.say(SUMMARY).request.opening
+    assert "dropped its oldest" not in caplog.text
+
+
+def test_an_edited_message_that_is_later_trimmed_away_is_not_called_deleted(begin):
+    talk = begin(headers={"x-session-id": str(uuid.uuid4())})
+    chat(talk, "Hello", "Listen.", "One", "The dose is 50 mg.", "Two", "Three")
+    roll(talk, "The dose is 50 mg.")
+    talk.edit("is 50 mg", "is 15 mg")
+    proceed(talk)
+    del talk.history[:8]
+    assert "deleted" not in proceed(talk).request.opening

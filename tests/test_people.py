@@ -95,6 +95,33 @@ def test_a_tool_exchange_that_is_reused_as_an_example_brings_nothing(site, api, 
     assert [secrets_shown(bo, question) for question in BUTTONS] == [set()] * len(BUTTONS)
 
 
+def test_a_tool_exchange_among_other_examples_brings_nothing(site, api):
+    ada = site.talk(Model(6000), "m", api, tools=["read"])
+    bo = ada.fork()
+    ask(ada, "Good morning")
+    confide(ada, "acct-1")
+    start = len(ada.history)
+    ada.model.queue(calls("read", path="rates"), answer_to("Rates"))
+    ada.say("Look the rates up.")
+    ada.give("4 percent")
+    answer_from_cache(bo, "First example")
+    answer_from_cache(bo, "Second example")
+    bo.history += ada.history[start:]
+    assert conversation_of(ask(bo, "Hello")) != conversation_of(ada.turns[-1])
+
+
+@pytest.mark.parametrize("is_answered_alike", [False, True])
+def test_one_cached_answer_does_not_make_another_chat_look_like_an_edit(site, api, is_answered_alike):
+    ada = site.talk(Model(6000), "m", api)
+    bo = ada.fork()
+    for talk, name in ((ada, "Ada"), (bo, "Bo")):
+        talk.model.queue("Welcome." if is_answered_alike else f"Welcome, {name}.")
+        talk.say(f"I am {name}.")
+    ask(ada, "Help")
+    answer_from_cache(bo, "Help")
+    assert conversation_of(ask(bo, "And now?")) == conversation_of(bo.turns[0])
+
+
 @pytest.mark.parametrize("cached", [1, 3])
 @pytest.mark.parametrize("has_own_start", [False, True])
 def test_answers_from_a_cache_bring_nothing(site, api, cached, has_own_start):

@@ -418,6 +418,14 @@ def test_the_system_prompt_may_change_once_enough_replies_match(start, api, repl
     assert talk.turns[-1].request.messages[0].text.startswith("Today is Tuesday.")
 
 
+def test_chinese_replies_prove_as_much_in_a_third_of_the_characters(start):
+    talk = start(LARGE, system="今天是星期一。")
+    confide(talk, "小船经过古老的石桥，雨落在山上。" * 90)
+    talk.set_system("今天是星期二。")
+    talk.add("user", "今天呢？")
+    assert is_recognised(talk)
+
+
 def walk(value):
     if isinstance(value, dict):
         yield value

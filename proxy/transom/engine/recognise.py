@@ -80,7 +80,7 @@ async def recognise(store: Store, request: Request, caller: Caller, previous_ste
         return Recognised(sender, secrets.token_hex(8), numbered, provisional=0 if search.store_failed else None)
 
     step = found.match.step
-    if numbered.past.trimmed and not step.lineage.past.trimmed:
+    if numbered.past.trimmed and not step.lineage.past.trimmed and not summary:
         log.warning(_TRIMMED, step.conversation)
     taken = step.id if step.lineage.provisional is None else step.lineage.provisional
     return Recognised(sender, step.conversation, numbered, *found, taken if search.store_failed else None)

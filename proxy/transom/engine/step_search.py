@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from transom.history.choice import beats_doubtful, beats_provisional, best_of, is_doubtful
@@ -81,8 +81,8 @@ class StepSearch:
         return None
 
     async def before_compaction(self, summary: int) -> Continued | None:
-        key = session_key(self._sender)
-        step = compacted_step((await self._store.find([key])).get(key, ()), summary)
+        found = await self._store.find([session_key(self._sender, is_first) for is_first in (True, False)])
+        step = compacted_step(chain.from_iterable(found.values()), summary)
         if step is None:
             return None
         outline = await self._store.outline_of(step)

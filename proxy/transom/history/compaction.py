@@ -29,9 +29,15 @@ def summary_of(history: History) -> int:
 
 
 def compacted_step(session_steps: Iterable[Step], summary: int) -> Step | None:
-    """The end of the session's longest line that lacks this summary. A title or a summary has a short line."""
-    before = (step for step in session_steps if step.lineage.past.summary != summary)
-    return max(before, key=lambda step: (step.lineage.depth, step.id), default=None)
+    """The newest step without this summary in the session's longest conversation.
+
+    A title or a summary is a short conversation of its own. After a rewind, the newest step is not the deepest.
+    """
+    before = [step for step in session_steps if step.lineage.past.summary != summary]
+    if not before:
+        return None
+    longest = max(before, key=lambda step: (step.lineage.depth, step.id)).conversation
+    return max((step for step in before if step.conversation == longest), key=lambda step: step.id)
 
 
 def after_compaction(history: History, step: Step, outline: Outline) -> Match:

@@ -82,9 +82,12 @@ def keys_at(sender: Sender, history: History, position: int) -> Keys:
     return keys_of(sender, history.chain[position + 1], item, history.digests[position], random_ids(item))
 
 
-def session_key(sender: Sender) -> int:
-    """Every step of a random session is stored under this too, for a request that echoes nothing after a compaction."""
-    return digest(sender.tenant, "session", sender.session)
+def session_key(sender: Sender, is_first_step: bool) -> int:
+    """Every step of a random session is stored under this too, for a request that echoes nothing after a compaction.
+
+    First steps have a key of their own, so that a client's many one-off requests cannot crowd out its conversation.
+    """
+    return digest(sender.tenant, "session", sender.session, is_first_step)
 
 
 def random_ids(item: Item) -> list[str]:

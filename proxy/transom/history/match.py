@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from transom.history.canonical import digest, extend
-from transom.history.diff import Diff, all_kept, diff
+from transom.history.diff import Diff, Pair, all_kept, diff
 from transom.history.history import History
 from transom.history.items import Item, Role
 from transom.history.keys import random_ids
@@ -31,7 +31,8 @@ class Proof(StrEnum):
 
 
 class SharedReply(NamedTuple):
-    characters: int
+    text: str
+    """What it says, and the arguments of its calls."""
     has_random_id: bool
 
 
@@ -62,10 +63,26 @@ class Match(NamedTuple):
     def missing_user_digest(self) -> int:
         """A digest of the user messages that the line has had and this request lacks, or 0 if there are none."""
         lost = self.step.lineage.past.missing_user_digest
-        for entry in map(self.outline.__getitem__, self.diff.gone):
+        for entry in map(self.outline.__getitem__, sorted([*self.diff.gone, *self._replaced_user_messages()])):
             if entry.author == Author.PERSON:
                 lost = extend(lost, entry.digest)
         return lost
+
+    def reworded_user_messages(self) -> Iterator[Pair]:
+        """Those in which the person's own words have changed."""
+        for pair in self.diff.changed:
+            entry = self.outline[pair.old]
+            if entry.author == Author.PERSON and entry.core != core_of(self.history[pair.new]):
+                yield pair
+
+    def _replaced_user_messages(self) -> list[int]:
+        """An edit leaves the reply standing. Where that differs too, another exchange has taken this one's place."""
+        if not self.diff.changed:
+            return []
+        roles = self.outline.roles
+        differing = {*self.diff.gone, *(pair.old for pair in self.diff.changed)}
+        reworded = (pair.old for pair in self.reworded_user_messages())
+        return [old for old in reworded if roles.find(Role.ASSISTANT, old) in differing]
 
     def adds_replies(self) -> bool:
         """Whether a reply that the step's request did not have stands before the echo."""
@@ -126,5 +143,5 @@ def core_of(item: Item) -> int:
 
 def _shared_reply(items: list[Item]) -> SharedReply:
     said = [item for item in items if item.role == Role.ASSISTANT]
-    characters = sum(len(item.text) + sum(len(call.arguments) for call in item.calls) for item in said)
-    return SharedReply(characters, any(map(random_ids, said)))
+    text = "".join(item.text + "".join(call.arguments for call in item.calls) for item in said)
+    return SharedReply(text, any(map(random_ids, said)))

@@ -108,7 +108,7 @@ def lineage_of(
     )
     keys = keys_of(sender, with_reply, said[-1], last, ids).stored() if said else []
     if sender.session_is_random:
-        keys.append(session_key(sender))
+        keys.append(session_key(sender, is_first_step=depth == 1))
     return lineage, keys
 
 

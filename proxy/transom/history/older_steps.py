@@ -20,7 +20,7 @@ def match_without_outline(sender: Sender, history: History, step: Step, echo: ra
         return match
     if sender.session:
         return match.proved_by(Proof.SESSION)
-    return match.proved_by(Proof.CALL_ID) if by_call_id else match
+    return match.proved_by(Proof.CALL_ID) if by_call_id and line.system == sender.system else match
 
 
 def _supplied_outline(history: History, step: Step, echo: range) -> Outline:

@@ -9,9 +9,10 @@ that the same person is asking. Each rule has a `Proof`. Strongest first, the re
 4. `CALL_ID` or `REPLIES`: holds less, but shares more with the step than two people do by chance. The proof is named
    by whether the echo has a random call id. Only replies that Transom delivered count, and all that applies must hold:
    - It shares a user message, and either a random call id or 400 characters of replies.
-   - If user messages are gone, it shares three replies. Either three have a random call id, or the replies have 400
-     characters and the request has one of these: an end user, half of the step's messages, 200 typed characters.
-   - If the system prompt differs, it has the line's first user message, and a random call id or 4,000 characters.
+   - If user messages are gone, or are replaced along with their replies, it shares three replies. Either three have a
+     random call id, or the replies have 400 characters and the request has one of these: an end user, half of the
+     step's messages, 200 typed characters.
+   - If the system prompt differs, it has the line's first user message, and a random call id or 4,000 bytes of replies.
 
 Two cases have tests of their own in place of rule 4: a session that differs (`_is_fork`), and a key that differs
 (`_after_key_rotation`).
@@ -27,7 +28,8 @@ from transom.history.match import Match, Proof, is_unedited
 
 _RULE = {Proof.RESPONSE_ID: 1, Proof.SESSION: 2, Proof.HISTORY: 3, Proof.CALL_ID: 4, Proof.REPLIES: 4}
 _REPLY_CHARACTERS = 400
-_REPLY_CHARACTERS_UNDER_OTHER_SYSTEM = 4000
+# This is counted in bytes of UTF-8, because Chinese says as much in a third of the characters.
+_REPLY_BYTES_UNDER_OTHER_SYSTEM = 4000
 _REPLIES_AFTER_TRIMMING = 3
 _TYPED_CHARACTERS = 200
 # Reading every reply of a long chat that has no call ids would cost more than it could show.
@@ -63,12 +65,16 @@ def rule_of(match: Match) -> int:
 
 
 def _shares_enough(sender: Sender, match: Match) -> bool:
-    if not _shares_user_message(match) or not _shares_id_or_characters(match, _REPLY_CHARACTERS):
+    if not _shares_user_message(match):
+        return False
+    if not (_shares_characters(match) or _shares_random_ids(match, 1)):
         return False
     if match.lacks_user_messages() and not _looks_trimmed(sender, match):
         return False
     if match.step.lineage.system != sender.system:
-        return _has_first_user(match) and _shares_id_or_characters(match, _REPLY_CHARACTERS_UNDER_OTHER_SYSTEM)
+        sizes = (len(reply.text.encode(errors="replace")) for reply in match.shared_replies())
+        is_telling = _reach(sizes, _REPLY_BYTES_UNDER_OTHER_SYSTEM) or _shares_random_ids(match, 1)
+        return is_telling and _has_first_user(match)
     return True
 
 
@@ -76,7 +82,7 @@ def _looks_trimmed(sender: Sender, match: Match) -> bool:
     """A client trims a little at a time, while a copied example or a cached answer is a small part of its source."""
     if not _reach((1 for _ in match.shared_replies()), _REPLIES_AFTER_TRIMMING):
         return False
-    if _shares_characters(match, _REPLY_CHARACTERS):
+    if _shares_characters(match):
         typed = (len(text_of(item, Kind.TYPED)) for item in match.shared_user_messages())
         if sender.names_end_user or match.holds_half() or _reach(typed, _TYPED_CHARACTERS):
             return True
@@ -92,7 +98,7 @@ def _after_key_rotation(sender: Sender, match: Match) -> Proof:
     """Only the session found this step, and a session alone must not open another key's conversation."""
     line = match.step.lineage
     is_same = holds_everything(sender, match) and line.depth >= _REPLIES_AFTER_TRIMMING
-    is_telling = _shares_user_message(match) and _shares_characters(match, _REPLY_CHARACTERS)
+    is_telling = _shares_user_message(match) and _shares_characters(match)
     if is_same or (is_telling and (not match.lacks_user_messages() or _looks_trimmed(sender, match))):
         return Proof.REPLIES
     return Proof.UNKNOWN
@@ -106,12 +112,8 @@ def _shares_user_message(match: Match) -> bool:
     return next(match.shared_user_messages(), None) is not None
 
 
-def _shares_id_or_characters(match: Match, characters: int) -> bool:
-    return _shares_characters(match, characters) or _shares_random_ids(match, 1)
-
-
-def _shares_characters(match: Match, characters: int) -> bool:
-    return _reach((reply.characters for reply in match.shared_replies()), characters)
+def _shares_characters(match: Match) -> bool:
+    return _reach((len(reply.text) for reply in match.shared_replies()), _REPLY_CHARACTERS)
 
 
 def _shares_random_ids(match: Match, replies: int) -> bool:

@@ -68,14 +68,15 @@ def _anywhere(match: Match, system: str, words: Set[str]) -> tuple[Source, ...]:
 
 
 def _edits_to_show(window: Window, match: Match, edited: Sequence[OutlineEntry]) -> tuple[Edited, ...]:
-    """Those of messages that a handoff or a note may have been written from, unless they have been undone."""
+    """Those of messages that a handoff or a note may have been written from, unless undone or trimmed away."""
     written_until = window.handoff.through if window.handoff else 0
     if window.notes:
         # An older release did not record when it wrote a note.
         written_until = max(written_until, (window.noted_at or match.step.lineage.past.next_id) + 1)
     known = {edit.id for edit in window.edits}
     new = [Edited(one.id, one.digest) for one in edited if one.id < written_until and one.id not in known]
-    standing = [edit for edit in window.edits if not _is_undone(edit, match)]
+    trimmed = {match.outline[old].id for old in match.diff.gone} - {one.id for one in edited}
+    standing = [edit for edit in window.edits if edit.id not in trimmed and not _is_undone(edit, match)]
     return (*standing, *new)[-_MOST_EDITS_SHOWN:]
 
 

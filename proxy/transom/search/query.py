@@ -19,6 +19,7 @@ class Query(NamedTuple):
     text: str
     surroundings: str
     """The text in which the question stands, if that is more. It says what "What is next?" is about."""
+    has_question: bool
     is_brief_question: bool
     is_very_short: bool
 
@@ -34,7 +35,8 @@ def query_of(typed: str) -> Query | None:
     surroundings = "" if text == ends else ends
     size = len(encode(ends))
     is_mostly_question = 2 * len(questions) > len(ends)
-    return Query(text, surroundings, is_mostly_question and size <= _BRIEF_BYTES, size <= _VERY_SHORT_BYTES)
+    is_brief_question = is_mostly_question and size <= _BRIEF_BYTES
+    return Query(text, surroundings, bool(questions), is_brief_question, size <= _VERY_SHORT_BYTES)
 
 
 def own_words(blocks: list[str]) -> str:

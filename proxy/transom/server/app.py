@@ -69,6 +69,7 @@ class App:
                 yield
             finally:
                 await services.handoffs.cancel()
+                await services.embeddings.cancel()
                 for task in self._tasks:
                     task.cancel()
                 await asyncio.gather(*self._tasks, return_exceptions=True)
