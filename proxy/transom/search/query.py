@@ -19,24 +19,26 @@ class Query(NamedTuple):
     text: str
     surroundings: str
     """The text in which the question stands, if that is more. It says what "What is next?" is about."""
-    has_question: bool
     is_brief_question: bool
     is_very_short: bool
 
 
 def query_of(typed: str) -> Query | None:
-    """The questions near the start or the end of a message, or else all that is there. None for small talk."""
+    """The questions near the start or the end of a message, or else all that is there.
+
+    It is None for small talk, and for a long text that asks nothing, which was usually pasted.
+    """
     ends = ends_of(typed.strip())
     sentences = [sentence.strip() for sentence in _SENTENCE.findall(ends)]
     questions = " ".join(filter(_asks, sentences))
     text = next(filter(terms_of, (questions, ends)), None)
-    if text is None:
+    if text is None or (not questions and len(ends) < len(typed.strip())):
         return None
     surroundings = "" if text == ends else ends
     size = len(encode(ends))
     is_mostly_question = 2 * len(questions) > len(ends)
     is_brief_question = is_mostly_question and size <= _BRIEF_BYTES
-    return Query(text, surroundings, bool(questions), is_brief_question, size <= _VERY_SHORT_BYTES)
+    return Query(text, surroundings, is_brief_question, size <= _VERY_SHORT_BYTES)
 
 
 def own_words(blocks: list[str]) -> str:

@@ -25,8 +25,10 @@ _PLAIN_BEST = 3
 """A brief question also gets this many by its words alone, so that a long message can still answer it."""
 _GUESS_SHARE = 0.6
 """A guess may be this share of the message and a usual exchange, so that its cost stays in proportion to theirs."""
-_QUESTION_MARGIN = 0.67
-"""A guess has to beat the best score in view. This share of that will do if the message holds a question."""
+_MOST_GUESSED = 8
+"""An agent's usual exchange is huge, and each passage is paid for again in every call of it."""
+_GUESS_MARGIN = 0.67
+"""A guess needs this share of the best score in view, where the reply that the user answers has a head start."""
 _CONTEXT_WEIGHT = 0.7
 """The text around a question counts for less than the question, which may change the subject."""
 
@@ -67,7 +69,7 @@ def recall(
     if query.is_brief_question:
         wanted = _new([good[0], *later, *index.best(terms, edge, _PLAIN_BEST), *good], seen)
     else:
-        wanted = _new([*good, *later], seen)[: _guess_passages(index, question, query, scores, older.keys() - seen)]
+        wanted = _new([*good, *later], seen)[: _guess_passages(index, question, scores, older.keys() - seen)]
     return tuple(sorted(_within(map(index.passage, wanted), most_tokens, tokens_of)))
 
 
@@ -90,16 +92,15 @@ def _new(numbers: list[int], seen: set[int]) -> list[int]:
     return [number for number in dict.fromkeys(numbers) if number not in seen]
 
 
-def _guess_passages(index: Index, question: int, query: Query, scores: Scores, unseen: set[int]) -> int:
+def _guess_passages(index: Index, question: int, scores: Scores, unseen: set[int]) -> int:
     """How many passages a message that is no brief question may have."""
     usual_exchange = index.firsts[question] / max(1, index.roles.count(Role.USER, 0, question))
-    passages = int(_GUESS_SHARE * (usual_exchange + len(index.passages(question))))
+    passages = min(_MOST_GUESSED, int(_GUESS_SHARE * (usual_exchange + len(index.passages(question)))))
     best_unseen = max((scores[number] for number in unseen), default=0)
     best_in_view = max((score for number, score in scores.items() if number not in unseen), default=0)
     # The heading costs about as much as one passage, so a smaller guess has to be surer.
     worth = best_unseen * passages / (passages + 1)
-    margin = _QUESTION_MARGIN if query.has_question else 1
-    return passages if worth > best_in_view * margin else 0
+    return passages if worth > best_in_view * _GUESS_MARGIN else 0
 
 
 def _scaled(scores: Scores, best: float) -> Scores:
