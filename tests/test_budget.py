@@ -139,6 +139,7 @@ def test_no_fallback_prompt_means_no_buffer(start, reach, api):
 
 def test_the_model_rolls_over_past_the_limit(start, reach, api, stream):
     talk = start(W10K, api, stream)
+    proceed(talk)
     talk.model.queue(reach(9200, Call("new_context_window", {"handoff": "Step two is next."})))
     turn = proceed(talk)
     old, new = turn.requests[0].identity, turn.request.identity

@@ -74,6 +74,7 @@ def test_a_mixed_reply_is_restored_whole(start, api, stream, order):
 
 def test_a_rollover_asked_for_in_a_mixed_reply_happens_on_the_next_request(start, api, stream):
     talk = start(LARGE, api, stream, tools=["read"])
+    talk.say("Hello")
     talk.model.queue(Reply(calls=[Call("new_context_window", {"handoff": "Only b is left."}), Call("read")]))
     assert talk.say("Read a and b.").window == 1
     turn = talk.give("The text of a.")

@@ -414,3 +414,23 @@ def test_each_way_gets_its_own_requests_and_never_the_key_that_transom_holds(ser
     assert [request.api for request in own.requests] == ["chat", "messages", "chat"]
     assert len(held.requests) == 1
     assert held.key not in str([request.headers for request in own.requests] + other.other_requests)
+
+
+@pytest.mark.parametrize(
+    ("setting", "address"),
+    [
+        ("", "http://127.0.0.1:11434"),
+        (":8000", "http://127.0.0.1:8000"),
+        ('"box.test"', "http://box.test:11434"),
+        ("[::1]", "http://[::1]:11434"),
+        ("https://box.test/ollama", "https://box.test/ollama"),
+    ],
+)
+def test_ollama_reaches_the_host_that_it_would_have(launch, setting, address):
+    launched = launch("ollama run tiny", env={"OLLAMA_HOST": setting})
+    assert leads_to(launched, launched.variables["OLLAMA_HOST"]) == address
+
+
+def test_ollamas_server_is_not_a_client(launch):
+    with pytest.raises(SetupError, match="Start its server without"):
+        launch("ollama serve")

@@ -79,7 +79,7 @@ def test_by_model(proxy, start):
     talk.headers["x-transom"] = "rollover"
     proceed(talk)
     talk.model.handoff = "The user asked many questions, and each of them has had its answer by now."
-    proceed(talk)
+    talk.say("What did I say in question 4?")
     grown = growth()
     outcomes = {name.split()[-1] for name in grown if name.startswith(f"model_handoffs_total {SMALL.name} ")}
     assert outcomes == {"prepared", "prepared-used", "preparing-failed", "failed", "written"}

@@ -159,7 +159,7 @@ def test_every_form_of_file_gives_the_same_result(replay):
         (lines([{"messages": chat(1, 5)}, {"messages": chat(1, 6)}]), WINDOW, "holds 2 chats. Pick one"),
         ({"messages": chat(1), "tools": "all"}, WINDOW, "Invalid 'tools'"),
         (chat(1), (), "Set --context-window"),
-        (chat(1), ("--context-window", "500"), "leaves a room of"),
+        (chat(1), ("--context-window", "250"), "leaves a room of"),
         (chat(2), (*WINDOW, "--show", 3), "ends with turn 2"),
         (chat(2), (*WINDOW, "--show", 1, "--work-budget", "5k,6k"), "--show: give one work budget"),
         (chat(2), (*WINDOW, "--work-budget", "5k,much"), "--work-budget"),

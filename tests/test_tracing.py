@@ -37,7 +37,9 @@ class Collector(ThreadingHTTPServer):
             return sorted(spans, key=lambda span: span.began)
 
         eventually(lambda: len(found(Span.SPAN_KIND_SERVER)) == requests)
-        return found(Span.SPAN_KIND_SERVER), found(Span.SPAN_KIND_CLIENT)
+        # A key's first request also asks for the list of models.
+        made = [span for span in found(Span.SPAN_KIND_CLIENT) if span.name != "GET" or span.failed]
+        return found(Span.SPAN_KIND_SERVER), made
 
 
 class Receiver(BaseHTTPRequestHandler):

@@ -144,7 +144,8 @@ async def test_azure_keeps_its_deployment_its_version_and_its_key(shared_wrap, s
     client = shared_wrap.wrap(kind(azure_endpoint=shared_wrap.url, api_key="k", api_version="v9", http_client=http))
     model.queue(calls("get_context_remaining"), "Hello.")
     assert (type(client), await ask(client, stream)) == (kind, "Hello.")
-    assert seen == [(f"/openai/deployments/{SMALL.name}/chat/completions?api-version=v9", "k")] * 2
+    chats = [one for one in seen if "/models" not in one[0]]
+    assert chats == [(f"/openai/deployments/{SMALL.name}/chat/completions?api-version=v9", "k")] * 2
 
 
 async def test_copies_stay_wrapped_and_a_second_wrap_adds_nothing(wrapped, shared_wrap, model, reports, kind):
@@ -192,7 +193,8 @@ async def test_cancelling_a_task_ends_the_call(wrapped, model, reports, kind, st
 
 def test_ctrl_c_reaches_the_caller_and_ends_the_call(wrapped, model, reports):
     def interrupt(response):
-        raise KeyboardInterrupt
+        if response.request.method == "POST":
+            raise KeyboardInterrupt
 
     model.queue(unfinished(model, FOREVER))
     with pytest.raises(KeyboardInterrupt):
@@ -280,7 +282,8 @@ async def test_a_sync_client_in_a_running_loop_calls_from_its_callers_context(wr
     model.queue(calls("get_context_remaining"), "Hello.")
     client = wrapped(hooks={"request": [lambda _: seen.append((trace.get(), asyncio.current_task()))]})
     assert text_of(create(client)) == "Hello."
-    assert seen == [("abc", asyncio.current_task())] * 2
+    # The first call asks for the list of models.
+    assert seen == [("abc", asyncio.current_task())] * 3
 
 
 def test_looking_for_the_window_does_not_get_the_clients_long_timeout(wrapped):

@@ -58,7 +58,9 @@ def use(talk, tool, /, **arguments):
 
 
 def roll(talk, handoff="Half of the work is done."):
-    """Has the model ask for a new window in the next turn."""
+    """Has the model ask for a new window in the next turn. It may not do so in reply to the first message."""
+    if not any(item.get("role") == "assistant" or "call_id" in item for item in talk.history):
+        proceed(talk)
     talk.model.queue(calls("new_context_window", handoff=handoff))
     turn = proceed(talk)
     assert "rollover" in turn.events

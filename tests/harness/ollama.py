@@ -20,6 +20,8 @@ class ScriptedOllama(Server):
         super().__init__()
         self.default.window = window
         self.trained = trained
+        self.parameters = 70 * 10**9
+        self.system = ""
         self.loads = []  # The runner's options, each time that the model was loaded.
         self.pull_may_end = asyncio.Event()
 
@@ -62,11 +64,12 @@ class ScriptedOllama(Server):
         if http.path == "/":
             return web.Response(text="Ollama is running")
         facts = {"general.architecture": "llama", "llama.context_length": self.trained}
+        facts["general.parameter_count"] = self.parameters
         running = [{"name": self.name, "context_length": load["num_ctx"]} for load in self.loads[-1:]]
         answers = {
             "/v1/models": {"data": [{"id": self.name, "owned_by": "library"}]},
             "/api/tags": {"models": [{"name": self.name}]},
-            "/api/show": {"model_info": facts},
+            "/api/show": {"model_info": facts, "system": self.system},
             "/api/ps": {"models": running},
             "/api/generate": {"response": "Written.", "done": True},
         }

@@ -109,7 +109,8 @@ class Request:
     @cached_property
     def identity(self):
         """Such as {"Thread id": ..., "Current context window id": ...}; empty without the fragment."""
-        front = "\n".join(m.text for m in self.messages if m.role in ("system", "developer"))
+        first = next((m.text for m in self.messages if m.role == "user"), "")
+        front = "\n".join([*(m.text for m in self.messages if m.role in ("system", "developer")), first])
         found = re.search(r"<context_window>(.*?)</context_window>", front, re.S)
         return dict(re.findall(r"^(.+?): (.+)$", found[1], re.M)) if found else {}
 

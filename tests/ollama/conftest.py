@@ -19,9 +19,14 @@ def ollama(tmp_path):
 
 
 @pytest.fixture
-def chat(ollama, tmp_path, record_property):
-    """Transom is given nothing but an address, at which a relay keeps all that goes to Ollama."""
+def config():
+    return None
+
+
+@pytest.fixture
+def chat(ollama, config, tmp_path, record_property):
+    """Unless a test has a `config`, Transom is given nothing but an address, at which a relay keeps all the calls."""
     create_model(client_home(tmp_path / "maker", ollama.url))
-    with Tap(urlsplit(ollama.url).port) as tap, Proxy(tap.url, tmp_path) as proxy:
+    with Tap(urlsplit(ollama.url).port) as tap, Proxy(tap.url, tmp_path, config) as proxy:
         yield Chat(ollama, tap, proxy, client_home(tmp_path / "user", proxy.url), record_property)
     check_no_traceback(proxy.log)

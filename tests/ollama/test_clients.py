@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
+from tests.cli import TRANSOM
 from tests.clients.programs import ROOT
 from tests.harness import Conversation, Model, Proxy, words
 from transom.upstream.discovery import LocalServer, discover
@@ -22,8 +23,8 @@ PYTHON = ROOT / ".cache/ollama/python/bin/python"
 ESCAPES = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 
 
-def test_the_cli(chat):
-    """Only on a terminal does it keep a history."""
+def type_into(command, home, converse):
+    """Only on a terminal does Ollama's command line keep a history."""
     keyboard, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (50, 4000))
 
@@ -38,15 +39,31 @@ def test_the_cli(chat):
         os.write(keyboard, text.encode() + b"\r")
         return until_prompt()
 
-    command = [os.environ["OLLAMA_PROGRAM"], "run", MODEL]
-    with subprocess.Popen(command, env=chat.home.env, stdin=terminal, stdout=terminal, stderr=terminal) as process:
+    with subprocess.Popen(command, env=home.env, stdin=terminal, stdout=terminal, stderr=terminal) as process:
         os.close(terminal)
         try:
             until_prompt()
-            chat.check_three_rollovers(say, WINDOW)
+            converse(say)
+            os.write(keyboard, b"/bye\r")
+            process.wait(60)
         finally:
             process.kill()
             os.close(keyboard)
+
+
+def test_the_cli(chat):
+    command = [os.environ["OLLAMA_PROGRAM"], "run", MODEL]
+    type_into(command, chat.home, lambda say: chat.check_three_rollovers(say, WINDOW))
+
+
+def test_the_cli_under_transom_run_keeps_the_modelfiles_persona(chat, tmp_path):
+    chat.home.env["OLLAMA_HOST"] = chat.tap.url.removesuffix("/v1")
+    log = tmp_path / "run.log"
+    command = [TRANSOM, "run", "--log", log, "--", os.environ["OLLAMA_PROGRAM"], "run", MODEL]
+    type_into(command, chat.home, lambda say: say("Hello"))
+    [request] = chat.answered()
+    assert [(message.role, message.text) for message in request.messages] == [("user", "Hello")]
+    assert '"small_because":"Ollama reports 0.1 billion parameters"' in log.read_text()
 
 
 @pytest.mark.parametrize(
@@ -76,6 +93,7 @@ def test_what_ollama_truncates_direct_is_refused_through_transom(chat):
     assert chat.ollama.truncations() and chat.ollama.loads() == 2
 
 
+@pytest.mark.parametrize("config", [{"budget": {"tools": True}}])
 @pytest.mark.parametrize("stream", [False, True])
 def test_tool_calls(chat, stream, tmp_path):
     """The model is too small to call a tool by choice, so a schema leaves it nothing else to write."""

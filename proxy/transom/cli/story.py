@@ -110,7 +110,9 @@ def _remarks(steps: list[Step], following: list[Step]) -> Iterator[str]:
     engaged = any(step.window and step.window.tools for step in steps)
     opener = following[0].reading.events if following else ()
     cause = next((event.removeprefix("rollover:") for event in opener if event.startswith("rollover:")), None)
-    if last.reading.untouched_because and Quirk.NO_TOOLS not in last.quirks:
+    if last.reading.small_because:
+        yield f"No reminder: the model is treated as small, since {last.reading.small_because}."
+    elif last.reading.untouched_because and Quirk.NO_TOOLS not in last.quirks:
         yield f"No reminder: this window went untouched, as {last.reading.untouched_because}."
     elif last.reading.limit is None:
         yield (
@@ -142,8 +144,8 @@ def _in_window(window: Window | None) -> Iterator[Addition]:
         return
     if window.tools:
         yield "tools", ", ".join(window.tools)
-    if window.preamble:
-        yield "guidance and identity", window.preamble
+    if window.tools:
+        yield "guidance and identity", f"{window.preamble}\n{window.identity}".strip()
     if window.opening:
         yield f"opening, with the tail from message #{window.start}", window.opening.text
     yield from map(_cut, window.cuts)

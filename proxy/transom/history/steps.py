@@ -181,7 +181,9 @@ class Window(Record, frozen=True):
     earlier_starts: tuple[int, ...] = ()
     opening: Opening | None = None
     preamble: str = ""
-    """The guidance and the identity lines."""
+    """The guidance with which it opened."""
+    identity: str = ""
+    """The lines that give its ids."""
     guidance: str = ""
     """The newest guidance that the model has seen."""
     tools: tuple[str, ...] = ()
@@ -330,6 +332,7 @@ class Reading(Struct, frozen=True, array_like=True, gc=False):
     untouched_because: str = ""
     baseline: Baseline | None = None
     """Steps of store format 1 recorded none."""
+    small_because: str = ""
 
 
 class Step(Record, frozen=True):

@@ -95,6 +95,7 @@ class Summary(Struct, frozen=True):
     """`whole`, `cut`, `older` if no new one was had, or `none`. None in the first window."""
     recalls: int
     untouched_because: str
+    small_because: str
 
 
 class Story:
@@ -170,6 +171,7 @@ class Story:
             handoff=_handoff_state(_opened(steps)),
             recalls=sum("recall" in step.reading.events for step in steps),
             untouched_because=steps[-1].reading.untouched_because,
+            small_because=steps[-1].reading.small_because,
         )
 
 

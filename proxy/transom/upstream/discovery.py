@@ -17,6 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from transom.history.steps import Usage
+from transom.window.small import parameters_in
 from transom.wire.api import Loading
 
 Fetch = Callable[[str, str, bytes | None], Awaitable[Any]]
@@ -67,10 +68,6 @@ _ROUTING_SUFFIX = re.compile(r":(?:nitro|floor|online|exacto)$")  # OpenRouter's
 # Ollama and LM Studio load a model with at least this much unless they are told otherwise.
 _SMALLEST_DEFAULT = 4_096
 
-# A size such as "8.2B", "8x7B" or "26B-A4B", of which the first figure counts all the experts.
-_SIZE = re.compile(r"(?:(\d{1,3})x)?(\d{1,4}(?:\.\d{1,3})?)([KMBT])\b", re.IGNORECASE)
-_UNITS = {"K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
-
 _Row = dict[str, Any]
 
 
@@ -95,10 +92,13 @@ class _Probe:
         return quote(self.model, safe="", errors="replace")
 
 
-async def discover(fetch: Fetch, base_url: str, model: str, loading: Loading | None = None) -> Found | None:
+async def discover(
+    fetch: Fetch, base_url: str, model: str, loading: Loading | None = None, tries_each: bool = True
+) -> Found | None:
     """The window that the server at `base_url` gives `model`, if it says. A server that loads on demand loads it.
 
-    `loading` is that of a request in Ollama's own API.
+    `loading` is that of a request in Ollama's own API. Without `tries_each`, a server that its model list does not
+    identify is asked nothing more.
     """
     root = base_url.removesuffix("/v1")
     if loading and (found := await _ollama(_Probe(fetch, root, model, {}, bool(loading.window), loading))):
@@ -114,7 +114,7 @@ async def discover(fetch: Fetch, base_url: str, model: str, loading: Loading | N
     asks = [ask for made_by_it, ask in _SERVERS if all(map(made_by_it, entries))]
     probe = _Probe(fetch, root, model, entry, recognised=bool(asks))
     # Plain HTTP means a self-hosted server, so where the list does not say which, each is tried. "system" is OpenAI.
-    if not asks and base_url.startswith("http://") and not any(map(_owned_by("system"), entries)):
+    if tries_each and not asks and base_url.startswith("http://") and not any(map(_owned_by("system"), entries)):
         asks = [_llama_cpp, _ollama, _lm_studio, _litellm]
     for ask in asks:
         if found := await ask(probe):
@@ -313,10 +313,8 @@ def _tokens(value: Any, field: str) -> int | None:
     return tokens if type(tokens) is int and tokens > 0 else None
 
 
-def _parameters(size: Any) -> int | None:
-    if not (isinstance(size, str) and (match := _SIZE.match(size))):
-        return None
-    return round(int(match[1] or 1) * float(match[2]) * _UNITS[match[3].upper()]) or None
+def _parameters(label: Any) -> int | None:
+    return parameters_in(label) if isinstance(label, str) else None
 
 
 def _least(rows: list[_Row], field: str) -> int | None:

@@ -15,6 +15,7 @@ from transom.threads import in_thread
 from transom.upstream.backend import JSON, KEY_HEADERS, Headers, Target, fetch_json
 from transom.upstream.discovery import LEAST_PRICE_TIER, Found, discover
 from transom.upstream.table import PROVIDERS, TABLE, listed_price_tier, listed_window, under_input_cap
+from transom.window.small import small_because
 from transom.wire.api import Loading
 from transom.wire.request import Request
 
@@ -38,6 +39,7 @@ class ModelFacts:
     """Its name and provider in LiteLLM's table."""
     found: Found | None = None
     found_until: float = 0
+    small_because: str = ""
     price_tier: int | None = None
     """The prompt size above which LiteLLM's table has higher prices. It is 0 if the table has none."""
     unknown: Memo[int, bool] = field(default_factory=lambda: Memo(1000))
@@ -60,7 +62,9 @@ class Models:
         key = tenant, server, target.route.model, loading.window if loading else None
         known = self._known.get(key)
         if known is None or known.unknown:
-            known = known or ModelFacts((_listed_name(target), _provider(target) or ""))
+            if known is None:
+                known = ModelFacts((_listed_name(target), _provider(target) or ""))
+                known.small_because = small_because(_listed_name(target), None, None)
             self._known.put(key, known, _FACTS_BYTES + _DIGEST_BYTES * len(known.unknown))
         if known.quirks and known.quirks_until < self._clock():
             known.quirks = ()
@@ -70,16 +74,14 @@ class Models:
         self, known: ModelFacts, target: Target, headers: Headers, loading: Loading | None = None
     ) -> Found | None:
         """The request's own window, else the setting, else the server's word, else LiteLLM's table."""
-        if (tokens := target.route.settings.context_window) and not (loading and loading.window):
-            found: Found | None = Found(tokens, target.route.sources["context_window"])
-        else:
-            if known.found_until < self._clock():
-                # Requests on one event loop share the asking. A lock cannot be shared between loops.
-                async with known.asking.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-                    if known.found_until < self._clock():
-                        await self._ask(known, target, headers, loading)
-                known.asking.clear()
-            found = known.found
+        configured = None if loading and loading.window else target.route.settings.context_window
+        if known.found_until < self._clock() and (not configured or _may_be_local(target)):
+            # Requests on one event loop share the asking. A lock cannot be shared between loops.
+            async with known.asking.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+                if known.found_until < self._clock():
+                    await self._ask(known, target, headers, loading)
+            known.asking.clear()
+        found = Found(configured, target.route.sources["context_window"]) if configured else known.found
         if found is None or found.price_tier or found.tokens <= LEAST_PRICE_TIER:
             return found
         if known.price_tier is None:
@@ -118,15 +120,26 @@ class Models:
             except (Problem, TimeoutError):
                 return None
 
-        found = await discover(fetch, server.base_url, route.model, loading) if server else None
+        needs_window = not route.settings.context_window
+        found = await discover(fetch, server.base_url, route.model, loading, needs_window) if server else None
         found = found and under_input_cap(found, route.model)
         lasts = _seconds_valid(found)
         # A server that fails to answer once has not changed its window.
         if found is None and known.found and known.found.source != TABLE:
             found = known.found
-        if found is None:
+        if found is None and not needs_window:
+            lasts = _FOUND_SECONDS
+        elif found is None:
             found = await in_thread(listed_window, _listed_name(target), _provider(target))
+        if found:
+            known.small_because = small_because(_listed_name(target), found.server, found.parameters)
         known.found, known.found_until = found, self._clock() + lasts
+
+
+def _may_be_local(target: Target) -> bool:
+    """Such a server is asked even if its window is set, for the model's size and its own system prompt."""
+    is_self_hosted = target.server is not None and target.server.base_url.startswith("http://")
+    return is_self_hosted and target.route.settings.tools is not False
 
 
 def _seconds_valid(found: Found | None) -> int:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from transom.history.steps import Gauge, Quirk, Window
 from transom.window.carried import Carried
 from transom.window.inputs import Inputs
-from transom.window.limits import MIN_ROOM, Limits, reply_space, short_reply, stretched
+from transom.window.limits import MIN_QUIET_ROOM, MIN_ROOM, Limits, reply_space, short_reply, stretched
 
 ROOM_WHEN_UNKNOWN = 16_000
 
@@ -30,7 +30,7 @@ class Fit(Struct, frozen=True):
         """In unscaled tokens."""
         if self.limits is None:
             return ROOM_WHEN_UNKNOWN
-        return max(MIN_ROOM // 3, int((self.limits.limit - gauge.overhead) / gauge.scale) - self.base)
+        return max(MIN_QUIET_ROOM, int((self.limits.limit - gauge.overhead) / gauge.scale) - self.base)
 
 
 @dataclass(slots=True)
@@ -102,15 +102,17 @@ class Capacity:
         for tools in choices:
             base = self.client_base
             if tools:
-                base += meter.constant(window.preamble) + meter.constant(self.inputs.tools_json(tools))
+                base += meter.constant(window.preamble) + meter.constant(window.identity)
+                base += meter.constant(self.inputs.tools_json(tools))
+            least = MIN_ROOM if tools else MIN_QUIET_ROOM
             limits = self.inputs.limits(context_window, int(base * window.scale))
-            if limits and limits.room < MIN_ROOM:
+            if limits and limits.room < least:
                 limits = self.inputs.limits(context_window, base)
-            if limits is None or limits.room >= MIN_ROOM:
+            if limits is None or limits.room >= least:
                 if limits and window.held:
                     limits = stretched(limits, window.held, self.largest_prompt)
                 return Fit(tools, base, limits, because)
-            because = f"a base of {limits.base} tokens leaves a room of {limits.room}, under {MIN_ROOM}"
+            because = f"a base of {limits.base} tokens leaves a room of {limits.room}, under {least}"
         return Fit((), base, None, because)
 
     def accept(self, prompt: int) -> None:

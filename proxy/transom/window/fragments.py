@@ -36,7 +36,7 @@ def guidance(text: str, tools: tuple[str, ...], room: int | None) -> str:
     return tagged("context_guidance", with_names(text, tools).replace("{window_size}", size)) if text else ""
 
 
-def preamble(budget: Budget, tools: tuple[str, ...], room: int | None, thread: str, number: int, agent: str) -> str:
+def identity(budget: Budget, thread: str, number: int, agent: str) -> str:
     name = " ".join((agent or budget.agent_name).split())[:100] if budget.identity == "name" else ""
     lines = [
         f"Agent name: {escape(name)}" if name else f"Thread id: {thread}",
@@ -45,7 +45,7 @@ def preamble(budget: Budget, tools: tuple[str, ...], room: int | None, thread: s
     ]
     if number > 1:
         lines.append(f"Previous context window id: {label(thread, number - 1)}")
-    return f"{guidance(budget.guidance_message, tools, room)}\n{tagged('context_window', chr(10).join(lines))}".lstrip()
+    return tagged("context_window", "\n".join(lines))
 
 
 def reminder(budget: Budget, tools: tuple[str, ...], remaining: int) -> str:

@@ -69,6 +69,10 @@ class Inputs(Struct, frozen=True):
     """The context window is known to bound the prompt and max tokens together."""
     price_tier: int | None = None
     """A prompt size above which every token costs more."""
+    small_because: str = ""
+    """Why `tools = "auto"` gives the model no tools."""
+    server_system: str | None = None
+    """What a local server adds if a request has no system prompt, as far as it says. None for any other server."""
     rollover_wanted: bool = False
     system_changed: bool = False
     compacted: bool = False
@@ -83,7 +87,12 @@ class Inputs(Struct, frozen=True):
 
     def client_base(self) -> int:
         head = sum(self.meter.message(self.history, index) for index in range(self.history.head))
-        return head + self.meter.constant(self.params.tools) + self.meter.constant(self.params.system)
+        system = self.server_system if self.uses_server_system else self.params.system
+        return head + self.meter.constant(self.params.tools) + self.meter.constant(system or "")
+
+    @property
+    def uses_server_system(self) -> bool:
+        return self.server_system is not None and not (self.history.head or self.params.system)
 
 
 class Reply(Struct, frozen=True):

@@ -6,6 +6,8 @@ from msgspec.structs import replace
 from transom.window.settings import Budget
 
 MIN_ROOM = 1024
+MIN_QUIET_ROOM = 256
+"""A window without Transom's tools holds no reminder and no hidden round, so it needs less."""
 
 
 class Limits(Struct, frozen=True):

@@ -232,14 +232,13 @@ def _lowered_max_tokens(state: WindowState) -> int | None:
 
 def _rollover_refusal(state: WindowState) -> str | None:
     """What `new_context_window` answers in place of rolling over."""
-    history, window, results = state.history, state.window, prompts().results
+    window, results = state.window, prompts().results
     room = state.limits.room if state.limits else ROOM_WHEN_UNKNOWN
     if RolloverCause.ASKED in state.progress.rollovers:
         return results.rolled_already
     if window.number > 1 and state.used - window.opened_at < room // 10:
         return results.too_soon
-    # The new window would hold the same first request, or have to cut it.
-    asked = range(history.head, len(history))
-    if state.last_reply is None and state.meter.messages(history, asked, ()) > room * 7 // 10:
+    # The new window would hold the same first request, and nothing else.
+    if state.last_reply is None:
         return results.too_soon
     return results.too_soon if weigh(state).would_cut_what_may_fit else None

@@ -71,8 +71,8 @@ class Budget(Table):
     """The tokens in a reply's `usage`: the last round's, or with `billed` the sum, for a gateway that bills."""
     ask_for_handoff: bool = True
     """Ask for a handoff at a rollover unless the model has given one."""
-    tools: bool = True
-    """False: requests go untouched until the limit, and roll over with no tools."""
+    tools: Annotated[bool | Literal["auto"], Lower] = "auto"
+    """False: requests go untouched until the limit, and roll over with no tools. `auto` is false for a small model."""
     history_notes: bool = True
     """False: only the two budget tools."""
     recall: bool = True

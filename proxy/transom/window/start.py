@@ -32,8 +32,9 @@ def empty_window(inputs: Inputs, size: int | None, thread: str, number: int, eng
         return window
     tools = tool_names(budget.history_notes, inputs.params.tool_names)
     limits = inputs.limits(size, inputs.client_base())
-    preamble = fragments.preamble(budget, tools, limits.room if limits else None, thread, number, inputs.agent)
-    return replace(window, preamble=preamble, guidance=budget.guidance_message, tools=tools)
+    preamble = fragments.guidance(budget.guidance_message, tools, limits.room if limits else None)
+    identity = fragments.identity(budget, thread, number, inputs.agent)
+    return replace(window, preamble=preamble, identity=identity, guidance=budget.guidance_message, tools=tools)
 
 
 def first_window(inputs: Inputs, size: int | None, can_take_tools: bool) -> FirstWindow:

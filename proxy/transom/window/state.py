@@ -53,7 +53,7 @@ from transom.window.progress import Progress
 from transom.window.recall import Question, recall_tokens
 from transom.window.start import first_window
 from transom.window.tools import Tool, ToolResults, remaining_text
-from transom.window.view import Layout, View
+from transom.window.view import Layout, View, after_first_message
 
 # Below this many tokens, a report says more of the server's template than of its tokenizer.
 TELLING_SIZE = 2000
@@ -170,13 +170,14 @@ class WindowState:
     @property
     def can_take_tools(self) -> bool:
         refused = self.progress.form.hides_tools or Quirk.NO_TOOLS in self.carried.quirks
-        return self.budget.tools and self.params.takes_tools and not refused
+        wanted = self.budget.tools and not self.inputs.small_because
+        return bool(wanted) and self.params.takes_tools and not refused
 
     def fitted(self, empty: Window) -> tuple[Window, Fit]:
         """A new window gives up its tools for good if it has no room for them."""
         fit = self._fit_of(empty)
         if empty.tools and not fit.tools:
-            empty = replace(empty, tools=(), preamble="", signed_from=0)
+            empty = replace(empty, tools=(), preamble="", identity="", signed_from=0)
         return empty, fit
 
     def cutter(self, window: Window, fit: Fit, scale: float) -> Cutter:
@@ -195,9 +196,10 @@ class WindowState:
 
     def view(self, layout: Layout, max_tokens: int | None) -> View:
         tools, quirks = self.tools, self.carried.quirks
+        preamble, for_first_message = self._preamble() if tools else ("", "")
         return View(
-            layout.parts,
-            preamble=self.window.preamble if tools else "",
+            after_first_message(layout.parts, self.history, for_first_message),
+            preamble=preamble,
             developer=self.carried.developer,
             tools=tools,
             max_tokens=max_tokens,
@@ -380,6 +382,20 @@ class WindowState:
         self.carried.prepared = prepared
         self.progress.prepares_handoff = True
 
+    def _preamble(self) -> tuple[str, str]:
+        """The text for the system prompt, and that for the first user message.
+
+        A local server's template puts the tools after the system prompt, so ids there would keep them out of its
+        cache. And it leaves its own system prompt out once a request has one.
+        """
+        guidance, identity = self.window.preamble, self.window.identity
+        both = f"{guidance}\n{identity}".strip()
+        if self.inputs.server_system is None or self.carried.developer or Role.USER not in self.history.roles:
+            return both, ""
+        if self.inputs.uses_server_system:
+            return "", both
+        return guidance, identity
+
     def _open_first_window(self) -> None:
         first = first_window(self.inputs, self.capacity.context_window, self.can_take_tools)
         window, fit = self.fitted(first.window)
@@ -501,7 +517,7 @@ class WindowState:
         self.size = max(0, self.size - sum(map(self.meter.turn, draft.window.turns)))
         draft.extend(replace(draft.turn, fragments=(), rounds=(), recall=None))
         bare = draft.settled.without_turns(len(self.history) if self.parent else 0)
-        draft.rewrite(replace(bare, tools=(), preamble=""))
+        draft.rewrite(replace(bare, tools=(), preamble="", identity=""))
         self._refit()
 
     def _fit_of(self, window: Window) -> Fit:

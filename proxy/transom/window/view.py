@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from transom.history.history import History
-from transom.history.items import Call
+from transom.history.items import Call, Role
 from transom.history.steps import Cut, Quirk, Recalled, Round, Turn, Window
 from transom.window.recall import place_of
 
@@ -106,6 +106,22 @@ def in_view(history: History, window: Window) -> list[int]:
     if opening := window.opening:
         earlier.update(opening.quoted, opening.whole, opening.before, opening.after)
     return [*sorted(at for at in earlier if at < start), *range(start, len(history))]
+
+
+def after_first_message(parts: list[Part], history: History, text: str) -> list[Part]:
+    """The parts, with a text at the end of the first user message and before anything else that was added there."""
+    for number, part in enumerate(parts if text else ()):
+        changed: list[Part] = []
+        match part:
+            case Say(developer=False):
+                changed = [replace(part, text=f"{part.text}\n\n{text}")]
+            case Edit(index) if history.roles[index] == Role.USER:
+                changed = [replace(part, suffix=f"\n\n{text}{part.suffix}")]
+            case Keep(start, stop) if (index := history.roles.find(Role.USER, start, stop)) >= 0:
+                changed = [Keep(start, index), Edit(index, suffix=f"\n\n{text}"), Keep(index + 1, stop)]
+        if changed:
+            return [*parts[:number], *changed, *parts[number + 1 :]]
+    return parts
 
 
 class Layout:
