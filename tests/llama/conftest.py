@@ -16,13 +16,13 @@ def variable(name):
 
 @pytest.fixture
 def serve(tmp_path):
-    """Starts llama-server, and Transom with nothing but its URL. Gives both URLs."""
+    """Starts llama-server, and Transom before it. Gives both URLs. These models are small, so `tools` is a setting."""
 
     def serve(model, tools):
         variable("LLAMA_SERVER")
         template = variable("LLAMA_TEMPLATE") if tools else None
         upstream = stack.enter_context(llama_server(variable(model), WINDOW, tmp_path, template))
-        proxies.append(stack.enter_context(Proxy(upstream, tmp_path)))
+        proxies.append(stack.enter_context(Proxy(upstream, tmp_path, {"budget": {"tools": True}} if tools else None)))
         return upstream, proxies[-1].url
 
     proxies = []
