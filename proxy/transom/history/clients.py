@@ -1,11 +1,18 @@
 """The table of known clients, `data/clients.toml`."""
 
+import re
 import tomllib
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
 import msgspec
+
+
+class StandingMark(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    subject: str
+    pattern: str
+    by_field: bool = False
 
 
 class KnownClient(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -15,10 +22,14 @@ class KnownClient(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     agent_headers: tuple[str, ...] = ()
     lasting_users: tuple[str, ...] = ()
     summaries: tuple[str, ...] = ()
+    summary_questions: tuple[str, ...] = ()
     blanked_results: tuple[str, ...] = ()
     program_tags: tuple[str, ...] = ()
     program_blocks: tuple[str, ...] = ()
-    standing_blocks: tuple[str, ...] = ()
+    standing_blocks: tuple[StandingMark, ...] = ()
+    standing_notices: tuple[StandingMark, ...] = ()
+    typed_notices: tuple[str, ...] = ()
+    typed_results: tuple[str, ...] = ()
     skill_blocks: tuple[str, ...] = ()
     rejections: tuple[str, ...] = ()
     answer_tools: tuple[str, ...] = ()
@@ -38,3 +49,9 @@ def all_clients() -> KnownClient:
     return msgspec.convert(
         {name: [entry for row in rows for entry in row.get(name, ())] for name in names}, KnownClient
     )
+
+
+@cache
+def any_of(*rows: str) -> re.Pattern[str]:
+    """One pattern for all the entries of these rows."""
+    return re.compile("|".join(pattern for row in rows for pattern in getattr(all_clients(), row)), re.DOTALL)

@@ -1,26 +1,37 @@
-"""Who wrote each block of a user message."""
+"""Who wrote each block of a message, as far as the rows of the known clients tell.
+
+A *reminder* is text in one of a client's `program_tags`. A *notice* is a passage of a reminder or a system message
+that a row knows to be typed or standing. The work is linear in a message's length, whatever the message holds.
+"""
 
 import re
 from collections.abc import Iterator
 from enum import IntEnum, auto
 from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
-from transom.history.clients import all_clients
+from transom.history.clients import all_clients, any_of
 from transom.history.items import Item, Role
+
+# No client puts this many reminders or notices in one text. Any more are left together, as the program's.
+_MOST_PARTS = 200
+_FIELD = re.compile(r"<(\w++)[^<>]*?(?:/>|>.*?(?:</\1>|\Z))", re.DOTALL)
+_LINE_END = re.compile(r"[ \t\r]*+(?:\n|\Z)")
 
 
 class Kind(IntEnum):
     TYPED = auto()
     PROGRAM = auto()
     STANDING = auto()
-    """A program's, of which every window holds the newest."""
+    """A program's, of which every window holds the newest on each subject."""
     SKILL = auto()
 
 
 class Block(NamedTuple):
     kind: Kind
     text: str
+    """It stands in the message exactly like this."""
     subject: str = ""
     """What a standing block is about. A later block replaces an earlier one on the same subject."""
     in_result: bool = False
@@ -28,57 +39,166 @@ class Block(NamedTuple):
 
 
 def blocks(item: Item) -> list[Block]:
-    found = (one for block in item.blocks or (item.text,) for one in _split(block))
-    return [Block(kind, text) for kind, text in found if text.strip()]
+    """All the text of a user message, but of a system message or a result only what is typed or standing."""
+    if item.role not in (Role.USER, Role.TOOL, Role.SYSTEM):
+        return []
+    in_results = [block for result in item.results for block in _in_result(result.text)]
+    return [block for block in (*in_results, *_in_text(item)) if block.text.strip()]
 
 
 def text_of(item: Item, kind: Kind) -> str:
-    return "\n".join(block.text for block in blocks(item) if block.kind is kind)
+    """What came in a result is left out, so that it cannot help to recognise a conversation."""
+    found = (block for block in _in_text(item) if block.kind is kind and not block.in_result)
+    return "\n".join(block.text for block in found if block.text.strip())
 
 
 def summary_in(item: Item) -> str:
-    """The block in which a known client gives the summary of the history that it has compacted."""
-    parts = blocks(item) if item.role == Role.USER else []
-    return next((block.text for block in parts if _any_of("summaries").match(block.text.lstrip())), "")
+    """The block in which a known client gives, or asks for, the summary of the history that it has compacted."""
+    parts = _in_text(item) if item.role == Role.USER else ()
+    marks = any_of("summaries", "summary_questions")
+    return next((block.text for block in parts if marks.match(block.text.lstrip())), "")
 
 
 def is_rejection(result: str) -> bool:
     """Whether a known client says in this result that the user rejected the call, and why."""
-    return bool(_any_of("rejections").match(result))
+    return bool(any_of("rejections").match(result))
 
 
 def is_blanked(result: str) -> bool:
     """Whether a known client has put this text in place of an old result."""
-    return bool(_any_of("blanked_results").match(result))
+    return bool(any_of("blanked_results").match(result))
 
 
-def _split(block: str) -> Iterator[tuple[Kind, str]]:
-    tags, patterns = _marks()
-    rest = block
-    while opened := tags.match(rest):
-        inside, closing, after = rest.partition(f"</{opened[1]}>")
-        yield Kind.PROGRAM, inside + closing
-        rest = after.lstrip()
-    last = ""
-    if (tag := rest.rstrip().rpartition("</")[2].removesuffix(">")) in all_clients().program_tags:
-        before, opening, inside = rest.partition(f"<{tag}>")
-        rest, last = before.rstrip() if opening else rest, opening + inside
-    yield next((kind for kind, pattern in patterns if pattern.match(rest)), Kind.TYPED), rest
-    yield Kind.PROGRAM, last
+def _in_text(item: Item) -> Iterator[Block]:
+    for text in item.blocks or (item.text,):
+        if item.role == Role.USER:
+            yield from _in_user_block(text, is_one_of_several=bool(item.blocks or item.results))
+        elif item.role == Role.SYSTEM:
+            yield from (block for block in _notices(text) if block.kind is not Kind.PROGRAM)
+
+
+def _in_result(result: str) -> Iterator[Block]:
+    reminders: list[str] = []
+    stop = len(result)
+    while len(reminders) < _MOST_PARTS and (tag := _closing_tag(result, stop)):
+        start = result.rfind(f"<{tag}>\n", 0, stop)
+        if start < 0:
+            break
+        reminders.append(result[start:stop].rstrip())
+        stop = start
+    yield from _typed_in("typed_results", result[:stop], in_result=True)
+    for reminder in reversed(reminders):
+        found = (block for block in _in_reminder(reminder) if block.kind is not Kind.PROGRAM)
+        yield from (block._replace(in_result=True) for block in found)
+
+
+def _in_user_block(text: str, is_one_of_several: bool) -> Iterator[Block]:
+    """Reminders may stand before and after the rest."""
+    start = 0
+    for count in range(1, _MOST_PARTS + 1):
+        opened = _opening_tag().match(text, start)
+        if not opened:
+            break
+        tag = opened[1]
+        # A client that sends a reminder as a block of its own puts nothing else there, whatever tags a file has in it.
+        fills_block = is_one_of_several and _closing_tag(text, len(text)) == tag
+        stop = _reminder_stop(text, tag, opened.end(), to_last_tag=fills_block or count == _MOST_PARTS)
+        if stop is None:
+            break
+        yield from _in_reminder(text[start:stop].lstrip())
+        start = stop
+    rest = text[start:].lstrip() if start else text
+    last_tag = _closing_tag(rest, len(rest))
+    if last_tag and (last := rest.find(f"<{last_tag}>")) >= 0:
+        yield from _outside_reminders(rest[:last].rstrip())
+        yield from _in_reminder(rest[last:].rstrip())
+    else:
+        yield from _outside_reminders(rest)
+
+
+def _reminder_stop(text: str, tag: str, start: int, to_last_tag: bool) -> int | None:
+    closing = f"</{tag}>"
+    first = text.find(closing, start)
+    if first < 0:
+        return None
+    if to_last_tag:
+        return text.rfind(closing) + len(closing)
+    # If another closing tag ends a line before the next reminder opens, the first was part of a quoted file.
+    following = text.find(f"<{tag}>", first)
+    stop = text.rfind(closing, first, following if following >= 0 else len(text)) + len(closing)
+    return stop if _LINE_END.match(text, stop) else first + len(closing)
+
+
+def _closing_tag(text: str, stop: int) -> str:
+    """The program's tag that closes just before `stop`, or nothing."""
+    end = text[max(stop - 100, 0) : stop].rstrip()
+    return next((tag for tag in all_clients().program_tags if end.endswith(f"</{tag}>")), "")
+
+
+def _outside_reminders(text: str) -> list[Block]:
+    stripped = text.lstrip()
+    if any_of("skill_blocks").match(stripped):
+        return [Block(Kind.SKILL, text)]
+    for row in all_clients().standing_blocks:
+        if re.match(row.pattern, stripped):
+            return _fields(text, row.subject) if row.by_field else [Block(Kind.STANDING, text, row.subject)]
+    if any_of("program_blocks", "summaries").match(stripped):
+        # Some clients send a tool's result as a user message.
+        return [Block(Kind.PROGRAM, text), *_typed_in("typed_results", stripped, in_result=True)]
+    typed = _typed_in("typed_notices", stripped) or _typed_in("typed_results", stripped)
+    return typed or [Block(Kind.TYPED, text)]
+
+
+def _typed_in(row: str, text: str, in_result: bool = False) -> list[Block]:
+    found = any_of(row).match(text)
+    return [Block(Kind.TYPED, found[found.lastindex or 0].strip(), in_result=in_result)] if found else []
+
+
+def _fields(text: str, subject: str) -> list[Block]:
+    """Each field of an XML element is a subject of its own, since a later element may have only those that changed."""
+    inside = text.find(">") + 1
+    fields = list(islice(_FIELD.finditer(text, inside), _MOST_PARTS))
+    if not fields:
+        return [Block(Kind.STANDING, text, subject)]
+    standing = [Block(Kind.STANDING, field[0], f"{subject}: {field[1]}") for field in fields]
+    before = text[: fields[0].start()].strip()
+    after = text[fields[-1].end() :].strip()
+    return [Block(Kind.PROGRAM, before), *standing, Block(Kind.PROGRAM, after)]
+
+
+def _in_reminder(reminder: str) -> list[Block]:
+    start = reminder.index(">") + 1
+    stop = reminder.rindex("</")
+    inside = list(_notices(reminder[start:stop]))
+    if all(block.kind is Kind.PROGRAM for block in inside):
+        return [Block(Kind.PROGRAM, reminder)]
+    return [Block(Kind.PROGRAM, reminder[:start]), *inside, Block(Kind.PROGRAM, reminder[stop:])]
+
+
+def _notices(text: str) -> Iterator[Block]:
+    """The notices in a program's text, and the text between them."""
+    start = 0
+    for found in islice(_any_notice().finditer(text), _MOST_PARTS):
+        yield Block(Kind.PROGRAM, text[start : found.start()].strip())
+        yield from _typed_in("typed_notices", found[0]) or _standing_notice(found[0])
+        start = found.end()
+    yield Block(Kind.PROGRAM, text[start:].strip())
+
+
+def _standing_notice(notice: str) -> list[Block]:
+    for row in all_clients().standing_notices:
+        if found := re.match(row.pattern, notice, re.DOTALL):
+            return [Block(Kind.STANDING, notice.strip(), row.subject.format(*found.groups()))]
+    return [Block(Kind.PROGRAM, notice)]
 
 
 @cache
-def _any_of(row: str) -> re.Pattern[str]:
-    return re.compile("|".join(getattr(all_clients(), row)))
+def _opening_tag() -> re.Pattern[str]:
+    return re.compile(rf"\s*<({'|'.join(all_clients().program_tags)})>")
 
 
 @cache
-def _marks() -> tuple[re.Pattern[str], list[tuple[Kind, re.Pattern[str]]]]:
+def _any_notice() -> re.Pattern[str]:
     known = all_clients()
-    rows = (
-        (Kind.SKILL, known.skill_blocks),
-        (Kind.STANDING, known.standing_blocks),
-        (Kind.PROGRAM, known.program_blocks),
-    )
-    tags = re.compile(rf"\s*<({'|'.join(known.program_tags)})>")
-    return tags, [(kind, re.compile(rf"\s*(?:{'|'.join(patterns)})")) for kind, patterns in rows]
+    patterns = [*known.typed_notices, *(row.pattern for row in known.standing_notices)]
+    return re.compile(f"^(?:{'|'.join(patterns)})", re.DOTALL | re.MULTILINE)
