@@ -6,6 +6,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
+from transom.history.clients import any_of
+from transom.history.items import Result
 from transom.history.targets import target_of
 from transom.history.traits import CallTraits, Traits
 from transom.window.cutter import Cutter
@@ -61,9 +63,23 @@ class Ledger:
         return self._lines[rank]
 
     def _call(self, use: _Use) -> str:
-        id_of = self._cutter.history.id_of
-        result = "" if use.answered_at is None else f" → #{id_of(use.answered_at)}"
-        return f"{' '.join(use.call.name.split())} #{id_of(use.at)}{result}"
+        history = self._cutter.history
+        called = f"{' '.join(use.call.name.split())} #{history.id_of(use.at)}"
+        if use.answered_at is None:
+            return f"{called} (no result yet)"
+        results = (result for result in history.peek(use.answered_at).results if result.call_id == use.call.id)
+        return f"{called} → #{history.id_of(use.answered_at)}{_outcome(next(results))}"
+
+
+def _outcome(result: Result) -> str:
+    """Only one API can mark a result as an error. On the others, a known client's wording is the only sign."""
+    if any_of("refused_results").match(result.text):
+        return " (refused)"
+    if result.failed or any_of("failed_results").match(result.text):
+        return " (failed)"
+    if any_of("background_results").match(result.text):
+        return " (went on in the background)"
+    return ""
 
 
 def _uses(traits: list[Traits], stop: int) -> Iterator[_Use]:
