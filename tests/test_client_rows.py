@@ -10,7 +10,7 @@ from tests.harness.moves import begin_work
 from tests.test_opening import reopen, run
 from transom.history.items import Call as ItemCall
 from transom.history.items import Item, Result, Role
-from transom.history.kinds import Block, Kind, blocks, summary_in, text_of
+from transom.history.kinds import Block, Kind, blocks, summary_in, text_of, without_reminders
 from transom.history.targets import target_of
 
 ROOMY = profile(context_window=12_000)
@@ -74,6 +74,15 @@ def test_each_rules_file_is_a_block():
     other = "Contents of /home/.claude/CLAUDE.md (user's private global instructions):\n\nBe brief."
     found = standing(user(reminder(f"Instructions follow.\n\n{other}\n\n{RULES}"), "Go on."))
     assert found == {"rules: /home/.claude/CLAUDE.md": other, "rules: /shed/CLAUDE.md": RULES}
+
+
+def test_a_reminder_that_holds_only_a_notice_leaves_no_empty_tags():
+    assert [block.text for block in blocks(user(reminder(RULES), "Go on."))] == [RULES, "Go on."]
+
+
+def test_only_the_reminders_at_its_end_are_taken_from_a_result():
+    output = f"A page.\n{reminder('Part of it.')}\nIts end."
+    assert without_reminders(f"{output}\n\n{reminder(RULES)}\n\n{reminder('A nudge.')}") == output
 
 
 def test_a_partial_environment_replaces_only_its_own_fields():

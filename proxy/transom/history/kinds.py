@@ -39,7 +39,7 @@ class Block(NamedTuple):
 
 
 def blocks(item: Item) -> list[Block]:
-    """All the text of a user message, but of a system message or a result only what is typed or standing."""
+    """Every part of a user message, but of a system message or a result only what is typed or standing."""
     if item.role not in (Role.USER, Role.TOOL, Role.SYSTEM):
         return []
     in_results = [block for result in item.results for block in _in_result(result.text)]
@@ -57,6 +57,11 @@ def summary_in(item: Item) -> str:
     parts = _in_text(item) if item.role == Role.USER else ()
     marks = any_of("summaries", "summary_questions")
     return next((block.text for block in parts if marks.match(block.text.lstrip())), "")
+
+
+def without_reminders(result: str) -> str:
+    """The tool's own output. The reminders after it may have been replaced by later ones."""
+    return _split_result(result)[0].rstrip()
 
 
 def is_rejection(result: str) -> bool:
@@ -78,6 +83,15 @@ def _in_text(item: Item) -> Iterator[Block]:
 
 
 def _in_result(result: str) -> Iterator[Block]:
+    output, reminders = _split_result(result)
+    yield from _typed_in("typed_results", output, in_result=True)
+    for reminder in reminders:
+        found = (block for block in _in_reminder(reminder) if block.kind is not Kind.PROGRAM)
+        yield from (block._replace(in_result=True) for block in found)
+
+
+def _split_result(result: str) -> tuple[str, list[str]]:
+    """Clients put reminders only at a result's end, so tags further up are the tool's own output."""
     reminders: list[str] = []
     stop = len(result)
     while len(reminders) < _MOST_PARTS and (tag := _closing_tag(result, stop)):
@@ -86,10 +100,7 @@ def _in_result(result: str) -> Iterator[Block]:
             break
         reminders.append(result[start:stop].rstrip())
         stop = start
-    yield from _typed_in("typed_results", result[:stop], in_result=True)
-    for reminder in reversed(reminders):
-        found = (block for block in _in_reminder(reminder) if block.kind is not Kind.PROGRAM)
-        yield from (block._replace(in_result=True) for block in found)
+    return result[:stop], reminders[::-1]
 
 
 def _in_user_block(text: str, is_one_of_several: bool) -> Iterator[Block]:
@@ -169,9 +180,12 @@ def _fields(text: str, subject: str) -> list[Block]:
 def _in_reminder(reminder: str) -> list[Block]:
     start = reminder.index(">") + 1
     stop = reminder.rindex("</")
-    inside = list(_notices(reminder[start:stop]))
+    inside = [block for block in _notices(reminder[start:stop]) if block.text]
     if all(block.kind is Kind.PROGRAM for block in inside):
         return [Block(Kind.PROGRAM, reminder)]
+    # The tags alone would be left as an empty pair once their notices were replaced.
+    if all(block.kind is not Kind.PROGRAM for block in inside):
+        return inside
     return [Block(Kind.PROGRAM, reminder[:start]), *inside, Block(Kind.PROGRAM, reminder[stop:])]
 
 
