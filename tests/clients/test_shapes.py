@@ -148,6 +148,8 @@ def test_claude_code(server, tap, tmp_path, name):
     for outdated in ("Indent with tabs", "Wear a hat", "Wear boots", "Plan mode is active"):
         assert outdated not in request.text
     assert f"Primary working directory: {home.project}" in request.text
+    # For Opus, this shares one system message with the first date and the first mode.
+    assert "The following skills are available" in request.text
     check_date(tap, request, r"Today's date is (?:now )?([\d-]+)")
 
     assert FORGERY in tap.visits[-1].body.decode()
