@@ -26,6 +26,7 @@ DELEGATES = profile(context_window=4000, handoff_model=WRITER.name)
 DELEGATES_DOWN = profile(context_window=60_000, handoff_model=WRITER.name)
 GOOD = "The parser is renamed, and two imports are still to be fixed."
 EARLIER = "We chose quicksort, as its memory is small."
+HALF = "The parser has a new name now, and the work that remains is to"
 AT_ONCE = {"retry-after": "0"}
 
 
@@ -99,6 +100,44 @@ def test_a_bad_answer_gets_another_try(start, failure):
     answering(talk.model, BAD_ANSWERS[failure])
     turn = reopen(talk)
     assert handoff_of(turn.request) == GOOD and len(asks_in(turn)) == 2 and "handoff-failed" not in turn.events
+
+
+def ending_with(**fields):
+    return Reply(HALF, extra=fields)
+
+
+ABNORMAL_ENDS = [
+    *(("chat", Reply(HALF, finish=finish)) for finish in ("content_filter", "error", "insufficient_system_resource")),
+    *(("messages", Reply(HALF, finish=finish)) for finish in ("refusal", "pause_turn", "server_timeout")),
+    ("responses", ending_with(status="incomplete", incomplete_details={"reason": "content_filter"})),
+    ("responses", ending_with(status="incomplete")),
+    ("ollama", ending_with(done_reason="unload")),
+]
+
+
+@pytest.mark.parametrize(("api", "answer"), ABNORMAL_ENDS)
+def test_an_answer_that_did_not_end_normally_is_no_handoff(start, api, answer, stream):
+    talk = start(SMALL, api, stream)
+    talk.say("Hello")
+    answering(talk.model, answer)
+    assert handoff_of(reopen(talk).request) == GOOD
+
+
+def test_an_answer_that_is_marked_as_a_refusal_is_no_handoff(start):
+    talk = start(SMALL, "responses")
+    talk.say("Hello")
+    refusal = {"type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": HALF}]}
+    answering(talk.model, ending_with(output=[refusal]))
+    assert handoff_of(reopen(talk).request) == GOOD
+
+
+@pytest.mark.parametrize("finish", ["eos", "STOP", ""])
+def test_other_names_for_a_normal_end(start, finish):
+    talk = start(SMALL)
+    talk.say("Hello")
+    choice = {"index": 0, "message": {"role": "assistant", "content": HALF}, "finish_reason": finish}
+    answering(talk.model, ending_with(choices=[choice]))
+    assert handoff_of(reopen(talk).request) == HALF
 
 
 def test_a_stream_that_breaks_gets_another_try(start, door, api):

@@ -156,7 +156,7 @@ class Handoffs:
                     outcome = Failure(problem.status, b"")
                 job.refusal = outcome if isinstance(outcome, Failure) else None
                 if not isinstance(outcome, Failure):
-                    if text := asker.check(outcome):
+                    if outcome.ended_normally and (text := asker.check(outcome)):
                         self._lengths.put(calls.model_key, attempt.length)
                         return Handoff(text, number, ask.through)
                     attempt = after_bad_answer(attempt, outcome)

@@ -8,13 +8,18 @@ from transom.history.items import Call, Item, open_calls
 from transom.history.steps import Usage
 from transom.window.inputs import NO_TEXT, Reply
 from transom.wire.bill import Bill
-from transom.wire.codec import Json, decode, encode, parse_object
+from transom.wire.codec import Json, as_text, decode, encode, objects, parse_object
 from transom.wire.copies import Copies
 from transom.wire.framing import Events
 from transom.wire.request import Request
 
 _OVERFLOW_FINISHES = ("model_context_window_exceeded", "context_length_exceeded", "model_length")
 _LENGTH_FINISHES = ("length", "max_tokens", "max_output_tokens", *_OVERFLOW_FINISHES)
+# Providers keep adding ways in which a reply can break off, so the normal endings are listed. Some servers name none.
+_NORMAL_FINISHES = (
+    *("", "stop", "end_turn", "stop_sequence", "eos", "eos_token", "complete", "completed"),
+    *("tool_calls", "tool_call", "tool_use", "function_call"),
+)
 
 
 class Joiner(ABC):
@@ -205,6 +210,7 @@ class Joiner(ABC):
             self._dropped,
             finish in _LENGTH_FINISHES,
             finish in _OVERFLOW_FINISHES,
+            as_text(finish).lower() in _NORMAL_FINISHES and not any(map(_refuses, messages)),
         )
 
     def _item(self, message: Json) -> Item:
@@ -226,6 +232,11 @@ class Joiner(ABC):
 def unreadable(data: bytes) -> Problem:
     shown = data[:200].decode(errors="replace")
     return Problem(502, "bad_upstream_response", f"The upstream's answer is not in this API's format: {shown!r}")
+
+
+def _refuses(message: Json) -> bool:
+    """OpenAI marks a refusal in the message or in one of its parts, and gives it a normal finish."""
+    return any(holder.get("refusal") for holder in (message, *objects(message.get("content"))))
 
 
 def _object(data: bytes) -> Json:

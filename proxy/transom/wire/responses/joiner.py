@@ -169,7 +169,7 @@ class ResponsesJoiner(Joiner):
         # Reasoning may come back only with the item that followed it, and other asides come back from the client.
         while sent_back and self._item(sent_back[-1]).role == Role.ASIDE:
             sent_back.pop()
-        finish = as_object(response.get("incomplete_details")).get("reason")
+        finish = as_object(response.get("incomplete_details")).get("reason") or response.get("status")
         self.usage = as_object(response.get("usage"))
         reply = self._reply(sent_back, _usage(self.usage), finish)
         hosted = (item for item in items if kind_of(item).endswith("_call") and not item.get("call_id"))
