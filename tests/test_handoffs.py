@@ -516,6 +516,24 @@ def test_a_fork_from_before_it_does_not_get_it(start):
     assert handoff_of(reopen(talk).request) == EARLIER
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_the_retries_and_forks_from_one_step_prepare_one_between_them(start, proxy, restarts):
+    talk = start(SMALL)
+    answering(talk.model, EARLIER)
+    until_prepared(talk, size=250)
+    before = talk.turns[-2]
+    if restarts:
+        # A step that holds no text is written in a batch, which this makes sure of.
+        use(talk.fork(), "context_notes", action="write", name="port", text="8080")
+        proxy.restart()
+    for n in range(4):
+        talk.retry()
+        fork = talk.fork(after=before)
+        fork.say(f"One-off question {n}: {words(250, seed=n)}")
+    assert sum(request.asks_for_handoff for request in talk.model.requests) == 1
+    assert handoff_of(chat_until(fork, 2, size=250).request) == GOOD
+
+
 def test_it_does_not_repeat_what_the_client_has_taken_back(start):
     talk = start(SMALL, headers={"x-transom-session": "edits"})
     talk.say("Hello")

@@ -34,6 +34,7 @@ _HOPELESS = (401, 402, 403, 404)
 _WITHOUT_REMEDY = (Cause.ROLE, Cause.ROLE_ORDER)
 _BYTES_PER_JOB = 4000
 _MOST_UNBILLED = 1000
+_MOST_CLAIMS = 1000
 
 
 class Outcome(StrEnum):
@@ -74,6 +75,8 @@ class Handoffs:
         self._tasks: set[asyncio.Task[Handoff | None]] = set()
         self._unbilled: Lru[str, list[Charge]] = Lru(_MOST_UNBILLED)
         self._billing = Lock()
+        self._claims: Lru[int, bool] = Lru(_MOST_CLAIMS)
+        self._claiming = Lock()
         self._lengths: Lru[object, LengthField] = Lru(1000)
 
     @property
@@ -88,6 +91,14 @@ class Handoffs:
         """The calls of its finished jobs that no request has taken yet, whether or not a rollover has used them."""
         with self._billing:
             return self._unbilled.pop(conversation) or []
+
+    async def claim(self, key: int) -> bool:
+        """True for the first request to claim this key. It stores its step under the key, for other processes."""
+        with self._claiming:
+            if self._claims.get(key):
+                return False
+            self._claims.put(key, True)
+        return key not in await self._store.find([key])
 
     async def prepared(self, key: int) -> Job | None:
         """The job of this process, or else a finished one with what another process has stored."""

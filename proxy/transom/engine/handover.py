@@ -71,6 +71,18 @@ class Handover:
         self.keys = [key] if handoff else []
         return handoff and replace(handoff, window=state.window.number)
 
+    async def claim_preparing(self) -> bool:
+        """Of all the forks and retries from one step, only the first may prepare a handoff.
+
+        The others cannot use that one, since it has seen another fork. Most of them end here, and need none.
+        """
+        parent = self._state.parent
+        key = digest("prepares", self._conversation, parent.id if parent else 0)
+        if not await self._handoffs.claim(key):
+            return False
+        self.keys.append(key)
+        return True
+
     def prepare(self, prepared: Prepared, delivered: Reply) -> None:
         conversation = self._conversation
         job = self._start(prepared.key, delivered)
