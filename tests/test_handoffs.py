@@ -373,11 +373,11 @@ def test_the_ask_allows_no_tool_that_the_client_forbids(start, api):
     read = {"type": "function", **({"function": {"name": "read"}} if api == "chat" else {"name": "read"})}
     allowed = {"mode": "auto", "tools": [read]}
     choice = {"type": "allowed_tools", **({"allowed_tools": allowed} if api == "chat" else allowed)}
-    talk = start(SMALL, api, tools=["read", {"type": "web_search"}], tool_choice=choice)
+    talk = start(SMALL, api, tools=["read", "write"], tool_choice=choice)
     begin_work(talk)
     [ask] = asks_in(reopen(talk))
     sent = json.dumps(ask.body["tool_choice"])
-    assert "allowed_tools" in sent and '"read"' in sent and "web_search" not in sent
+    assert "allowed_tools" in sent and '"read"' in sent and "write" not in sent
 
 
 def test_waiting_results_are_said_to_be_safe_and_are(start, api):

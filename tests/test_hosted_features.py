@@ -55,6 +55,44 @@ def test_allowed_tools_allow_transoms_too(start, api, mode):
         assert allowed(request) == ("auto" if request.asks_for_handoff else mode, ["read", *OWN_TOOLS])
 
 
+MCP = {"type": "mcp", "server_label": "shop", "server_url": "https://a.test", "require_approval": "never"}
+HOSTED = [
+    ("chat", {"tools": ["read", MCP]}),
+    ("responses", {"tools": ["read", MCP]}),
+    ("responses", {"tools": ["read"], "prompt": {"id": "pmpt_1"}}),
+    ("messages", {"tools": ["read", {"type": "code_execution_20250825", "name": "code_execution"}]}),
+    ("messages", {"mcp_servers": [{"type": "url", "name": "shop", "url": "https://a.test"}]}),
+]
+
+
+def asks_at_a_rollover(talk):
+    talk.say("Hello")
+    talk.headers["x-transom"] = "rollover"
+    assert "handoff-failed" not in talk.say("Go on.").events
+    return talk.asks
+
+
+@pytest.mark.parametrize(("api", "fields"), HOSTED)
+def test_a_hosted_tool_cannot_run_in_the_ask(start, api, fields):
+    talk = start(SMALL, api, **fields)
+    [ask] = asks_at_a_rollover(talk)
+    assert ask.body["tool_choice"] in ("none", {"type": "none"})
+    assert all(turn.request.tools == ask.tools and "tool_choice" not in turn.request.body for turn in talk.turns)
+
+
+@pytest.mark.parametrize("others", [[], ["read"]])
+def test_an_upstream_that_takes_no_tool_choice_is_asked_without_the_hosted_tools(start, others):
+    talk = start(SMALL, "responses", tools=[*others, MCP])
+    refusal = Error(400, "Invalid tool_choice: only 'auto' is supported.")
+    talk.model.handoff = lambda ask: refusal if "tool_choice" in ask.body else "Half of the work is done."
+    assert asks_at_a_rollover(talk)[-1].tools == [*others, *OWN_TOOLS]
+
+
+def test_tools_that_the_client_runs_leave_the_ask_its_cache(start):
+    [ask] = asks_at_a_rollover(start(SMALL, "messages", tools=["read", {"type": "bash_20250124", "name": "bash"}]))
+    assert "tool_choice" not in ask.body
+
+
 def closes_an_open_call(request):
     """Anthropic's rule: after a call of a server tool that has no result yet, a user message holds only results."""
     waiting = set()

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from transom.engine.calls import Calls, Failure
 from transom.errors import Problem
-from transom.history.steps import Handoff, PreparedHandoff, Source
+from transom.history.steps import Handoff, PreparedHandoff, Quirk, Source
 from transom.lru import Lru
 from transom.store.store import Store
 from transom.threads import in_thread
@@ -22,7 +22,7 @@ from transom.upstream.refusals import read_refusal
 from transom.upstream.wording import own_words
 from transom.window.inputs import Cause
 from transom.window.rollover.handoff import TRIES, Asker, after_bad_answer, after_refusal
-from transom.window.view import LengthField
+from transom.window.view import LengthField, View
 from transom.wire.bill import Charge
 
 log = logging.getLogger("transom")
@@ -156,13 +156,15 @@ class Handoffs:
     async def ask(self, job: Job, asker: Asker, calls: Calls, window: int | None, number: int) -> Handoff | None:
         """Each try after the first has the remedy for the one before. `number` is the closing window's."""
         attempt = asker.first_attempt(self._lengths.get(calls.model_key) or LengthField.USUAL)
+        takes_tool_choice = True
         try:
             for tries_left in reversed(range(TRIES)):
                 attempt = attempt if tries_left else replace(attempt, forbid_calls=True)
                 if (ask := await in_thread(asker.ask, attempt, window)) is None:
                     break
+                view = ask.view if takes_tool_choice else _without_tool_choice(ask.view)
                 try:
-                    outcome = await calls.hidden_round(ask.view)
+                    outcome = await calls.hidden_round(view)
                 except Problem as problem:
                     outcome = Failure(problem.status, b"")
                 job.refusal = outcome if isinstance(outcome, Failure) else None
@@ -176,12 +178,17 @@ class Handoffs:
                 elif (overflow := refusal.cause is Cause.OVERFLOW) or outcome.status in (400, 422):
                     if overflow:
                         window = min(filter(None, (window or ask.size, refusal.limit)))
+                    takes_tool_choice &= refusal.cause is not Cause.TOOL_CHOICE
                     attempt = after_refusal(attempt, own_words(outcome.body), overflow)
                 elif tries_left:
                     await asyncio.sleep(_pause(dict(calls.headers).get("retry-after", ""), TRIES - tries_left))
             return None
         finally:
             job.charges = calls.charges
+
+
+def _without_tool_choice(view: View) -> View:
+    return replace(view, forbid_calls=False, quirks=(*view.quirks, Quirk.NO_TOOL_CHOICE))
 
 
 def _pause(retry_after: str, tries: int) -> float:

@@ -52,6 +52,10 @@ class Api(ABC):
     """The history may be one string."""
     text_type = "text"
     reply_headers: tuple[tuple[str, str], ...] = ()
+    client_tool_types = re.compile("function|custom")
+    """It matches the types of the tools that the client runs. The provider runs any other."""
+    hosting_fields: tuple[str, ...] = ()
+    """The fields besides `tools` that give the model tools which the provider runs."""
 
     @property
     def route(self) -> str:
@@ -101,6 +105,15 @@ class Api(ABC):
     def loading(self, request: "Request") -> Loading | None:
         """None in an API whose requests have no say in that."""
         return None
+
+    def is_hosted(self, tool: Json) -> bool:
+        """Whether the provider runs this tool itself."""
+        kind = content.kind_of(tool)
+        return bool(kind) and tool.get("execution") != "client" and not self.client_tool_types.fullmatch(kind)
+
+    def has_hosted_tools(self, request: "Request") -> bool:
+        tools = objects(request.value("tools", Any))
+        return any(map(self.is_hosted, tools)) or any(request.value(name, Any) for name in self.hosting_fields)
 
     def is_self_managed(self, request: "Request") -> bool:
         """Whether the provider has been asked to manage the history."""

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
+
+from msgspec.structs import replace
 
 from transom.history.items import Role
 from transom.history.steps import Quirk
@@ -12,7 +15,7 @@ from transom.window.tools import Tool
 from transom.window.view import Answer, Edit, Keep, Part, Replay, Say, View
 from transom.wire import content
 from transom.wire.api import DROP, Api
-from transom.wire.codec import Json, decode, encode
+from transom.wire.codec import Json, decode, encode, objects
 from transom.wire.markers import marked_at_end
 from transom.wire.request import Request
 
@@ -23,6 +26,8 @@ _FILLS = frozenset({Quirk.FILL_REASONING, Quirk.FILL_SIGNATURE})
 def render(request: Request, view: View, model: str) -> list[Piece]:
     api, history = request.api, request.history
     changes = api.options(request, view)
+    if view.handoff and api.has_hosted_tools(request):
+        changes |= _no_hosted_calls(request, view)
     if model != request.params.model:
         changes["model"] = model
     fields = dict(request.fields)
@@ -33,7 +38,8 @@ def render(request: Request, view: View, model: str) -> list[Piece]:
             fields[name] = encode(value)
     if view.tools and (api.can_forbid_calls or not view.forbid_calls):
         own = own_tools(api, view.tools)
-        fields["tools"] = b"%b,%b]" % (fields["tools"][:-1], own) if request.tools().number else b"[%b]" % own
+        has_theirs = request.tools().number and "tools" in fields
+        fields["tools"] = b"%b,%b]" % (fields["tools"][:-1], own) if has_theirs else b"[%b]" % own
 
     head: list[Piece] = [request.span(0, history.head)] if history.head else []
     if view.preamble and view.developer:
@@ -66,6 +72,18 @@ def render(request: Request, view: View, model: str) -> list[Piece]:
 @lru_cache(maxsize=64)
 def own_tools(api: Api, names: tuple[str, ...]) -> bytes:
     return encode([api.tool(name, prompts().tools[Tool.named(name)]) for name in names])[1:-1]
+
+
+def _no_hosted_calls(request: Request, view: View) -> Json:
+    """The changes that keep a provider from running its own tools in an ask, where nobody would see what they did.
+
+    Taking tools away loses all of the prompt cache, so that is only for an upstream that takes no `tool_choice`.
+    """
+    api = request.api
+    if Quirk.NO_TOOL_CHOICE not in view.quirks:
+        return api.options(request, replace(view, forbid_calls=True))
+    others = [tool for tool in objects(request.value("tools", Any)) if not api.is_hosted(tool)]
+    return {"tools": others or DROP, **dict.fromkeys(api.hosting_fields, DROP)}
 
 
 def _extended_field(request: Request, name: str, preamble: str) -> bytes:

@@ -41,6 +41,7 @@ _SHAPES_THE_ANSWER = (
     "prediction",
     "audio",
     "modalities",
+    "web_search_options",
     *_GRAMMARS,
 )
 _REASONING = ("reasoning_content", "reasoning")

@@ -34,8 +34,13 @@ class Messages(Api):
     name = "messages"
     path = "/messages"
     error_routes = re.compile(r"(?!.*/threads/).*/messages(?:/.*)?")
+    client_tool_types = re.compile(r"custom|(?:bash|computer|computer_toolset|memory|text_editor)_\d+")
+    hosting_fields = ("mcp_servers",)
 
     def item(self, message: Json) -> Item:
+        return with_parts(self._own_item(message), message.get("content"))
+
+    def _own_item(self, message: Json) -> Item:
         name, body = message.get("role"), message.get("content")
         if not isinstance(name, str):
             raise ValueError("its role must be a string")

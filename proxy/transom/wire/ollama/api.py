@@ -131,6 +131,9 @@ class Ollama(Api):
     def unsign(self, message: Json) -> None:
         """Ollama's thinking has no signature, so it is valid after any prefix."""
 
+    def has_hosted_tools(self, request: Request) -> bool:
+        return False
+
     def is_self_managed(self, request: Request) -> bool:
         return False
 

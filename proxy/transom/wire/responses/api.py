@@ -1,5 +1,6 @@
 """Requests to the Responses API."""
 
+import re
 from typing import Any
 
 from transom.history.items import Call, Item, Role
@@ -9,7 +10,7 @@ from transom.window.prompts import Schema
 from transom.window.view import View
 from transom.wire import content
 from transom.wire.api import DROP, MOST_CLIENT_TOOLS, Api, also_allowing, in_call_order
-from transom.wire.codec import Json, as_object, as_text
+from transom.wire.codec import Json, as_object, as_text, objects
 from transom.wire.request import Request
 from transom.wire.responses.items import read_item, rewrite_item
 from transom.wire.responses.joiner import ResponsesJoiner
@@ -25,6 +26,7 @@ class Responses(Api):
     text_type = "input_text"
     # Without it Codex adds the reasoning of closed windows to the usage, and compacts its history.
     reply_headers = (("x-reasoning-included", "true"),)
+    client_tool_types = re.compile("function|custom|namespace|computer|computer_use_preview|local_shell|apply_patch")
 
     def item(self, message: Json) -> Item:
         return read_item(message)
@@ -54,6 +56,14 @@ class Responses(Api):
             requires_call=(mode or choice) == "required",
             structured=structured,
         )
+
+    def has_hosted_tools(self, request: Request) -> bool:
+        """An item may add some, and a stored prompt may have some that the request does not show."""
+        history = request.history
+        items = map(request.message, history.backwards(Role.STANDING, len(history)))
+        added = [tool for item in items for tool in objects(item.get("tools"))]
+        is_stored = bool(request.value("prompt", Any))
+        return is_stored or any(map(self.is_hosted, added)) or super().has_hosted_tools(request)
 
     def is_self_managed(self, request: Request) -> bool:
         return request.value("truncation", str) == "auto" or super().is_self_managed(request)
