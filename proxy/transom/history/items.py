@@ -69,6 +69,10 @@ class Item(Struct, frozen=True):
     """A provider's own tool has yet to answer it. Until the next reply does, only results may follow."""
     name: str = ""
     """Who is speaking, in a chat of several."""
+    enclosed: str = ""
+    """The text of its documents, and of what a provider's own tools did. Digests are stored, so they leave it out."""
+    attachments: tuple[str, ...] = ()
+    """The kinds of what it holds that is no text: "image", "audio" or "file"."""
 
     @property
     def thought_length(self) -> int:
@@ -81,7 +85,12 @@ class Item(Struct, frozen=True):
         """Its text, as search indexes it and the model reads it back.
 
         Reasoning is left out. A digest is blind to it, and a passage is known by its offsets and its message's digest.
+        What it encloses comes last, where it moves no offset in the message's own text.
         """
+        return "\n".join(filter(None, (self.own_transcript(), self.enclosed)))
+
+    def own_transcript(self) -> str:
+        """Its results, its text and its calls."""
         calls = [f"{call.name}({unescaped(call.arguments)})" for call in self.calls]
         return "\n".join(
             filter(None, [*(result.text for result in self.results), self.text[self.thought_length :], *calls])

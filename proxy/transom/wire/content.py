@@ -12,7 +12,7 @@ Media = tuple[tuple[int, int], ...]
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _OF_THE_TEXT = ("annotations", "citations", "logprobs")
 _STRUCTURE = ("tool_use", "tool_result", "thinking", "redacted_thinking")
-_MEDIA_KINDS: dict[str, Literal["image", "audio", "file"]] = {
+MEDIA_KINDS: dict[str, Literal["image", "audio", "file"]] = {
     "image_url": "image",
     "input_image": "image",
     "image": "image",
@@ -43,9 +43,15 @@ def read(content: Any, separator: str = "\n") -> tuple[str, Media]:
         kind = kind_of(part)
         if kind in _TEXT_FIELDS:
             texts.append(as_text(part.get(_TEXT_FIELDS[kind])))
-        elif kind not in _STRUCTURE:
+        elif is_enclosure(part):
             media.append(_measure(part, kind))
     return separator.join(filter(None, texts)), tuple(media)
+
+
+def is_enclosure(part: Json) -> bool:
+    """Whether it is neither text, reasoning, a call nor a result."""
+    kind = kind_of(part)
+    return kind not in _TEXT_FIELDS and kind not in _STRUCTURE
 
 
 def blocks(content: Any) -> tuple[str, ...]:
@@ -61,7 +67,7 @@ def parts_of(content: Any, text_type: str = "text") -> list[Json]:
 
 
 def media_parts(content: Any) -> list[Json]:
-    return [_unmarked(part) for part in objects(content) if kind_of(part) in _MEDIA_KINDS]
+    return [_unmarked(part) for part in objects(content) if kind_of(part) in MEDIA_KINDS]
 
 
 def replaced(content: Any, text: str, keep_media: bool, text_type: str = "text") -> Any:
@@ -126,13 +132,13 @@ def _unmarked(part: Json) -> Json:
     return {key: value for key, value in part.items() if key != "cache_control"}
 
 
-def _media_within(value: Any, depth: int = 0) -> Iterator[Json]:
+def media_within(value: Any, depth: int = 0) -> Iterator[Json]:
     """The result of a provider's own tool may hold a file, which is billed as a file and not as its base64."""
-    if isinstance(value, dict) and kind_of(value) in _MEDIA_KINDS:
+    if isinstance(value, dict) and kind_of(value) in MEDIA_KINDS:
         yield value
     elif isinstance(value, dict | list) and depth < _DEEPEST_MEDIA:
         for inner in value.values() if isinstance(value, dict) else value:
-            yield from _media_within(inner, depth + 1)
+            yield from media_within(inner, depth + 1)
 
 
 def _beyond_its_bytes(part: Json) -> int:
@@ -140,8 +146,8 @@ def _beyond_its_bytes(part: Json) -> int:
 
 
 def _measure(part: Json, kind: str) -> tuple[int, int]:
-    if kind not in _MEDIA_KINDS:
-        return digest(kind), len(encode(part)) // 4 + sum(map(_beyond_its_bytes, _media_within(part)))
+    if kind not in MEDIA_KINDS:
+        return digest(kind), len(encode(part)) // 4 + sum(map(_beyond_its_bytes, media_within(part)))
     holder = as_object(part.get(kind) or part.get("source")) or part
     data = next((holder[name] for name in (*_DATA_FIELDS, kind) if isinstance(holder.get(name), str)), None)
     if holder.get("type") in ("text", "content"):
@@ -149,5 +155,5 @@ def _measure(part: Json, kind: str) -> tuple[int, int]:
         return digest(text), len(text.encode()) // 4
     detail = holder.get("detail")
     return digest(data or as_text(holder.get("file_id"))), media_tokens(
-        _MEDIA_KINDS[kind], data, as_text(detail) or None
+        MEDIA_KINDS[kind], data, as_text(detail) or None
     )

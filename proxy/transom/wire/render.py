@@ -117,8 +117,9 @@ def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
         case Edit(marker=int()):
             yield encode(_edited(request, part, fill))[1:-1]
         case Edit(index):
-            ids = history.id_of(index), *[history.id_of(passage.at) for passage in part.recalled]
-            key = history.facts.fingerprints[index], part, fill, ids
+            # All tenants share this cache, and a digest is blind to some of what a passage shows.
+            shown = index, *[passage.at for passage in part.recalled]
+            key = part, fill, *[(history.facts.fingerprints[at], history.id_of(at)) for at in shown]
             yield request.remembered(key, lambda: encode(_edited(request, part, fill))[1:-1])
         case Say(text, developer, media, marker):
             parts = [one for index in media for one in api.media_in(request.message(index))]

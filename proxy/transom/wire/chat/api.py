@@ -13,6 +13,7 @@ from transom.wire.api import DROP, MOST_CLIENT_TOOLS, Api, also_allowing, functi
 from transom.wire.chat.calls import call_of, payload_of
 from transom.wire.chat.joiner import ChatJoiner
 from transom.wire.codec import Json, as_count, as_object, as_text, objects
+from transom.wire.enclosed import with_parts
 from transom.wire.request import Request
 
 _ROLES = {
@@ -56,6 +57,9 @@ class ChatApi(Api):
     path = "/chat/completions"
 
     def item(self, message: Json) -> Item:
+        return with_parts(self._own_item(message), message.get("content"))
+
+    def _own_item(self, message: Json) -> Item:
         name = message.get("role")
         if not isinstance(name, str):
             raise ValueError("its role must be a string")
@@ -63,16 +67,17 @@ class ChatApi(Api):
         text, media = content.read(message.get("content"), "" if role == Role.ASSISTANT else "\n")
         if role == Role.TOOL:
             return Item(role, results=(Result(as_text(message.get("tool_call_id")), text),), media=media)
+        speaker = as_text(message.get("name"))
         if role != Role.ASSISTANT:
             blocks = content.blocks(message.get("content"))
-            return Item(role, text, media=media, blocks=blocks, name=as_text(message.get("name")))
+            return Item(role, text, media=media, blocks=blocks, name=speaker)
         if not isinstance(message.get("tool_calls") or [], list):
             raise ValueError("its tool_calls must be an array")
         calls = tuple(map(call_of, _calls(message)))
         if _ANY_REASONING.isdisjoint(message):
-            return Item(role, text, calls, (), media)
+            return Item(role, text, calls, (), media, name=speaker)
         reasoning = as_text(message.get("reasoning_content") or message.get("reasoning"))
-        return Item(role, text, calls, (), media, reasoning, _is_signed(message))
+        return Item(role, text, calls, (), media, reasoning, _is_signed(message), name=speaker)
 
     def params(self, request: Request) -> Params:
         fields, tools = request.fields, request.tools()

@@ -12,6 +12,7 @@ from transom.window.view import View
 from transom.wire import content
 from transom.wire.api import DROP, Api, in_call_order
 from transom.wire.codec import Json, as_count, as_object, as_text, objects, parse_object
+from transom.wire.enclosed import with_parts
 from transom.wire.messages.joiner import THINKING, MessagesJoiner
 from transom.wire.request import Request
 

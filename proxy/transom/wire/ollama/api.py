@@ -38,12 +38,13 @@ class Ollama(Api):
         role = _ROLES.get(_field(message, "role", str).lower(), Role.USER)
         text = _field(message, "content", str)
         media = tuple((digest(as_text(image)), _IMAGE_TOKENS) for image in _field(message, "images", list))
+        attachments = ("image",) if media else ()
         if role == Role.TOOL:
-            return Item(role, results=(Result("", text),), media=media)
+            return Item(role, results=(Result("", text),), media=media, attachments=attachments)
         if role != Role.ASSISTANT:
-            return Item(role, text, media=media)
+            return Item(role, text, media=media, attachments=attachments)
         calls = tuple(map(_call_of, objects(_field(message, "tool_calls", list))))
-        return Item(role, text, calls, media=media, reasoning=_field(message, "thinking", str))
+        return Item(role, text, calls, media=media, reasoning=_field(message, "thinking", str), attachments=attachments)
 
     def params(self, request: Request) -> Params:
         tools = request.tools()

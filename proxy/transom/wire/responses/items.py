@@ -6,6 +6,7 @@ from transom.history.canonical import digest
 from transom.history.items import Call, Item, Result, Role
 from transom.wire import content
 from transom.wire.codec import Json, as_text, objects, parse_object
+from transom.wire.enclosed import with_blocks, with_parts
 
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "assistant": Role.ASSISTANT}
 _ARGUMENTS = ("arguments", "input", "action", "actions", "operation")
@@ -19,6 +20,13 @@ def kind_of(message: Json) -> str:
 
 
 def read_item(message: Json) -> Item:
+    item, kind = _own_item(message), kind_of(message)
+    if kind in ("program", "program_output") or (item.role == Role.ASIDE and kind.endswith("_call")):
+        return with_blocks(item, [message])
+    return with_parts(item, message.get("content") or message.get("output"))
+
+
+def _own_item(message: Json) -> Item:
     kind, name, call_id = kind_of(message), as_text(message.get("id")), as_text(message.get("call_id"))
     if kind == "message":
         return _message(message, name)
