@@ -1,5 +1,6 @@
 """What a model that calls no tool and writes no handoff is shown of the messages that have left its window."""
 
+import json
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +41,7 @@ def tell(talk, *facts, filler=3000):
 def recalled(turn):
     """The passages in front of the newest input."""
     new = "\n".join(message.text for message in turn.request.unanswered)
-    return re.findall(r"^#\d+ \w+: .*", "".join(re.findall(r"(?s)<context_recall>.*?</context_recall>", new)), re.M)
+    return re.findall(r"^#\d+ .*", "".join(re.findall(r"(?s)<context_recall>.*?</context_recall>", new)), re.M)
 
 
 def has(turn, text):
@@ -212,6 +213,33 @@ def test_a_question_is_found_in_what_the_client_puts_around_it(start, wrapping):
     talk.history[at:-1] = [{"role": "user", "content": ASK_GATE}]
     shown = talk.say("Thanks.").request
     assert [message.text.endswith(ASK_GATE) for message in shown.messages if GATE in message.text] == [True]
+
+
+SENDER = {"message_id": "81723", "sender": "Dana", "channel": "telegram", "group_subject": "Festival crew"}
+PREAMBLES = {
+    "context": "Context: You are talking to Dana, who organises a summer festival in a coastal town. She prefers short "
+    "answers in plain English, works from her phone, and is in the Europe/Lisbon time zone. Today is Friday.\n\n",
+    "a chat bridge": f"Conversation info (untrusted metadata):\n```json\n{json.dumps(SENDER, indent=2)}\n```\n\n"
+    f"Sender (untrusted metadata):\n```json\n{json.dumps(SENDER, indent=2)}\n```\n\n",
+}
+
+
+@pytest.mark.parametrize("preamble", PREAMBLES)
+def test_a_question_is_found_after_text_that_every_message_has(start, preamble):
+    talk = start(SMALL)
+    remarks = [f"Stall {n} sells lanterns." for n in range(12)]
+    for text in FERRY, GATE, *remarks:
+        talk.say(PREAMBLES[preamble] + text)
+    tell(talk)
+    assert "4821" not in talk.say(PREAMBLES[preamble] + "We have ten tents.").request.text
+    assert has(talk.say(PREAMBLES[preamble] + ASK_GATE), "4821")
+
+
+def test_a_very_short_question_takes_its_subject_from_the_exchange_before(start):
+    talk = tell(start(SMALL), "My sister Marta moved to Porto.", FERRY, GATE)
+    talk.add("user", "I want to send my sister a present.")
+    talk.add("assistant", "A book would be nice.")
+    assert has(talk.say("Where does she live?"), "Porto")
 
 
 def test_the_store_holds_no_recalled_text(start, proxy):

@@ -17,7 +17,7 @@ from transom.history.history import History
 from transom.history.items import Call, Item, Role
 from transom.search import hits
 from transom.search.index import Index, Passage
-from transom.search.recall import LABEL_TOKENS, InView
+from transom.search.recall import InView
 from transom.search.words import languages, terms_of
 from transom.window.recall import Question
 from transom.wire.apis import CHAT
@@ -392,7 +392,7 @@ def test_a_question_in_view_is_no_answer():
 def test_recall_is_in_time_order_and_within_its_tokens(most):
     old = [f"The code of gate {n} is {n * 7919}." if n % 3 == 0 else text for n, text in enumerate(FILLER)]
     got = passages(old, "What are the codes of the gates?", most=most)
-    spent = sum(count(old[each.index - 1]) + LABEL_TOKENS for each in got)
+    spent = sum(count(f"#{each.index} user: {old[each.index - 1]}") + 1 for each in got)
     assert most - 25 <= spent <= most
     assert list(got) == sorted(set(got))
 

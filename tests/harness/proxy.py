@@ -105,9 +105,10 @@ class Proxy:
         self.process.kill()
         self.process.wait()
 
-    def restart(self):
-        """kill -9, then the same port and store."""
+    def restart(self, env=None):
+        """kill -9, then the same port and store. `env` changes variables from now on."""
         self.kill()
+        self._env |= env or {}
         self.start()
 
     def __enter__(self):

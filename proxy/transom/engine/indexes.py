@@ -18,7 +18,7 @@ from transom.search.meaning import Vectors
 from transom.search.ranking import Scores
 from transom.search.recall import recall
 from transom.threads import in_thread
-from transom.window.recall import Question, passage_tokens
+from transom.window.recall import Question, as_recalled, passage_tokens
 
 T = TypeVar("T")
 _Key = tuple[int, int]
@@ -122,7 +122,7 @@ class Indexes:
     ) -> tuple[Passage, ...]:
         @cache
         def tokens_of(passage: Passage) -> int:
-            return passage_tokens(history, count, passage.index, passage.start, passage.stop)
+            return passage_tokens(history, count, as_recalled(history, passage))
 
         with self._index(owner, history) as indexed:
             return recall(indexed.index, asked.at, asked.text, asked.in_view, asked.most_tokens, tokens_of, by_meaning)

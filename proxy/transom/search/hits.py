@@ -93,7 +93,11 @@ def _hit(message: int, text: str, at: int) -> Hit:
     if start and (gap := _GAP.search(text, start, min(at, start + _LEAD // 3))):
         start = gap.end()
     raw = text[start : start + 8 * _WIDTH]
-    return Hit(message, " ".join(raw.split())[:_WIDTH].rstrip(), start + len(raw) - len(raw.lstrip()))
+    line = " ".join(raw.split())[:_WIDTH].rstrip()
+    stop = start
+    for word in line.split():
+        stop = text.index(word, stop) + len(word)
+    return Hit(message, line, start + len(raw) - len(raw.lstrip()), stop)
 
 
 def _older_first(order: Iterable[int], limit: int, before: int, newest: int) -> Iterator[int]:

@@ -54,7 +54,8 @@ class Hit(Struct, frozen=True):
     passage: str
     """One line around the best match, verbatim except that each run of whitespace is one space."""
     offset: int
-    """Where the passage starts in the message's text."""
+    stop: int
+    """Where the passage starts and ends in the message's text."""
 
 
 class Index:

@@ -15,9 +15,7 @@ from transom.search.query import Query, own_words, query_of
 from transom.search.ranking import CONTENDERS, Scores, best_first, in_context, rare_terms
 from transom.search.words import Term
 
-__all__ = ["LABEL_TOKENS", "InView", "own_words", "recall"]
-
-LABEL_TOKENS = 10
+__all__ = ["InView", "own_words", "recall"]
 
 _GOOD_SHARE = 0.25
 """A passage with less than this share of the best score is not worth its tokens."""
@@ -126,7 +124,7 @@ def _later_words(index: Index, best: int, terms: list[Term], edge: int) -> Itera
 
 def _within(passages: Iterable[Passage], tokens: int, tokens_of: Callable[[Passage], int]) -> Iterator[Passage]:
     for passage in passages:
-        tokens -= tokens_of(passage) + LABEL_TOKENS
+        tokens -= tokens_of(passage)
         if tokens < 0:
             return
         yield passage

@@ -6,17 +6,17 @@ from itertools import islice
 from msgspec import Struct
 
 from transom.history.history import History
-from transom.history.items import Item, Role
-from transom.history.kinds import Kind, blocks, text_of
+from transom.history.items import Role
+from transom.history.kinds import Kind, blocks
 from transom.history.steps import Recalled, Turn, Window
 from transom.search.index import Passage
 from transom.search.recall import InView, own_words
-from transom.window.prompts import escape, prompts, tagged
+from transom.window.labels import label, marked
+from transom.window.prompts import prompts, tagged
 
 MOST_RECALL_TOKENS = 3000
 # Clients put files before the question and instructions after it, as user messages too.
 _MOST_QUESTIONS = 3
-_LABEL_TOKENS = 6
 
 
 class Question(Struct, frozen=True):
@@ -51,36 +51,30 @@ def place_of(history: History, turn: Turn) -> int:
     return history.roles.find(Role.USER, max(wanted, _input_start(history, turn.at)), turn.at)
 
 
+def as_recalled(history: History, passage: Passage) -> Recalled:
+    at = passage.index
+    return Recalled(at, passage.start, passage.stop, history.digests[at], history.earlier_day(at))
+
+
 def recall_text(history: History, passages: Sequence[Recalled]) -> str:
-    lines = [prompts().recalled]
-    for one in passages:
-        text = history[one.at].transcript()[one.start : one.stop].strip()
-        lines.append(f"#{history.id_of(one.at)} {_speaker(history[one.at], text)}: {_one_line(text)}")
-    return tagged("context_recall", "\n".join(lines))
+    return tagged("context_recall", "\n".join([prompts().recalled, *(_line(history, one) for one in passages)]))
 
 
-def passage_tokens(history: History, count: Callable[[str], int], at: int, start: int, stop: int) -> int:
-    return count(_one_line(history[at].transcript()[start:stop]))
+def passage_tokens(history: History, count: Callable[[str], int], passage: Recalled) -> int:
+    """With its label and its line break."""
+    return count(_line(history, passage)) + 1
 
 
 def recall_tokens(history: History, count: Callable[[str], int], passages: Sequence[Recalled]) -> int:
     """Line by line, since each passage was counted when it was chosen."""
-    lines = (_LABEL_TOKENS + passage_tokens(history, count, one.at, one.start, one.stop) for one in passages)
-    return count(recall_text(history, ())) + sum(lines)
+    return count(recall_text(history, ())) + sum(passage_tokens(history, count, one) for one in passages)
 
 
-def _one_line(text: str) -> str:
-    """So that a passage cannot pass for the next one's label."""
-    return escape(" ".join(text.split()))
-
-
-def _speaker(item: Item, text: str) -> str:
-    """A user message may also hold results and a program's text, which must not speak as the user."""
-    if item.role == Role.USER and text in text_of(item, Kind.TYPED):
-        return "user"
-    if item.results:
-        return "tool"
-    return "client" if item.role == Role.USER else item.role.name.lower()
+def _line(history: History, passage: Recalled) -> str:
+    item, start, stop = history[passage.at], passage.start, passage.stop
+    text = item.transcript()
+    shown = marked(text[start:stop], cut_before=start > 0, cut_after=stop < len(text))
+    return f"#{history.id_of(passage.at)} {label(item, start, stop, passage.day)}: {shown}"
 
 
 def _input_start(history: History, stop: int) -> int:

@@ -16,11 +16,13 @@ from transom.history.steps import Handoff, Note, Turn, Window
 from transom.history.words import words_of
 from transom.search.index import Hit
 from transom.window.counting import Meter
+from transom.window.labels import label, marked
 from transom.window.prompts import escape, prompts
 
 MAX_NOTES = 100
 _NOTE_NAME = re.compile(r'[^<>"\x00-\x1f]{1,80}')
 _MIN_RESULT = 60
+_MARK_TOKENS = 6
 _PREFIX = "transom_"
 _FEW_WORDS = 4
 # The model's own handoff may be terse. Below this many characters it is only an assent.
@@ -209,9 +211,10 @@ class Toolbox:
             raise BadArguments(f"offset must be from 0 to {len(text)}.")
         page = self.meter.front(text[offset : offset + most * 8], most - 40) or text[offset : offset + 1]
         stop = offset + len(page)
-        heading = f"#{message_id} {item.role.name.lower()}, characters {offset} to {stop} of {len(text)}"
+        about = label(item, offset, stop, self.history.earlier_day(position))
+        heading = f"#{message_id} {about}, characters {offset} to {stop} of {len(text)}"
         more = f"; for more, use offset={stop}" if stop < len(text) else ""
-        return f"{heading}{more}{'; it also has an image or file' if item.media else ''}:\n{page}"
+        return f"{heading}{more}:\n{page}"
 
     def _find(self, query: str, most: int) -> str:
         hits = self.search(query)[: max(1, most // _MIN_RESULT)]
@@ -220,14 +223,22 @@ class Toolbox:
             return "Nothing matches. Try other or fewer words."
         most -= sum(map(self.meter.count, lines))
         for hit in hits:
-            passage, share = hit.passage, most // len(hits) - 14 - self.meter.count(pair := self._pair_of(hit.id))
-            if excess := len(passage) - len(self.meter.front(passage, share)):
-                # The match is in the middle.
-                passage = passage[excess // 2 : len(passage) - excess + excess // 2]
-            role = self.history[hit.id].role.name.lower()
-            lines.append(f"#{self.history.id_of(hit.id)} {role}, offset {hit.offset}{pair}: {escape(passage)}")
+            lines.append(self._line(hit, most // len(hits)))
             self.shown += (hit.id,)
         return "\n".join(lines)
+
+    def _line(self, hit: Hit, most: int) -> str:
+        history, item = self.history, self.history[hit.id]
+        about = label(item, hit.offset, hit.stop, history.earlier_day(hit.id))
+        heading = f"#{history.id_of(hit.id)} {about}, offset {hit.offset}{self._pair_of(hit.id)}"
+        share = most - self.meter.count(heading) - _MARK_TOKENS
+        excess = len(hit.passage) - len(self.meter.front(hit.passage, share))
+        # The match is in the middle.
+        passage = hit.passage[excess // 2 : len(hit.passage) - excess + excess // 2]
+        text = item.transcript()
+        cut_before = bool(excess // 2 or text[: hit.offset].strip())
+        cut_after = bool(excess or text[hit.stop :].strip())
+        return f"{heading}: {marked(passage, cut_before, cut_after)}"
 
     def _pair_of(self, index: int) -> str:
         """Names the call that made a result, or the results of a call."""
