@@ -38,7 +38,7 @@ from transom.window.actions import CutResults, Remedy, RollOver, Send
 from transom.window.counting import Meter
 from transom.window.inputs import Cause, Inputs, Refusal, Reply
 from transom.window.overflow import means_overflow, stall
-from transom.window.recall import Question
+from transom.window.recall import Question, as_recalled
 from transom.window.repairs import MAX_REPAIRS, remedy_for
 from transom.window.rollover.ahead import count_at_rollover, will_roll_over
 from transom.window.rollover.next_window import next_window
@@ -294,7 +294,7 @@ class Exchange:
         found = await indexes.run(
             owner, history, partial(indexes.recall, owner, history, question, state.meter.constant, by_meaning)
         )
-        return tuple(Recalled(one.index, one.start, one.stop, history.digests[one.index]) for one in found)
+        return tuple(as_recalled(history, passage) for passage in found)
 
     async def _repair(self, refusal: Refusal) -> bool:
         """Returns whether the request is worth sending again."""
@@ -344,7 +344,7 @@ class Exchange:
             return None
         echoes = joiner.echoes()
         said = [item for item in echoes[0] if item.role == Role.ASSISTANT]
-        if len(echoes) > 1 or not said:
+        if len(echoes) > 1 or not said or not await self._handover.claim_preparing():
             return None
         prepared = Prepared(secrets.randbits(63), state.history.id_of(len(state.history)), measure(said[-1])[0])
         state.preparing(prepared)

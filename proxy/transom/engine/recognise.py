@@ -3,6 +3,7 @@
 import logging
 import secrets
 from collections.abc import Sequence
+from datetime import date
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from transom.engine.caller import Caller
 from transom.engine.sender import senders_of
 from transom.engine.step_search import StepSearch
 from transom.history.compaction import summary_of
+from transom.history.days import with_day
 from transom.history.history import History
 from transom.history.items import Item
 from transom.history.keys import Sender
@@ -74,6 +76,9 @@ async def recognise(store: Store, request: Request, caller: Caller, previous_ste
     numbered = await maybe_in_thread(is_heavy, partial(number, search.near_miss))
     if summary:
         numbered = numbered._replace(past=replace(numbered.past, summary=summary))
+    days = match.step.lineage.past.days if match else ()
+    history.days = with_day(days, numbered.past.first_new_id if match else 0, date.today().toordinal())
+    numbered = numbered._replace(past=replace(numbered.past, days=history.days))
     if numbered.past.renumbered:
         history.renumber(numbered.outline.ids, numbered.past.next_id)
     if found is None:

@@ -6,6 +6,7 @@ from itertools import accumulate, islice
 from typing import NamedTuple
 
 from transom.history.canonical import extend
+from transom.history.days import Days, earlier_day
 from transom.history.items import Item, Role
 
 SIGNED, REFERS_BACK = 1, 2
@@ -84,6 +85,8 @@ class History:
         self._ids: Sequence[int] | None = None
         self._next_id = len(self.roles)
         self._positions: dict[int, int] = {}
+        self.days: Days = ()
+        """Like the ids, these are set once the conversation is known."""
 
     def __len__(self) -> int:
         return len(self.roles)
@@ -118,6 +121,10 @@ class History:
         if self._ids is None:
             return message_id if 0 <= message_id < len(self) else None
         return self._positions.get(message_id)
+
+    def earlier_day(self, index: int) -> int:
+        """The day on which Transom first saw a message, or 0 if that is today or unknown."""
+        return earlier_day(self.days, self.id_of(index))
 
     def is_reply(self, index: int) -> bool:
         return 0 <= index < len(self.roles) and self.roles[index] in _REPLYING

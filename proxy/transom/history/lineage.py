@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from transom.history.days import Days
+
 
 class Past(Struct, frozen=True, array_like=True, gc=False):
     """What has happened on a line, up to one step's request."""
@@ -26,6 +28,7 @@ class Past(Struct, frozen=True, array_like=True, gc=False):
     """The digest of the summary with which the client last compacted its history."""
     steps_since_whole: int = 0
     """How many steps lie between this one and the last that stored its outline whole."""
+    days: Days = ()
 
 
 class Lineage(Struct, frozen=True, array_like=True, gc=False):

@@ -80,8 +80,8 @@ def _find(
 
 
 def _without_results(item: Item) -> str:
-    return replace(item, results=()).transcript() if item.results else item.transcript()
+    return (replace(item, results=()) if item.results else item).own_transcript()
 
 
 def _results(item: Item) -> str:
-    return "\n".join(result.text for result in item.results)
+    return "\n".join([*(result.text for result in item.results), item.enclosed])

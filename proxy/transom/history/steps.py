@@ -121,6 +121,8 @@ class Recalled(Record, frozen=True, array_like=True):
     start: int
     stop: int
     digest: int
+    day: int = 0
+    """The date that it was shown with, or 0. It is kept so that the prompt stays the same on a later day."""
 
 
 class Recall(Record, frozen=True):

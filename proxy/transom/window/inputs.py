@@ -111,6 +111,8 @@ class Reply(Struct, frozen=True):
     cut_off: bool = False
     overflowed: bool = False
     """Its finish reason says that the context window was exceeded."""
+    ended_normally: bool = True
+    """The model finished what it meant to say. It was not cut off, filtered or paused, and it did not refuse."""
 
     def calls_tool(self, name: str) -> bool:
         return any(call.name == name for call in self.calls)
