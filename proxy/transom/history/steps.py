@@ -107,6 +107,8 @@ class Edited(Record, frozen=True):
     id: int
     digest: int
     """What the message was before, so that undoing the edit is noticed."""
+    notes: tuple[str, ...] = ()
+    """The names of the notes that are older than the edit."""
 
 
 class PreparedHandoff(Record, frozen=True):
@@ -236,6 +238,9 @@ class Window(Record, frozen=True):
             notes[note.name] = f"{old}\n{note.text}" if old else note.text
             if not notes[note.name]:
                 del notes[note.name]
+        edits = self.edits
+        if rewritten := {note.name for note in turn.notes if not note.append}:
+            edits = tuple(replace(edit, notes=tuple(sorted({*edit.notes} - rewritten))) for edit in edits)
         turns = self.turns
         if turn.fragments or turn.rounds or turn.reply or turn.recall:
             turns += (Turn(turn.at, turn.span, turn.echo, turn.fragments, turn.rounds, turn.reply, recall=turn.recall),)
@@ -244,6 +249,7 @@ class Window(Record, frozen=True):
             turns=turns,
             cuts=self.cuts + turn.cuts,
             notes=notes,
+            edits=edits,
             noted_at=turn.at if turn.notes else self.noted_at,
             handoff=turn.handoff or self.handoff,
             guidance=self.guidance if turn.guidance is None else turn.guidance,

@@ -1,20 +1,18 @@
 """What about a message bears on keeping it."""
 
 import re
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from transom.history.history import History
 from transom.history.items import Item, Role
-from transom.history.kinds import Block, Kind, blocks, is_rejection
+from transom.history.kinds import Kind, blocks, is_rejection
 from transom.history.targets import target_of
-from transom.history.wording import Force, assents, sentences
+from transom.history.wording import Force, force_of, outer_sentences, pins, topic_of
 from transom.lru import Memo
 
-_ALIKE_CHARACTERS = 20
-_KEEP = re.compile(r"<keep>((?:(?!<keep>).)*?)</keep>", re.DOTALL | re.IGNORECASE)
-# Programs put a label, such as "Observation:" or a tag, before the output that they pass on.
-_LABEL = re.compile(r"[^\W\d]+(?: [^\W\d]+){0,2}[:：]|<\w+>|\[[^\]\d\n]+\]")
+_BEGINNING_CHARACTERS = 40
 
 
 class CallTraits(NamedTuple):
@@ -29,14 +27,20 @@ class Traits(NamedTuple):
 
     typed: int = 0
     """The bytes that the user typed."""
-    force: Force = Force.NONE
-    second_thought: bool = False
-    assents: bool = False
+    typed_in_result: bool = False
+    """All of them came inside a tool result."""
     wording: int = 0
     """Equal for messages in which the same was typed."""
+    topic: Sequence[int] = ()
+    """The hashes of the words that were typed."""
+    force: Force = Force.NONE
+    rule_topic: Sequence[int] = ()
+    """The same, for the sentences that are explicit rules."""
+    has_pins: bool = False
+    subjects: frozenset[str] = frozenset()
+    """Those of its standing blocks."""
     beginning: int = 0
-    """Equal for messages that begin alike."""
-    keeps: bool = False
+    """Equal for system messages that begin with the same words."""
     kinds: frozenset[Kind] = frozenset()
     has_results: bool = False
     changes_tools: bool = False
@@ -70,18 +74,9 @@ def _known_for(history: History) -> Memo[int, Traits]:
     return _known if len(history) > _SHORT_HISTORY else _known_of_short
 
 
-def kept_texts(text: str) -> list[str]:
-    return [found[0] for found in _KEEP.finditer(text)]
-
-
-def without_kept(text: str) -> str:
-    return _KEEP.sub("\n", text)
-
-
 def _traits(item: Item) -> Traits:
     results, running = item.results, _shared(item.running)
     traits = Traits(
-        assents=item.role == Role.ASSISTANT and assents(item.text),
         has_results=bool(results),
         changes_tools=item.changes_tools,
         compaction=item.compaction,
@@ -91,32 +86,37 @@ def _traits(item: Item) -> Traits:
         calls=tuple([CallTraits(call.id, call.name, hash(target_of(call))) for call in item.calls]),
         rejected=_shared([one.call_id for one in results if one.failed and is_rejection(one.text)]),
     )
-    if item.role != Role.SYSTEM and not (item.role == Role.USER and item.text):
+    if item.role == Role.SYSTEM:
+        traits = traits._replace(beginning=hash(_beginning(item.text)), has_pins=bool(pins(item.text)))
+    if item.role in (Role.USER, Role.TOOL, Role.SYSTEM):
+        return _with_blocks(traits, item)
+    return traits
+
+
+def _with_blocks(traits: Traits, item: Item) -> Traits:
+    parts = blocks(item)
+    if not parts:
         return traits
-    parts = blocks(item) if item.role == Role.USER else []
-    typed = "\n".join(block.text for block in parts if block.kind is Kind.TYPED)
-    said = list(sentences(typed))
+    typed = [block for block in parts if block.kind is Kind.TYPED]
+    text = "\n".join(block.text for block in typed)
+    forces = {text[start:stop]: force_of(text[start:stop]) for start, stop in outer_sentences(text)}
+    rules = [sentence for sentence, force in forces.items() if force]
     return traits._replace(
-        typed=len(typed.encode()),
-        force=max((one.force for one in said), default=Force.NONE),
-        second_thought=any(one.second_thought for one in said),
-        wording=hash(typed),
-        beginning=hash(_beginning(item, parts, typed)),
-        keeps=bool(kept_texts(item.text if item.role == Role.SYSTEM else typed)),
+        typed=len(text.encode()),
+        typed_in_result=all(block.in_result for block in typed),
+        wording=hash(text),
+        topic=array("q", topic_of(*forces)),
+        force=max(forces.values(), default=Force.NONE),
+        rule_topic=tuple(topic_of(*rules)),
+        has_pins=traits.has_pins or any(pins(block.text) for block in typed if not block.in_result),
+        subjects=_shared([block.subject for block in parts if block.kind is Kind.STANDING]),
         kinds=_shared([block.kind for block in parts]),
     )
 
 
-def _beginning(item: Item, parts: list[Block], typed: str) -> str:
-    if item.role == Role.SYSTEM:
-        # A countdown or a clock changes only its digits.
-        return re.sub(r"\d+", "0", item.text.lstrip()[: 4 * _ALIKE_CHARACTERS])[: 2 * _ALIKE_CHARACTERS]
-    if standing := next((block.text for block in parts if block.kind is Kind.STANDING), ""):
-        return standing.lstrip()[:_ALIKE_CHARACTERS]
-    start = typed.lstrip()[:_ALIKE_CHARACTERS]
-    start = label[0] if (label := _LABEL.match(start)) else start
-    # A person begins many rules with "From now on".
-    return typed if any(one.force >= Force.RULE for one in sentences(start)) else start
+def _beginning(text: str) -> str:
+    """A countdown or a clock changes only its digits."""
+    return re.sub(r"\d+", "0", text.lstrip()[: 2 * _BEGINNING_CHARACTERS])[:_BEGINNING_CHARACTERS]
 
 
 _EMPTY: frozenset[Any] = frozenset()

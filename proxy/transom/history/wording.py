@@ -1,89 +1,70 @@
-"""How much a text reads like a standing instruction, by the cues in `data/rules.toml`."""
+"""A text's sentences, its pins, and whether it has one of the phrases for a rule in `data/rules.toml`."""
 
 import re
 import tomllib
-from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import cache
 from importlib.resources import files
-from typing import NamedTuple
 
-from transom.lru import Memo
+from transom.history.words import words_of
 
-# Rules are looked for at the two ends of a long message: its middle is what was pasted.
+Span = tuple[int, int]
+
+# Rules are looked for at the two ends of a long message, since its middle is what was pasted.
 _READ_AT_EACH_END = 1500
-_START_OF_A_REPLY = 160
-_SENTENCE = re.compile(r"(?:[^.!?\n。！？]|[.!?](?=\S))+[.!?。！？]*")
-_CLAUSE_END = re.compile(r"[,;:，；：]\s*|\s[-–—]\s|—")
-_LIST_MARKS = "-*#>0123456789.) "
+# Text without punctuation is taken in pieces, so that a part of it can be quoted.
+_SENTENCE = re.compile(r"(?=\S)(?:[^.!?\n。！？]|[.!?](?=\S)){1,300}\w{0,30}[.!?。！？]*")
+_CLAUSE_BEGINS = r"(?:^[\W\d]{0,8}|[,;:，；：—] ?| [-–] )"
+_PIN = re.compile(r"<keep>((?:(?!<keep>).)*?)</keep>", re.DOTALL | re.IGNORECASE)
 
 
 class Force(IntEnum):
-    """Up to `RULE`, it is a sentence's points."""
-
     NONE = 0
-    HINT = 1
-    LIKELY = 2
-    RULE = 3
-    CORRECTION = 4
+    PROHIBITION = 1
+    LASTING = 2
 
 
-class Sentence(NamedTuple):
-    text: str
-    force: Force
-    second_thought: bool
-    """It is a correction if it follows a rule."""
+def pins(text: str) -> list[Span]:
+    """Where text stands in `<keep>` tags."""
+    return [found.span() for found in _PIN.finditer(text)]
 
 
-class _Patterns(NamedTuple):
-    fillers: re.Pattern[str]
-    assent: re.Pattern[str]
-    corrections: re.Pattern[str]
-    second_thoughts: re.Pattern[str]
-    cues: list[tuple[int, re.Pattern[str]]]
+def sentences(text: str) -> list[Span]:
+    return [found.span() for found in _SENTENCE.finditer(text)]
 
 
-_judged: Memo[int, tuple[Force, bool]] = Memo(50_000)
+def outer_sentences(text: str) -> list[Span]:
+    """Those of a text's two ends."""
+    if len(text) <= 2 * _READ_AT_EACH_END:
+        return sentences(text)
+    first = _SENTENCE.finditer(text, 0, _READ_AT_EACH_END)
+    last = _SENTENCE.finditer(text, len(text) - _READ_AT_EACH_END)
+    return [found.span() for found in (*first, *last)]
 
 
-def sentences(text: str) -> Iterator[Sentence]:
-    if len(text) > 2 * _READ_AT_EACH_END:
-        text = f"{text[:_READ_AT_EACH_END]}\n{text[-_READ_AT_EACH_END:]}"
-    for sentence in filter(None, map(str.strip, _SENTENCE.findall(text))):
-        yield Sentence(sentence, *_judged.get(hash(sentence)) or _judged.keep(hash(sentence), _judge(sentence)))
+def force_of(sentence: str) -> Force:
+    return next((force for force, phrases in _phrases().items() if phrases.search(sentence)), Force.NONE)
 
 
-def assents(reply: str) -> bool:
-    """Whether the model took the message before this reply for a rule."""
-    return bool(_patterns().assent.search(_plain(reply[:_START_OF_A_REPLY])))
-
-
-def _judge(sentence: str) -> tuple[Force, bool]:
-    patterns = _patterns()
-    clauses = _CLAUSE_END.sub("\n", _plain(sentence).lstrip(_LIST_MARKS))
-    bare = patterns.fillers.sub("", clauses)
-    points = sum(points for points, cue in patterns.cues if cue.search(bare))
-    force = Force(min(max(points, Force.NONE), Force.RULE))
-    second_thought = bool(patterns.second_thoughts.search(clauses))
-    if patterns.corrections.search(bare) or (second_thought and force is Force.RULE):
-        force = Force.CORRECTION
-    return force, second_thought
-
-
-def _plain(text: str) -> str:
-    return text.lower().replace("’", "'")
+def topic_of(*texts: str) -> set[int]:
+    """The hashes of the words that say what these texts are about. A rule's phrase is none of them."""
+    text = "\n".join(texts)
+    for phrases in _phrases().values():
+        text = phrases.sub(" ", text)
+    return {hash(word.removesuffix("s")) for word in words_of(text)}
 
 
 @cache
-def _patterns() -> _Patterns:
-    def any_of(patterns: Iterable[str]) -> re.Pattern[str]:
-        return re.compile("|".join(patterns), re.MULTILINE | re.DOTALL)
+def _phrases() -> dict[Force, re.Pattern[str]]:
+    """The strongest comes first."""
+    languages = tomllib.loads((files("transom") / "data/rules.toml").read_text("utf-8")).values()
 
-    table = tomllib.loads((files("transom") / "data/rules.toml").read_text("utf-8"))
-    return _Patterns(
-        any_of([f"^(?:(?:{table['fillers']}) *)+"]),
-        any_of([table["assent"]]),
-        any_of(table["corrections"]),
-        any_of(table["second_thoughts"]),
-        [(cue["points"], any_of(cue["patterns"])) for cue in table["cues"].values()],
-    )
+    def any_of(row: str) -> str:
+        return "|".join(phrase for language in languages for phrase in language.get(row, ()))
+
+    clause = rf"{_CLAUSE_BEGINS}(?:(?:{any_of('before')}) ?){{0,4}}"
+    flags = re.IGNORECASE | re.MULTILINE
+    return {
+        Force.LASTING: re.compile(f"{any_of('anywhere')}|{clause}(?:{any_of('lasting')})", flags),
+        Force.PROHIBITION: re.compile(f"{clause}(?:{any_of('prohibitions')})", flags),
+    }

@@ -62,8 +62,10 @@ def rollout_notice(remaining: int) -> str:
     return tagged("context_rollout", prompts().rollout.format(n_remaining=remaining))
 
 
-def handoff_request(budget: Budget, tools: tuple[str, ...], tokens: int) -> str:
-    text = budget.handoff_prompt.replace("{n_words}", str(max(30, tokens // 2)))
+def handoff_request(budget: Budget, tools: tuple[str, ...], tokens: int, uses_tools: bool) -> str:
+    """`uses_tools` says whether the client has tools of its own."""
+    topics = prompts().work_topics if uses_tools else prompts().chat_topics
+    text = budget.handoff_prompt.replace("{n_words}", str(max(30, tokens // 2))).replace("{topics}", topics)
     return tagged("handoff_request", with_names(f"{text}\n{prompts().handoff_form if tools else ''}".strip(), tools))
 
 

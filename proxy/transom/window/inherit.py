@@ -41,6 +41,7 @@ def inherited_window(inputs: Inputs, match: Match, stored: Window) -> Inherited:
     if not match.exact:
         window = without_missing(window, history, inputs.outline)
         window = after_edits(window, match, edited, system)
+        window = _with_outdated_notes(window, stored)
         window = replace(window, seeded_replies=min(window.seeded_replies, inputs.outline.seeded_replies()))
     if inputs.system_changed:
         window = after_system_change(window, match, system)
@@ -75,6 +76,15 @@ def _after_compaction(window: Window) -> Window:
     """The client's summary takes the place of the handoff, which the model can still search."""
     earlier = (*window.earlier_handoffs, window.handoff) if window.handoff else window.earlier_handoffs
     return replace(window, start=0, opening=None, handoff=None, earlier_handoffs=earlier, edits=(), seeded_replies=0)
+
+
+def _with_outdated_notes(window: Window, stored: Window) -> Window:
+    """A note outlives the handoff, so each new edit names the notes that may have been written from its message."""
+    edits = list(window.edits)
+    for number, edit in enumerate(edits):
+        if edit not in stored.edits and edit.id <= (window.noted_at or edit.id):
+            edits[number] = replace(edit, notes=tuple(window.notes))
+    return replace(window, edits=tuple(edits))
 
 
 def _with_sources_in_reply(window: Window, match: Match) -> Window:

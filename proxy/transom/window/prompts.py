@@ -11,19 +11,23 @@ from msgspec import Struct
 
 _TAGS = (
     "context_(?:opening|window|guidance|reminder|fallback|rollout|recall)|handoff(?:_request)?|notes?|ledger|working_state"
-    "|(?:user|system|client|assistant|unverified)_message|user_answer|tool_output|already_told_the_user"
+    "|(?:user|system|client|assistant)_message|user_answer|tool_output|already_told_the_user"
 )
 _OWN_TAG = re.compile(rf"<(?=[\s/]{{0,16}}(?:{_TAGS})\b)", re.IGNORECASE)
 
 
 class OpeningTexts(Struct, frozen=True):
     begin: str
+    older: str
+    handoff_is_newer: str
+    latest: str
     data: str
+    earlier_handoff: str
     edited: str
     deleted: str
     exchange: str
-    current_above: str
-    current_below: str
+    newest_above: str
+    newest_below: str
     after_all: str
     among_tail: str
     before_tail: str
@@ -59,12 +63,16 @@ class Prompts(Struct, frozen=True):
     no_window_size: str
     opening: OpeningTexts
     handoff_request: str
+    chat_topics: str
+    work_topics: str
     handoff_form: str
     rollout: str
     cut: str
     cut_readable: str
     media_cut: str
     gap: str
+    excerpt: str
+    in_result: str
     not_shown: str
     ledger_gap: str
     results: Results

@@ -58,7 +58,7 @@ class Budget(Table):
     min_absolute_work_room: Natural = 4096
     """A work budget is raised to at least this."""
     user_trail_max_tokens: Natural | None = None
-    """For the user's earlier messages in an opening. Default: 10% of the room, at most 20,000; 20% for rules."""
+    """For the user's earlier messages in an opening. Default: 10% of the room, at most 20,000, and 20% for rules."""
     tail_max_tokens: Natural | None = None
     """For the newest exchanges after a forced rollover. Default: 15% of the room."""
     tool_output_max_tokens: Positive | None = None
@@ -94,7 +94,7 @@ class Budget(Table):
     fallback_prompt: Text = Field(default_factory=lambda: prompts().fallback)
     """Given when no tokens remain. Blank: none, and no buffer."""
     handoff_prompt: Text = Field(default_factory=lambda: prompts().handoff_request)
-    """The ask for a handoff. `{n_words}` stands for the length that there is space for."""
+    """The ask for a handoff. `{n_words}` stands for its length, and `{topics}` for a list that suits a chat or work."""
     handoff_model: str | None = None
     """The model that writes handoffs, as clients name it. It gets no cache. Default: the conversation's own."""
     embedding_model: str | None = None

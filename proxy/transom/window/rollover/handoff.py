@@ -8,7 +8,6 @@ import msgspec
 from msgspec.structs import replace
 
 from transom.history.items import Call, Role, open_calls
-from transom.history.kinds import Kind, text_of
 from transom.history.steps import Opening, Quirk, Window
 from transom.history.targets import parse_arguments
 from transom.window import fragments
@@ -16,13 +15,17 @@ from transom.window.counting import CALL_OVERHEAD
 from transom.window.inputs import Reply
 from transom.window.prompts import escape, prompts, tagged
 from transom.window.rollover.kept import Kept
+from transom.window.rollover.quotes import quotes_of, typed_in
 from transom.window.rollover.sections import Section, most_for
 from transom.window.state import WindowState
 from transom.window.tools import Tool, says_nothing
 from transom.window.view import Answer, Attempt, Layout, LengthField, Replay, Say, View
 
 TRIES = 3
-_MOST_TOKENS_ASKED = 2400
+# An ask allows twice as many, and many models refuse to write more than 8,192.
+_MOST_TOKENS_ASKED = 4000
+# An ask leaves out the newest exchanges only to make space for this much, or for an eighth of the room.
+_MOST_TOKENS_NEEDED = 2400
 _LEAST_SPACE = 96
 _REASONING_SPACE = 4096
 _LEAST_MAX_TOKENS = 256
@@ -77,7 +80,8 @@ class Asker:
         self._room = state.limits.room if state.limits else state.room
         if window:
             self._room = min(self._room, max(0, window - state.gauge.read(state.base)))
-        self._asked = min(self._room // 8, _MOST_TOKENS_ASKED)
+        self._asked = min(most_for(Section.HANDOFF, self._room), _MOST_TOKENS_ASKED)
+        self._needed = min(self._room // 8, _MOST_TOKENS_NEEDED)
 
     def first_attempt(self, length: LengthField) -> Attempt:
         state, params = self._state, self._state.params
@@ -90,18 +94,19 @@ class Asker:
         """`window` is that of the model that is asked. None if it has no space for any ask."""
         thinking = self._state.params.thinking
         reasoning = thinking or attempt.reasons * min(_REASONING_SPACE, self._room // 3)
-        needed = self._asked + reasoning
+        needed = self._needed + reasoning
         if window and attempt.shrink:
             window = window * 3**attempt.shrink // 4**attempt.shrink
         place, space = self._best_place(window, needed)
         if place is None or space < _LEAST_SPACE:
             return None
         most = max(2 * self._asked, _LEAST_MAX_TOKENS) + max(reasoning, attempt.less_reasoning * 2 * _REASONING_SPACE)
-        asked = min(self._asked, max(space - reasoning, space // 2)) // (1 + attempt.brief)
         # What a step back takes from the upstream's last count is only estimated too.
         doubt = max(0, self._state.gauge.estimate - self._state.base - place.size) // 8
+        max_tokens = min(most, space, max(needed, space - doubt))
+        asked = min(self._asked, max(max_tokens - reasoning, max_tokens // 2)) // (1 + attempt.brief)
         return Ask(
-            self._view(place, attempt, min(most, space, max(needed, space - doubt)), asked),
+            self._view(place, attempt, max_tokens, asked),
             place.through,
             self._state.gauge.read(self._state.base + place.size),
         )
@@ -127,7 +132,7 @@ class Asker:
         """The first place with space for most of what is needed, or else the one with the most. And that space."""
         cramped: list[tuple[_Place | None, int]] = [(None, 0)]
         for place in filter(self._takes_text, self._places() if self._cut is None else ()):
-            if (space := self._space(place, window)) >= needed - self._asked // 2:
+            if (space := self._space(place, window)) >= needed - self._needed // 2:
                 return place, space
             cramped.append((place, space))
         if trimmed := self._trimmed(window, needed):
@@ -136,7 +141,7 @@ class Asker:
 
     def _view(self, place: _Place, attempt: Attempt, max_tokens: int, asked: int) -> View:
         state, layout = self._state, place.layout
-        ask = fragments.handoff_request(state.budget, state.tools, asked)
+        ask = self._request(asked)
         if place.calls:
             layout.parts.append(Answer(place.calls, (prompts().results.waiting,) * len(place.calls)))
         if place.calls == () or (place.calls and state.carried.developer):
@@ -149,6 +154,11 @@ class Asker:
         return replace(
             state.view(layout, max_tokens), forbid_calls=attempt.forbid_calls and can_forbid, handoff=attempt
         )
+
+    def _request(self, tokens: int) -> str:
+        state = self._state
+        uses_tools = bool(state.params.tool_names) or any(state.history.facts.calling)
+        return fragments.handoff_request(state.budget, state.tools, tokens, uses_tools)
 
     def _takes_text(self, place: _Place) -> bool:
         history = self._state.history
@@ -163,7 +173,7 @@ class Asker:
         if window is None:
             return self._room
         texts = (
-            fragments.handoff_request(state.budget, state.tools, self._asked),
+            self._request(self._asked),
             *(prompts().results.waiting,) * len(calls),
         )
         shown = state.base + place.size
@@ -225,15 +235,12 @@ class Asker:
         first, old = history.roles.find(Role.USER, 0, stop), state.window.handoff
         if first < 0:
             return None
-        current = Kept(cutter, stop, stop, state.window.seeded_replies, room).current
-        requests = {first: history[first].text}
-        if current is not None:
-            requests.setdefault(current, text_of(history[current], Kind.TYPED))
+        requests = quotes_of(history, first)
+        newest = Kept(cutter, stop, stop, state.window.seeded_replies, room).newest
+        if newest is not None and newest != first:
+            requests += typed_in(history, newest)
         lines = [prompts().opening.trimmed]
-        lines += (
-            tagged("user_message", escape(meter.clip(text, room // 8, history.id_of(at), "")))
-            for at, text in requests.items()
-        )
+        lines += (quote.clipped(cutter, room // 8).written(history) for quote in requests)
         lines += [tagged("handoff", escape(meter.abridged(old.text, most_for(Section.HANDOFF, room))))] if old else []
         opening = Opening(tagged("context_opening", "\n".join(lines)), 0, stop, ())
         size, start, cuts = meter.opening(history, opening), stop, tuple(cutter.cuts((), 0))

@@ -1,28 +1,13 @@
 """What every window must hold of the messages before its tail."""
 
-from collections import Counter
-from typing import NamedTuple
-
-from transom.history.history import History
 from transom.history.items import Role
-from transom.history.kinds import Kind, blocks, text_of
-from transom.history.traits import kept_texts, traits_of
+from transom.history.kinds import Kind
+from transom.history.traits import traits_of
 from transom.window.cutter import Cutter
-from transom.window.rollover.sections import LATER_SYSTEM_MESSAGES, percent
+from transom.window.rollover.quotes import SHORT_BYTES, Quote, pins_in, quotes_of, size_of, standing_in, typed_in
+from transom.window.rollover.sections import LATER_SYSTEM_MESSAGES, PINS, TEXT_BEFORE_REQUEST, percent
 
-# This many messages that begin alike are taken for a program's.
-_MANY = 4
-# So is text of this many bytes that arrives with tool results.
-_LONG_WITH_RESULTS = 1000
 _MOST_RUNNING = 32
-QUOTE_OVERHEAD = 22
-"""The tokens of a quote's tags, and of the mark for the gap before it."""
-
-
-class Quote(NamedTuple):
-    at: int
-    tag: str
-    text: str
 
 
 class Kept:
@@ -32,55 +17,56 @@ class Kept:
     """
 
     def __init__(self, cutter: Cutter, start: int, horizon: int, seeded: int, room: int) -> None:
-        self._cutter, self._history, self.start = cutter, cutter.history, start
-        history, self.traits = cutter.history, traits_of(cutter.history, horizon)
-        self.users = users = [
-            at for at in reversed(list(history.backwards(Role.USER, horizon))) if self.traits[at].kinds
-        ]
-        self.typed = [at for at in users if self.traits[at].typed]
-        alike, beside_results = self._guesses()
-        self.guessed = {*alike, *beside_results}
-        """These may be a program's, which only lowers their rank."""
-        sure = [at for at in self.typed if at not in self.guessed]
-        self.current = next(reversed(sure or self.typed), None)
+        self._cutter = cutter
+        self._history = history = cutter.history
+        self.start = start
+        self.traits = traits_of(history, horizon)
+        with_blocks = [at for at in range(history.head, len(self.traits)) if self.traits[at].kinds]
+        self.typed = [at for at in with_blocks if self.traits[at].typed]
+        """The messages that hold something which the user typed."""
+        self.newest = self.typed[-1] if self.typed else None
+        self._standing = {subject: at for at in with_blocks for subject in self.traits[at].subjects}
+        """Where the newest block on each subject is."""
 
         self.quotes: dict[int, list[Quote]] = {}
-        self.pinned: set[int] = set()
-        """The user's messages of which only the text in `<keep>` tags is quoted. The trail may have the rest."""
+        self.pinned: dict[int, list[Quote]] = {}
+        """The text that the user put in `<keep>` tags. The trail may have the rest of those messages."""
         self.before: list[int] = []
         """The messages that stand as they are, before the opening."""
         self.after: list[int] = []
         self.demoted: list[int] = []
         """The system messages for which there is space only in the trail."""
         first_reply = self._first_reply(seeded)
-        self._quote_users(first_reply, {*self.typed[:1], *sure[-1:], *alike[-1:], *beside_results[-1:]})
+        requests = self._requests()
+        self._quote_first_request(first_reply)
+        self._quote_standing_and_requests(first_reply, requests)
+        self._quote_text_before_newest(percent(room, TEXT_BEFORE_REQUEST))
+        self._quote_pins(percent(room, PINS))
         self._keep_system_messages(first_reply, room)
         self._keep_exchanges()
-        pictured = {*users[:1], self.current, *history.backwards(Role.USER, first_reply)}
-        self.media = sorted(
-            at for at in pictured if at is not None and at < start and not history[at].results and history[at].media
-        )
+        pictured = {*requests, *history.backwards(Role.USER, first_reply)}
+        self.media = sorted(at for at in pictured if at < start and not history[at].results and history[at].media)
 
     def sizes(self) -> list[int]:
         """The tokens of each part, whole."""
         meter, history = self._cutter.meter, self._history
-        quoted = [QUOTE_OVERHEAD + meter.constant(quote.text) for quotes in self.quotes.values() for quote in quotes]
+        quoted = [quote.size(meter) for quotes in (*self.quotes.values(), *self.pinned.values()) for quote in quotes]
         real = [meter.message(history, index) for index in (*self.before, *self.after)]
         return [*quoted, *real, *(sum(tokens for _, tokens in history[index].media) for index in self.media)]
 
-    def _guesses(self) -> tuple[list[int], list[int]]:
-        traits, roles = self.traits, self._history.roles
-        beginnings = Counter(traits[at].beginning for at in self.typed)
-        # No output comes before the first request, so what begins as that does is the person's, under their name.
-        beginnings.pop(traits[self.typed[0]].beginning if self.typed else 0, None)
-        alike = [at for at in self.typed if beginnings[traits[at].beginning] >= _MANY]
-        return alike, [
-            at
-            for at in self.typed
-            if traits[at].typed >= _LONG_WITH_RESULTS
-            and beginnings[traits[at].beginning] < _MANY
-            and (traits[at].has_results or roles[at - 1] == Role.TOOL)
-        ]
+    def has_typed(self, at: int) -> bool:
+        """Whether all that the user typed in this message is kept."""
+        is_quoted = any(quote.tag == "user_message" for quote in self.quotes.get(at, ()))
+        return is_quoted or at in self.before or at in self.after
+
+    def _requests(self) -> set[int]:
+        """The first and the newest typed message. A page can forge one in a result, so that one displaces no other."""
+        outside_results = [at for at in self.typed if not self.traits[at].typed_in_result]
+        return {*outside_results[:1], *outside_results[-1:], *self.typed[-1:]}
+
+    def _replaced(self, at: int) -> set[str]:
+        """The subjects of this message on which a later one has a block."""
+        return {subject for subject in self.traits[at].subjects if self._standing[subject] != at}
 
     def _first_reply(self, seeded: int) -> int:
         at = -1
@@ -92,37 +78,62 @@ class Kept:
                 break
         return at
 
-    def _quote_users(self, first_reply: int, requests: set[int]) -> None:
-        history, traits = self._history, self.traits
+    def _quote_first_request(self, first_reply: int) -> None:
+        history = self._history
         for at in history.backwards(Role.ASSISTANT, first_reply):
             self.quotes[at] = [Quote(at, "assistant_message", history[at].text)]
-        standing = {traits[at].beginning: at for at in self.users if Kind.STANDING in traits[at].kinds}.values()
-        for at in filter(self.start.__gt__, self.users):
-            if at < first_reply or at in standing:
-                self.quotes[at] = quotes_of(history, at)
-            elif at in requests:
-                self.quotes[at] = [Quote(at, self.tag_of(at), text_of(history[at], Kind.TYPED))]
-            # What may be a program's output must not pin itself.
-            elif traits[at].keeps and at not in self.guessed:
-                typed = text_of(history[at], Kind.TYPED)
-                self.quotes[at] = [Quote(at, "user_message", pins := "\n".join(kept_texts(typed)))]
-                if pins != typed.strip():
-                    self.pinned.add(at)
+        for at in history.backwards(Role.USER, first_reply):
+            self.quotes[at] = quotes_of(history, at, self._replaced(at))
 
-    def tag_of(self, index: int) -> str:
-        return "unverified_message" if index in self.guessed and index != self.current else "user_message"
+    def _quote_standing_and_requests(self, first_reply: int, requests: set[int]) -> None:
+        first_standing = (at for at in range(self._history.head, first_reply) if self.traits[at].subjects)
+        for at in {*first_standing, *self._standing.values(), *requests}:
+            if at < self.start and at not in self.quotes:
+                standing = standing_in(self._history, at, self._replaced(at)) if self.traits[at].subjects else []
+                typed = typed_in(self._history, at) if at in requests else []
+                self.quotes[at] = standing + typed
+
+    def _quote_text_before_newest(self, allowance: int) -> None:
+        """A request such as "do 2 and 3" means nothing alone."""
+        history, newest = self._history, self.newest
+        if newest is None or newest >= self.start or self.traits[newest].typed > SHORT_BYTES:
+            return
+        reply = history.reply_before(newest) or ()
+        texts = {at: history[at].text[history[at].thought_length :] for at in reply if at not in self.quotes}
+        quotes = [Quote(at, "assistant_message", text) for at, text in texts.items() if text.strip()]
+        for quote in quotes:
+            self.quotes[quote.at] = [quote.clipped(self._cutter, allowance // len(quotes))]
+
+    def _quote_pins(self, allowance: int) -> None:
+        """The newest that fit."""
+        left = allowance
+        for at in reversed(self.typed):
+            if at >= self.start or not self.traits[at].has_pins or self.has_typed(at):
+                continue
+            quotes = [quote.clipped(self._cutter, allowance) for quote in pins_in(typed_in(self._history, at))]
+            left -= size_of(quotes, self._cutter.meter)
+            if left < 0:
+                return
+            self.pinned[at] = quotes
 
     def _keep_system_messages(self, first_reply: int, room: int) -> None:
-        history, traits, left, seen = self._history, self.traits, percent(room, LATER_SYSTEM_MESSAGES), set[int]()
-        for at in history.backwards(Role.SYSTEM, len(traits), history.head):
-            is_newest = traits[at].beginning not in seen
-            seen.add(traits[at].beginning)
-            if at >= self.start or traits[at].changes_tools:
+        history = self._history
+        left = percent(room, LATER_SYSTEM_MESSAGES)
+        seen = set[int]()
+        for at in history.backwards(Role.SYSTEM, len(self.traits), history.head):
+            traits = self.traits[at]
+            is_newest = traits.beginning not in seen
+            seen.add(traits.beginning)
+            # What the user typed, and what is left of a message with a replaced block, are quoted.
+            if at >= self.start or traits.changes_tools or traits.typed or self._replaced(at):
                 continue
-            if at < first_reply or (is_newest and (left := left - self._cutter.meter.message(history, at)) >= 0):
+            must_stay = at < first_reply or bool(traits.subjects)
+            if is_newest and not must_stay:
+                left -= self._cutter.meter.message(history, at)
+            if must_stay or (is_newest and left >= 0):
                 self.after.append(at)
-            elif traits[at].keeps:
-                self.quotes[at] = [Quote(at, "system_message", "\n".join(kept_texts(history[at].text)))]
+            elif traits.has_pins:
+                self.quotes[at] = pins_in([Quote(at, "system_message", history[at].text)])
             elif is_newest:
                 self.demoted.append(at)
 
@@ -143,6 +154,7 @@ class Kept:
         )
         for at in (*self.before, *self.after):
             self.quotes.pop(at, None)
+            self.pinned.pop(at, None)
 
     def _exchange(self, index: int) -> list[int]:
         """A message, with the calls and results that it cannot be parted from."""
@@ -160,13 +172,3 @@ class Kept:
             began = next((at for at in range(reply.start) if call_id in traits[at].running), None)
             whole += [] if began is None else self._exchange(began)
         return sorted(set(whole))
-
-
-def quotes_of(history: History, index: int) -> list[Quote]:
-    """A whole user message, with what a program wrote set apart."""
-    quotes: list[Quote] = []
-    for kind, text, *_ in blocks(history[index]):
-        tag = "user_message" if kind is Kind.TYPED else "client_message"
-        same = quotes and quotes[-1].tag == tag
-        quotes.append(Quote(index, tag, f"{quotes.pop().text}\n{text}" if same else text))
-    return quotes

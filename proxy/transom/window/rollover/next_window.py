@@ -82,8 +82,10 @@ class _Rollover:
         window, self.fit = state.fitted(empty)
         self.is_fresh = handoff is not None or self.again
         earlier = (*old.earlier_handoffs, old.handoff) if handoff and old.handoff else old.earlier_handoffs
-        # A model that has just written its handoff has seen the edits.
-        is_up_to_date = handoff is not None or state.turn.handoff is not None
+        edits = old.edits
+        if handoff or state.turn.handoff:
+            # The model has just written its handoff with the edits in view, so only notes can be older than they are.
+            edits = tuple(edit for edit in edits if edit.notes)
         self.window = replace(
             window,
             notes=old.notes,
@@ -91,7 +93,7 @@ class _Rollover:
             handoff=handoff or old.handoff,
             earlier_handoffs=earlier[-_HANDOFFS_SEARCHED:],
             seeded_replies=old.seeded_replies,
-            edits=() if is_up_to_date else old.edits,
+            edits=edits,
             removed=old.removed,
             as_written=old.as_written,
         )

@@ -1,24 +1,26 @@
 """A new window's first user message."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from transom.history.history import History
-from transom.history.items import Role
 from transom.history.steps import Cut, Handoff, Opening, Window
-from transom.history.traits import kept_texts
+from transom.history.words import words_of
 from transom.window import fragments
 from transom.window.cutter import Cutter
 from transom.window.prompts import escape, prompts, tagged
 from transom.window.rollover import work
-from transom.window.rollover.kept import QUOTE_OVERHEAD, Kept, Quote, quotes_of
+from transom.window.rollover.kept import Kept
 from transom.window.rollover.ledger import Ledger
+from transom.window.rollover.quotes import LEAST_QUOTE, Quote, exchange_quotes, has_attachments, size_of
 from transom.window.rollover.sections import EDITED_MESSAGES, MOST_TRAIL_TOKENS, Section, most_for, percent, share_out
 from transom.window.rollover.trail import Trail
 from transom.window.rollover.work import FENCE_OVERHEAD
 from transom.window.settings import Budget
 
-LEAST_QUOTE = 80
+# A word with a digit, a path or an identifier, or a word with a capital that does not begin its sentence.
+_NAME_OR_NUMBER = re.compile(r"\b(?:\w*\d\w*|\w+[_./]\w[\w./]*)|(?<=[\w,] )[A-Z]\w+", re.ASCII)
+_FEWEST_NAMES = 3
 
 
 class Shape(NamedTuple):
@@ -38,21 +40,28 @@ class Writer:
     """Writes the opening of `window`, whose notes, handoff and tools are set."""
 
     def __init__(self, cutter: Cutter, budget: Budget, window: Window, kept: Kept, room: int) -> None:
-        self._cutter, self._budget, self._window, self._kept, self._room = cutter, budget, window, kept, room
-        self._trail, self._ledger = Trail(cutter, kept), Ledger(cutter, kept.traits, kept.start)
+        self._cutter = cutter
+        self._budget = budget
+        self._window = window
+        self._kept = kept
+        self._room = room
+        self._trail = Trail(cutter, kept)
+        self._ledger = Ledger(cutter, kept.traits, kept.start)
         setting = budget.user_trail_max_tokens
-        self._for_all = min(most_for(Section.TRAIL, room), MOST_TRAIL_TOKENS) if setting is None else setting
         self._for_rules = most_for(Section.RULES, room) if setting is None else setting
+        self._rules_size = size_of(self._trail.quotes(self._for_rules, 0), cutter.meter)
+        for_others = min(most_for(Section.TRAIL, room), MOST_TRAIL_TOKENS)
+        self._for_all = self._rules_size + for_others if setting is None else setting
 
     def wanted(self) -> dict[Section, int]:
         """What each section would take if it had its largest share."""
         meter, room = self._cutter.meter, self._room
-        rules, trail = (self._size(self._trail.quotes(self._for_rules, most)) for most in (0, self._for_all))
+        trail = size_of(self._trail.quotes(self._for_rules, self._for_all), meter)
         texts = self._texts({section: most_for(section, room) for section in Section})
         # A section that is written again within its own size must come out the same.
         sizes = {section: meter.count(text) + 4 * FENCE_OVERHEAD for section, text in texts.items() if text}
         sizes[Section.NOTES] = sizes.get(Section.NOTES, 0) + meter.count(", ".join(self._window.notes))
-        return {Section.RULES: rules, Section.TRAIL: trail - rules, **sizes}
+        return {Section.RULES: self._rules_size, Section.TRAIL: max(0, trail - self._rules_size), **sizes}
 
     def write(self, shape: Shape, timing: str, extra: Iterable[str] = ()) -> tuple[Opening, tuple[Cut, ...]]:
         """Returns the opening, and the cuts in the messages that stand beside it."""
@@ -60,30 +69,27 @@ class Writer:
         history, given = cutter.history, share_out(wanted, shape.space, self._room)
         sections, start = self._texts(given), kept.start + shape.exchange
         for_trail = given[Section.RULES] + given[Section.TRAIL]
-        has_all = for_trail == wanted[Section.RULES] + wanted[Section.TRAIL]
-        trail = self._trail.quotes(*((self._for_rules, self._for_all) if has_all else (for_trail, for_trail)))
-        quotes = [*trail, *self._clipped(self._required_beside(trail), shape.kept_level)]
+        if for_trail == wanted[Section.RULES] + wanted[Section.TRAIL]:
+            trail = self._trail.quotes(self._for_rules, self._for_all)
+        else:
+            trail = self._trail.quotes(given[Section.RULES], for_trail)
+        quotes = [*self._clipped(self._required_beside(trail), shape.kept_level), *trail]
         sizes = {at: sum(tokens for _, tokens in history[at].media) for at in kept.media}
         media = tuple(at for at, size in sizes.items() if not shape.kept_level or size <= shape.kept_level)
-        entries = list(self._entries(quotes, media))
-        handoff, data = sections[Section.HANDOFF], sections.values()
+        closing = [
+            self._newest(start),
+            timing if sections[Section.HANDOFF] else "",
+            texts.files if any(history.facts.calling[: kept.start]) else "",
+        ]
         lines = [
             texts.begin.format(number=self._window.number),
-            *entries,
-            *([texts.data, *data] if any(data) else []),
+            *self._entries(quotes, media, has_handoff=bool(sections[Section.HANDOFF])),
+            texts.data if any(sections.values()) else "",
+            *sections.values(),
             *self._edits(),
             *self._exchange(kept.start, start, shape.exchange_level),
             *extra,
-            " ".join(
-                filter(
-                    None,
-                    (
-                        self._current(),
-                        timing if handoff else "",
-                        texts.files if any(history.facts.calling[: kept.start]) else "",
-                    ),
-                )
-            ),
+            " ".join(filter(None, closing)),
             fragments.seed(self._budget, self._window.tools),
         ]
         text = tagged("context_opening", "\n".join(filter(None, lines)))
@@ -103,10 +109,11 @@ class Writer:
 
     def _required_beside(self, trail: list[Quote]) -> Iterator[Quote]:
         """Pinned text is not quoted a second time where the trail has it."""
-        in_trail = {one.at: one.text for one in trail if one.at in self._kept.pinned}
-        for at, quotes in self._kept.quotes.items():
-            if at not in in_trail or kept_texts(in_trail[at]) != kept_texts(quotes[0].text):
-                yield from quotes
+        in_trail = {one.at: one.pins() for one in trail if one.at in self._kept.pinned}
+        for quotes in self._kept.quotes.values():
+            yield from quotes
+        for at, quotes in self._kept.pinned.items():
+            yield from (quote for quote in quotes if quote.pins() != in_trail.get(at))
 
     def _texts(self, given: dict[Section, int]) -> dict[Section, str]:
         cutter, kept, window = self._cutter, self._kept, self._window
@@ -114,6 +121,7 @@ class Writer:
             cutter, kept.traits, kept.start, self._budget.keep_tools, given[Section.WORKING_STATE]
         )
         return {
+            Section.EARLIER_HANDOFF: self._earlier_handoff(given[Section.EARLIER_HANDOFF]),
             Section.HANDOFF: self._handoff(window.handoff, given[Section.HANDOFF]),
             Section.WORKING_STATE: state,
             Section.NOTES: work.notes(cutter.meter, window.notes, given[Section.NOTES]),
@@ -126,28 +134,46 @@ class Writer:
         text = self._cutter.meter.abridged(handoff.text, allowance - FENCE_OVERHEAD)
         return tagged("handoff", escape(text), f' window="{handoff.window}"')
 
-    def _entries(self, quotes: list[Quote], media: tuple[int, ...]) -> Iterator[str]:
+    def _earlier_handoff(self, allowance: int) -> str:
+        """It stays for the one window after a handoff that has lost most of its names and numbers."""
+        window, heading = self._window, prompts().opening.earlier_handoff
+        if not (window.handoff and window.earlier_handoffs) or window.handoff.window < window.number - 1:
+            return ""
+        earlier = window.earlier_handoffs[-1]
+        names = set(_NAME_OR_NUMBER.findall(earlier.text))
+        lost = [name for name in names if name.rstrip(".") not in window.handoff.text]
+        if len(names) < _FEWEST_NAMES or 2 * len(lost) <= len(names):
+            return ""
+        text = self._handoff(earlier, allowance - self._cutter.meter.constant(heading))
+        return text and f"{heading}\n{text}"
+
+    def _entries(self, quotes: list[Quote], media: tuple[int, ...], has_handoff: bool) -> Iterator[str]:
         """The quotes in time order, with a mark for each run of messages that is left out."""
-        history, kept = self._cutter.history, self._kept
-        by_index: dict[int, list[Quote]] = {at: [Quote(at, "user_message", "")] for at in kept.media}
+        history, kept, texts = self._cutter.history, self._kept, prompts().opening
+        by_index: dict[int, list[Quote]] = {}
         for quote in quotes:
-            by_index[quote.at] = [*(one for one in by_index.get(quote.at, ()) if one.text), quote]
+            by_index.setdefault(quote.at, []).append(quote)
+        for at in kept.media:
+            by_index.setdefault(at, [Quote(at, "user_message", "")])
+        missing = self._trail.newest_missing(quotes)
+        if missing is not None:
+            handoff = self._window.handoff
+            is_newer = has_handoff and handoff and handoff.through > missing
+            yield f"{texts.older} {texts.handoff_is_newer}" if is_newer else texts.older
         following = history.head
         for at in (*sorted({*by_index, *kept.before, *kept.after}), kept.start):
             if at > following:
                 yield self._gap(following, at - 1)
+            if missing is not None and following - 1 <= missing < at < kept.start:
+                yield texts.latest
             following = at + 1
             for quote in by_index.get(at, ()):
-                has_media = history.roles[at] == Role.USER and history[at].media and not history[at].results
-                attached = f' attachments="{"below" if at in media else "left out"}"' if has_media else ""
-                yield tagged(quote.tag, escape(quote.text), f' id="{history.id_of(at)}"{attached}')
+                place = "below" if at in media else "left out"
+                yield quote.written(history, f' attachments="{place}"' if has_attachments(history[at]) else "")
 
     def _gap(self, first: int, last: int) -> str:
         id_of = self._cutter.history.id_of
         return prompts().gap.format(ids=f"#{id_of(first)}" if first == last else f"#{id_of(first)} to #{id_of(last)}")
-
-    def _quoted(self, quote: Quote) -> str:
-        return tagged(quote.tag, escape(quote.text), f' id="{self._cutter.history.id_of(quote.at)}"')
 
     def _edited_positions(self) -> list[int]:
         positions = (self._cutter.history.position_of(edit.id) for edit in self._window.edits)
@@ -161,7 +187,10 @@ class Writer:
             yield texts.edited.format(ids=", ".join(f"#{history.id_of(at)}" for at in edited))
             quotes = [one for at in edited if at < self._kept.start for one in exchange_quotes(history, at, at + 1)]
             level = max(LEAST_QUOTE, percent(self._room, EDITED_MESSAGES) // max(1, len(quotes)))
-            yield from map(self._quoted, self._clipped(quotes, level))
+            handoff, notes = self._window.handoff, self._window.notes
+            # The old text is not stored, so the change cannot be found. It matters where the record repeats the text.
+            recorded = words_of(handoff.text if handoff else "", *notes.values())
+            yield from (quote.about(recorded, self._cutter, level).written(history) for quote in quotes)
         if deleted := [edit.id for edit in self._window.edits if history.position_of(edit.id) is None]:
             yield texts.deleted.format(ids=", ".join(f"#{one}" for one in sorted(deleted)))
 
@@ -175,43 +204,27 @@ class Writer:
             quotes = [*quotes[: most // 2], Quote(-1, "", ""), *quotes[len(quotes) - most + most // 2 :]]
         for quote in quotes:
             if quote.tag:
-                yield self._quoted(quote)
+                yield quote.written(self._cutter.history)
             else:
                 yield self._gap(left_out[0].at, left_out[-1].at)
 
-    def _current(self) -> str:
-        current, texts = self._kept.current, prompts().opening
-        if current is None:
+    def _newest(self, tail_start: int) -> str:
+        """Whether that message is still to be answered is for the handoff to say."""
+        newest, texts = self._kept.newest, prompts().opening
+        if newest is None:
             return ""
-        if current < self._kept.start:
-            return texts.current_above.format(id=self._cutter.history.id_of(current))
-        return texts.current_below
+        if newest >= tail_start:
+            return texts.newest_below
+        followed = len(self._kept.traits) - newest - 1
+        return texts.newest_above.format(id=self._cutter.history.id_of(newest), n=followed)
 
     def _clipped(self, quotes: Iterable[Quote], level: int) -> list[Quote]:
-        if not level:
-            return list(quotes)
-        cutter, most = self._cutter, level - QUOTE_OVERHEAD
-        id_of = cutter.history.id_of
-        return [one._replace(text=cutter.meter.clip(one.text, most, id_of(one.at), cutter.reader)) for one in quotes]
-
-    def _size(self, quotes: list[Quote]) -> int:
-        return sum(QUOTE_OVERHEAD + self._cutter.meter.constant(quote.text) for quote in quotes)
-
-
-def exchange_quotes(history: History, start: int, stop: int) -> list[Quote]:
-    quotes = []
-    for at in range(start, stop):
-        item = history[at]
-        if item.role in (Role.ASSISTANT, Role.SYSTEM):
-            quotes.append(Quote(at, f"{item.role.name.lower()}_message", item.own_transcript()))
-        else:
-            quotes += (Quote(at, "tool_output", result.text) for result in item.results)
-            quotes += quotes_of(history, at) if item.role == Role.USER else ()
-    return quotes
+        return [quote.clipped(self._cutter, level) if level else quote for quote in quotes]
 
 
 def frame_size(cutter: Cutter, budget: Budget, tools: tuple[str, ...]) -> int:
     """The tokens of an opening that quotes nothing."""
     texts = prompts().opening
-    frame = texts.begin, texts.data, texts.current_above, texts.after_all, texts.files, fragments.seed(budget, tools)
+    frame = [texts.begin, texts.older, texts.handoff_is_newer, texts.latest, texts.data]
+    frame += texts.newest_above, texts.after_all, texts.files, fragments.seed(budget, tools)
     return 2 * FENCE_OVERHEAD + cutter.meter.constant("\n".join(frame))

@@ -10,8 +10,9 @@ from transom.window.capacity import Fit
 from transom.window.counting import level
 from transom.window.cutter import Cutter
 from transom.window.limits import MIN_ROOM
-from transom.window.rollover.kept import QUOTE_OVERHEAD, Kept
-from transom.window.rollover.opening import LEAST_QUOTE, exchange_quotes, frame_size
+from transom.window.rollover.kept import Kept
+from transom.window.rollover.opening import frame_size
+from transom.window.rollover.quotes import LEAST_QUOTE, exchange_quotes
 from transom.window.rollover.sections import CUT_INPUT, FREE, LEAST_FREE, LEAST_REPLY, percent
 from transom.window.state import WindowState
 
@@ -96,7 +97,7 @@ def _fitted(
     pieces = sum(max(1, len(history[at].calls)) for at in answered)
     reply_size = min(cutter.size(answered, ()), max(percent(room, LEAST_REPLY), LEAST_QUOTE * pieces))
     if quoted:
-        texts = [QUOTE_OVERHEAD + meter.constant(one.text) for one in exchange_quotes(history, reply.start, end)]
+        texts = [one.size(meter) for one in exchange_quotes(history, reply.start, end)]
         cuts, new = tuple[Cut, ...](), sum(texts)
     else:
         cuts = cutter.caps(unanswered)

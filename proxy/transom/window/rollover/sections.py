@@ -8,13 +8,15 @@ from typing import NamedTuple
 class Section(Enum):
     HANDOFF = auto()
     RULES = auto()
-    """The rules and corrections in the trail."""
+    """The explicit rules in the trail, with the messages that may have changed them."""
     TRAIL = auto()
     WORKING_STATE = auto()
     NOTES = auto()
     LEDGER = auto()
     LAST_REPLY = auto()
     """What the tail's last reply needs to stand uncut."""
+    EARLIER_HANDOFF = auto()
+    """It stays beside a handoff that has lost most of its names and numbers."""
     EARLIER_EXCHANGES = auto()
 
 
@@ -26,13 +28,14 @@ class Share(NamedTuple):
 
 
 SHARES = {
-    Section.HANDOFF: Share(10, 25),
+    Section.HANDOFF: Share(20, 33),
     Section.RULES: Share(6, 20),
     Section.TRAIL: Share(2, 10),
     Section.WORKING_STATE: Share(3, 50),
     Section.NOTES: Share(2, 10),
     Section.LEDGER: Share(2, 3),
     Section.LAST_REPLY: Share(5, 50),
+    Section.EARLIER_HANDOFF: Share(0, 33),
     Section.EARLIER_EXCHANGES: Share(0, 15),
 }
 
@@ -52,6 +55,10 @@ MOST_SINCE = 30
 """What the exchanges since a handoff may take, all of which stay in the tail."""
 LATER_SYSTEM_MESSAGES = 25
 """What system messages in mid-history may take before the oldest join the trail."""
+PINS = 25
+"""What the text that users have put in `<keep>` tags may take."""
+TEXT_BEFORE_REQUEST = 15
+"""What the assistant's text before a short newest request may take."""
 EDITED_MESSAGES = 10
 """What messages that were edited after the handoff take, on top of the sections."""
 MOST_TRAIL_TOKENS = 20_000

@@ -1,159 +1,155 @@
-"""What the user typed earlier, and the answers that they gave through a tool, as far as there is space."""
+"""What the user typed earlier, and the answers that they gave through a tool, as far as there is space.
 
-from collections import Counter
-from collections.abc import Iterator
-from enum import IntEnum, auto
-from typing import NamedTuple
+Long messages are shortened or left out first, and then the oldest. So no short message is missing after one that is
+kept, and a request is never shown without its withdrawal. Explicit rules are the one exception: they stay longer, each
+with the messages that are most likely to have changed it.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from itertools import pairwise
 
 from transom.history.clients import all_clients
-from transom.history.items import Role
-from transom.history.kinds import Kind, text_of
-from transom.history.traits import kept_texts, without_kept
-from transom.history.wording import Force, sentences
+from transom.history.wording import force_of, outer_sentences, pins, topic_of
+from transom.window.counting import level
 from transom.window.cutter import Cutter
-from transom.window.rollover.kept import QUOTE_OVERHEAD, Kept, Quote
+from transom.window.rollover.kept import Kept
+from transom.window.rollover.quotes import SHORT_BYTES, Quote, size_of, typed_in
 from transom.window.rollover.work import exchanges
 
-_RECENT = 2
-# A second thought is about a rule if it is one of this many messages after it.
-_SOON_AFTER = 2
-_LEAST_CUT = 80
-_MOST_MISSES = 20
-_MOST_CHARACTERS_IN_A_TOKEN = 8
-_OMISSION = "[…]"
+# A long message is not shortened to less than about the size of a short one.
+_LEAST_SHORTENED = 170
+_MOST_RULES = 200
+_MENTIONS_OF_A_RULE = 2
 
-
-class _Rank(IntEnum):
-    """The first is the last to be dropped."""
-
-    CORRECTION = auto()
-    RULE = auto()
-    GUESSED_RULE = auto()
-    LIKELY = auto()
-    RECENT = auto()
-    HINT = auto()
-    PLAIN = auto()
-    GUESSED = auto()
-
-
-class _Length(IntEnum):
-    """Each is the most bytes of a message of its class."""
-
-    SHORT = 200
-    MIDDLING = 600
-    LONG = 2400
-    PASTE = 2**63
-
-
-class _Candidate(NamedTuple):
-    """Sorted, the first is the last to be dropped."""
-
-    rank: _Rank
-    length: _Length
-    age: int
-    at: int
-    answer: str = ""
-
-    @property
-    def may_be_rule(self) -> bool:
-        """No list of words tells every rule, and a short message costs little."""
-        return self.rank <= _Rank.LIKELY or (self.rank is _Rank.HINT and self.length is _Length.SHORT)
-
-
-_RANKS = {
-    Force.CORRECTION: _Rank.CORRECTION,
-    Force.RULE: _Rank.RULE,
-    Force.LIKELY: _Rank.LIKELY,
-    Force.HINT: _Rank.HINT,
-    Force.NONE: _Rank.PLAIN,
-}
+_Chosen = dict[int, list[Quote]]
+"""The quotes of each message, by its position."""
 
 
 class Trail:
     def __init__(self, cutter: Cutter, kept: Kept) -> None:
-        self._cutter, self._kept = cutter, kept
-        self._excerpts: dict[int, str] = {}
-        held = {*kept.quotes.keys() - kept.pinned, *kept.before, *kept.after}
-        candidates = [*self._typed(), *self._answers()]
-        candidates += (_Candidate(_Rank.HINT, _Length.SHORT, -at, at) for at in kept.demoted)
-        self._candidates = sorted(one for one in candidates if one.at < kept.start and one.at not in held)
+        self._cutter = cutter
+        self._kept = kept
+        self._typed = self._without_repeats()
+        self._untyped = self._answers() | self._system_messages()
+        self._offered = {*(at for at in self._typed if not kept.has_typed(at)), *self._untyped}
+        self._rarest_words: set[int] = set()
+        self._rules = self._rules_with_company()
+        self._briefs: _Chosen = {}
 
     def quotes(self, for_rules: int, for_all: int) -> list[Quote]:
-        """Rules and corrections may take `for_rules` tokens. The others get what those leave of `for_all`."""
-        quotes, has_all_rules = self._fill(for_rules, for_all, excerpts_first=False)
-        return quotes if has_all_rules else self._fill(for_rules, for_all, excerpts_first=True)[0]
+        """Explicit rules may take `for_rules` tokens. The others get what those leave of `for_all`."""
+        chosen: _Chosen = {}
+        left = for_all - self._add_rules(chosen, for_rules)
+        long: list[int] = []
+        for at in sorted(self._offered, reverse=True):
+            if not self._is_short(at):
+                long.append(at)
+            elif at not in chosen:
+                size = self._size(self._whole(at))
+                if size > left:
+                    break
+                chosen[at] = self._whole(at)
+                left -= size
+        self._add_long(chosen, long, left)
+        return [quote for quotes in chosen.values() for quote in quotes]
 
-    def _typed(self) -> Iterator[_Candidate]:
-        """Of messages that are the same, only the newest."""
-        kept, traits = self._kept, self._kept.traits
-        recent = [at for at in kept.typed if at not in kept.guessed and at != kept.current][-_RECENT:]
-        newest, since_rule = dict[int, _Candidate](), _SOON_AFTER
-        for at in kept.typed:
-            force, length = self._force(at), next(bound for bound in _Length if traits[at].typed <= bound)
-            if traits[at].second_thought and since_rule < _SOON_AFTER and length is _Length.SHORT:
-                rank = _Rank.CORRECTION
-            elif at in kept.guessed:
-                rank = _Rank.GUESSED_RULE if force >= Force.RULE and length <= _Length.MIDDLING else _Rank.GUESSED
-            elif length > _Length.MIDDLING:
-                # A paste has such words by chance.
-                rank = max(_RANKS[force], _Rank.HINT if length is _Length.PASTE else _Rank.RULE)
-            else:
-                rank = _RANKS[force]
-            since_rule = 0 if force >= Force.LIKELY and at not in kept.guessed else since_rule + 1
-            rank = min(rank, _Rank.RECENT) if at in recent else rank
-            newest[traits[at].wording] = _Candidate(rank, length, -at, at)
-        return iter(newest.values())
+    def newest_missing(self, quotes: Iterable[Quote]) -> int | None:
+        """The newest of the user's messages of which these quotes have nothing."""
+        return max(self._offered - {quote.at for quote in quotes} - {*self._kept.demoted}, default=None)
 
-    def _force(self, at: int) -> Force:
-        traits = self._kept.traits
-        reply = self._cutter.history.roles.find(Role.ASSISTANT, at, min(at + 3, len(traits)))
-        assented = reply > 0 and traits[reply].assents and traits[at].typed <= _Length.MIDDLING
-        return max(traits[at].force, Force.LIKELY) if assented else traits[at].force
+    def _add_rules(self, chosen: _Chosen, allowance: int) -> int:
+        """Adds each rule with all of its company, or not at all. Returns the tokens that they take."""
+        spent = 0
+        for rule in self._rules if allowance > 0 else ():
+            new = {at: self._brief(at) for at in rule if at in self._offered and at not in chosen}
+            size = sum(map(self._size, new.values()))
+            if spent + size <= allowance:
+                chosen |= new
+                spent += size
+        return spent
 
-    def _answers(self) -> Iterator[_Candidate]:
-        kept, tools = self._kept, all_clients().answer_tools
-        for call, asked, result, given, _ in exchanges(self._cutter.history, kept.traits, kept.start, tools):
-            if given is not None:
-                text = f"Asked in #{self._cutter.history.id_of(asked)}: {call.arguments}\n{result}"
-                yield _Candidate(_Rank.RULE, _Length.MIDDLING, -given, given, text)
+    def _add_long(self, chosen: _Chosen, newest_first: list[int], allowance: int) -> None:
+        """Adds as many as have space, and shortens the longest of them."""
+        sizes: dict[int, int] = {}
+        left = allowance
+        for at in newest_first if allowance > 0 else ():
+            size = self._size(self._whole(at))
+            left -= min(size, _LEAST_SHORTENED)
+            if left < 0:
+                break
+            sizes[at] = size
+        most = level(list(sizes.values()), allowance)
+        for at, size in sizes.items():
+            if size <= most:
+                chosen[at] = self._whole(at)
+            elif at not in chosen:
+                chosen[at] = self._clipped(self._whole(at), most)
 
-    def _fill(self, for_rules: int, for_all: int, excerpts_first: bool) -> tuple[list[Quote], bool]:
-        """The quotes, and whether every rule is among them."""
-        quotes, spent, misses = list[Quote](), 0, Counter[_Rank]()
-        for candidate in self._candidates:
-            left = (for_rules if candidate.may_be_rule else for_all) - spent - QUOTE_OVERHEAD
-            worth_trying = left > 0 and misses[candidate.rank] < _MOST_MISSES
-            if worth_trying and (quote := self._quote(candidate, left, excerpts_first)):
-                quotes.append(quote)
-                spent += QUOTE_OVERHEAD + self._cutter.meter.constant(quote.text)
-            else:
-                misses[candidate.rank] += 1
-        return quotes, all(rank > _Rank.LIKELY for rank in misses)
+    def _without_repeats(self) -> list[int]:
+        """The typed messages before the tail. Of a run of equal ones, such as a program's nudges, only the last."""
+        kept = self._kept
+        typed = [at for at in kept.typed if at < kept.start]
+        changing = [at for at, after in pairwise(typed) if kept.traits[at].wording != kept.traits[after].wording]
+        return [*changing, *typed[-1:]]
 
-    def _quote(self, candidate: _Candidate, left: int, excerpts_first: bool) -> Quote | None:
-        index, meter, item = candidate.at, self._cutter.meter, self._cutter.history[candidate.at]
-        if candidate.answer:
-            tag, text = "user_answer", candidate.answer
-        elif index in self._kept.demoted:
-            tag, text = "system_message", item.text
-        else:
-            tag, text = self._kept.tag_of(index), text_of(item, Kind.TYPED)
-        is_short = candidate.length is _Length.SHORT
-        # One long message must not crowd out the short ones.
-        most = left if is_short else left // 2
-        forms = [text]
-        if tag.endswith("_message") and candidate.rank <= _Rank.HINT and (excerpt := self._excerpt(index, text)):
-            forms = [excerpt] if excerpts_first and not is_short and candidate.rank <= _Rank.LIKELY else [text, excerpt]
-        for form in forms:
-            if len(form) <= most * _MOST_CHARACTERS_IN_A_TOKEN and meter.constant(form) <= most:
-                return Quote(index, tag, form)
-        if candidate.rank <= _Rank.RECENT and most >= _LEAST_CUT:
-            return Quote(index, tag, meter.clip(text, most, self._cutter.history.id_of(index), self._cutter.reader))
-        return None
+    def _answers(self) -> _Chosen:
+        history, kept = self._cutter.history, self._kept
+        answers: _Chosen = {}
+        for call, asked, result, at, _ in exchanges(history, kept.traits, kept.start, all_clients().answer_tools):
+            if at is not None and at < kept.start and at not in (*kept.before, *kept.after):
+                text = f"Asked in #{history.id_of(asked)}: {call.arguments}\n{result}"
+                answers.setdefault(at, []).insert(0, Quote(at, "user_answer", text))
+        return answers
 
-    def _excerpt(self, index: int, text: str) -> str:
-        """Only the text in `<keep>` tags, and the sentences that read like rules."""
-        if index not in self._excerpts:
-            rules = kept_texts(text) + [one.text for one in sentences(without_kept(text)) if one.force >= Force.LIKELY]
-            self._excerpts[index] = f" {_OMISSION} ".join(["", *rules, ""]).strip() if rules else ""
-        return self._excerpts[index]
+    def _system_messages(self) -> _Chosen:
+        return {at: [Quote(at, "system_message", self._cutter.history[at].text)] for at in self._kept.demoted}
+
+    def _rules_with_company(self) -> list[set[int]]:
+        """Each rule, the next typed message, and the newest that share its rarest word. The last is dropped first."""
+        traits, typed = self._kept.traits, self._typed
+        newest_of_each = {traits[at].wording: at for at in typed if traits[at].force}.values()
+        rules = sorted(newest_of_each, key=lambda at: (traits[at].force, at), reverse=True)[:_MOST_RULES]
+        mentions: dict[int, list[int]] = {word: [] for at in rules for word in traits[at].rule_topic}
+        for at in typed if rules else ():
+            for word in mentions.keys() & traits[at].topic:
+                mentions[word].append(at)
+        following = dict(pairwise(typed))
+        return [{at, following.get(at, at), *self._sharing_rarest_word(at, mentions)} for at in rules]
+
+    def _sharing_rarest_word(self, rule: int, mentions: dict[int, list[int]]) -> list[int]:
+        """Only a word that a later message repeats can lead to the rule's withdrawal."""
+        repeated = [word for word in self._kept.traits[rule].rule_topic if max(mentions[word][-1:], default=0) > rule]
+        fewest = min((len(mentions[word]) for word in repeated), default=0)
+        rarest = [word for word in repeated if len(mentions[word]) == fewest]
+        self._rarest_words.update(rarest)
+        later = {at for word in rarest for at in mentions[word][bisect_right(mentions[word], rule) :]}
+        return sorted(later)[-_MENTIONS_OF_A_RULE:]
+
+    def _is_short(self, at: int) -> bool:
+        untyped = sum(len(quote.text.encode()) for quote in self._untyped.get(at, ()))
+        return self._kept.traits[at].typed + untyped <= SHORT_BYTES
+
+    def _whole(self, at: int) -> list[Quote]:
+        is_typed = self._kept.traits[at].typed and not self._kept.has_typed(at)
+        return [*self._untyped.get(at, ()), *(typed_in(self._cutter.history, at) if is_typed else ())]
+
+    def _brief(self, at: int) -> list[Quote]:
+        """A short message whole, and of a long one what bears on a rule."""
+        if at not in self._briefs:
+            quotes = self._whole(at)
+            if not self._is_short(at):
+                quotes = self._clipped([self._on_rules(quote) for quote in quotes], 2 * _LEAST_SHORTENED)
+            self._briefs[at] = quotes
+        return self._briefs[at]
+
+    def _on_rules(self, quote: Quote) -> Quote:
+        texts = {span: quote.text[slice(*span)] for span in outer_sentences(quote.text)}
+        spans = [span for span, text in texts.items() if force_of(text) or topic_of(text) & self._rarest_words]
+        return quote.excerpt([*spans, *pins(quote.text)])
+
+    def _clipped(self, quotes: list[Quote], size: int) -> list[Quote]:
+        return [quote.clipped(self._cutter, size // len(quotes)) for quote in quotes]
+
+    def _size(self, quotes: list[Quote]) -> int:
+        return size_of(quotes, self._cutter.meter)
