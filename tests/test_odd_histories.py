@@ -57,7 +57,7 @@ def test_a_prefill_does_not_answer_the_request(start):
     turn = talk.send()
     assert "rollover" in turn.events
     assert request in turn.request.text
-    assert "The current request is the user's newest message below." in turn.request.opening
+    assert "The user's newest message is below." in turn.request.opening
 
 
 def test_the_second_task_of_an_agent_that_ends_with_a_tool_is_kept(start):

@@ -31,9 +31,9 @@ def trail(request):
     return [(int(at), text.strip()) for at, text in entries]
 
 
-def current(request):
-    """The history id of the request that the opening calls the current one."""
-    return int(re.search(r"The current request is #(\d+)", request.opening)[1])
+def newest(request):
+    """The history id of the message that the opening calls the user's newest."""
+    return int(re.search(r"the user's newest message was #(\d+)", request.opening)[1])
 
 
 def asks(turn):
@@ -171,14 +171,14 @@ def test_the_opening_has_its_parts_in_order(start, api):
     assert places == sorted(places)
 
 
-def test_the_opening_tells_the_current_request_from_finished_work(start, api):
+def test_the_opening_tells_the_newest_request_from_finished_work(start, api):
     talk = start(SMALL, api, tools=["read"])
     talk.say("Task A: write the changelog.")
     at = len(talk.history)
     begin_work(talk, "Task B: port the build.")
     request = work_until(talk, 2).request
     assert trail(request) == [(0, "Task A: write the changelog."), (at, "Task B: port the build.")]
-    assert current(request) == at
+    assert newest(request) == at
 
 
 def test_the_task_outlives_a_bare_continue(start, api):
@@ -188,7 +188,7 @@ def test_the_task_outlives_a_bare_continue(start, api):
     for window in (2, 3, 4):
         request = work_until(talk, window, size=700).request
         assert trail(request) == [(0, TASK), (2, "continue")]
-        assert current(request) == 2
+        assert newest(request) == 2
     check_promises(talk)
 
 
@@ -200,10 +200,10 @@ def test_the_trail_is_the_first_message_and_the_newest_that_fit(start, api):
         said[len(talk.history)] = text = f"Request {n}: {words(140, seed=n)} (end of {n})"
         talk.say(text)
     request = roll(talk).request
-    first, *newest = trail(request)
+    first, *latest = trail(request)
     assert first == (0, TASK)
-    assert newest == list(said.items())[-2:]
-    assert f"[left out: #1 to #{newest[0][0] - 1}]" in request.opening
+    assert latest == list(said.items())[-2:]
+    assert f"[left out: #1 to #{latest[0][0] - 1}]" in request.opening
     assert request.text.count(request.last.text) == 1
 
 

@@ -18,6 +18,7 @@ _OWN_TAG = re.compile(rf"<(?=[\s/]{{0,16}}(?:{_TAGS})\b)", re.IGNORECASE)
 
 class OpeningTexts(Struct, frozen=True):
     begin: str
+    client: str
     older: str
     handoff_is_newer: str
     latest: str

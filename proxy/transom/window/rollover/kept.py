@@ -4,8 +4,8 @@ from transom.history.items import Role
 from transom.history.kinds import Kind
 from transom.history.traits import traits_of
 from transom.window.cutter import Cutter
-from transom.window.rollover.quotes import SHORT_BYTES, Quote, pins_in, quotes_of, size_of, standing_in, typed_in
-from transom.window.rollover.sections import LATER_SYSTEM_MESSAGES, PINS, TEXT_BEFORE_REQUEST, percent
+from transom.window.rollover.quotes import Quote, pins_in, quotes_of, size_of, standing_in, typed_in
+from transom.window.rollover.sections import LATER_SYSTEM_MESSAGES, PINS, percent
 
 _MOST_RUNNING = 32
 
@@ -40,7 +40,6 @@ class Kept:
         requests = self._requests()
         self._quote_first_request(first_reply)
         self._quote_standing_and_requests(first_reply, requests)
-        self._quote_text_before_newest(percent(room, TEXT_BEFORE_REQUEST))
         self._quote_pins(percent(room, PINS))
         self._keep_system_messages(first_reply, room)
         self._keep_exchanges()
@@ -92,17 +91,6 @@ class Kept:
                 standing = standing_in(self._history, at, self._replaced(at)) if self.traits[at].subjects else []
                 typed = typed_in(self._history, at) if at in requests else []
                 self.quotes[at] = standing + typed
-
-    def _quote_text_before_newest(self, allowance: int) -> None:
-        """A request such as "do 2 and 3" means nothing alone."""
-        history, newest = self._history, self.newest
-        if newest is None or newest >= self.start or self.traits[newest].typed > SHORT_BYTES:
-            return
-        reply = history.reply_before(newest) or ()
-        texts = {at: history[at].text[history[at].thought_length :] for at in reply if at not in self.quotes}
-        quotes = [Quote(at, "assistant_message", text) for at, text in texts.items() if text.strip()]
-        for quote in quotes:
-            self.quotes[quote.at] = [quote.clipped(self._cutter, allowance // len(quotes))]
 
     def _quote_pins(self, allowance: int) -> None:
         """The newest that fit."""

@@ -169,7 +169,7 @@ class _Rollover:
 
     def _fresh(self) -> Window:
         state, history, cutter, room, least = self.state, self.history, self.cutter, self.room, self.least
-        start, cuts, kept, space = least.start, least.cuts, least.kept, self._space(least)
+        start, cuts, kept = least.start, least.cuts, least.kept
         turns, handoff = carried_turns(state.window.turns, start, len(history)), self.window.handoff
         since = self.since(handoff.through if self.is_fresh and handoff else len(history))
         uncovered, writer = since.last_reply + since.earlier_exchanges, self._writer(kept)
@@ -179,7 +179,9 @@ class _Rollover:
                 self._tail_most() - cutter.size(range(start, len(history)), cuts, turns) - since.earlier_exchanges
             ),
         }
-        given = share_out(wanted, max(space - uncovered, min(space, percent(room, LEAST_OPTIONAL))), room)
+        floor = percent(room, LEAST_OPTIONAL) + wanted[Section.TEXT_BEFORE_REQUEST]
+        space = self._space(least, floor)
+        given = share_out(wanted, max(space - uncovered, min(space, floor)), room)
         if given[Section.LAST_REPLY] < wanted[Section.LAST_REPLY] or least.is_cut:
             allowance = least.reply_size + since.last_reply + given[Section.LAST_REPLY]
             cuts, turns = (cutter.squeeze(least.reply, allowance, allowance) or ()) + cuts, ()
@@ -198,10 +200,10 @@ class _Rollover:
     def _writer(self, kept: Kept) -> Writer:
         return Writer(self.cutter, self.state.budget, self.window, kept, self.room)
 
-    def _space(self, least: Required) -> int:
-        """The tokens for all that the window holds by choice."""
+    def _space(self, least: Required, floor: int) -> int:
+        """The tokens for all that the window holds by choice. Only the model's window takes them below `floor`."""
         room, capacity = self.room, self.capacity
-        space = max(percent(room, FREE) - least.size, percent(room, LEAST_OPTIONAL))
+        space = max(percent(room, FREE) - least.size, floor)
         if capacity is None:
             return space
         left = capacity - least.size

@@ -12,7 +12,15 @@ from transom.window.prompts import escape, prompts, tagged
 from transom.window.rollover import work
 from transom.window.rollover.kept import Kept
 from transom.window.rollover.ledger import Ledger
-from transom.window.rollover.quotes import LEAST_QUOTE, Quote, exchange_quotes, has_attachments, size_of
+from transom.window.rollover.quotes import (
+    LEAST_QUOTE,
+    SHORT_BYTES,
+    Quote,
+    exchange_quotes,
+    fitted,
+    has_attachments,
+    size_of,
+)
 from transom.window.rollover.sections import EDITED_MESSAGES, MOST_TRAIL_TOKENS, Section, most_for, percent, share_out
 from transom.window.rollover.trail import Trail
 from transom.window.rollover.work import FENCE_OVERHEAD
@@ -61,6 +69,8 @@ class Writer:
         # A section that is written again within its own size must come out the same.
         sizes = {section: meter.count(text) + 4 * FENCE_OVERHEAD for section, text in texts.items() if text}
         sizes[Section.NOTES] = sizes.get(Section.NOTES, 0) + meter.count(", ".join(self._window.notes))
+        before_request = size_of(self._text_before_request(), meter)
+        sizes[Section.TEXT_BEFORE_REQUEST] = min(before_request, most_for(Section.TEXT_BEFORE_REQUEST, room))
         return {Section.RULES: self._rules_size, Section.TRAIL: max(0, trail - self._rules_size), **sizes}
 
     def write(self, shape: Shape, timing: str, extra: Iterable[str] = ()) -> tuple[Opening, tuple[Cut, ...]]:
@@ -74,6 +84,7 @@ class Writer:
         else:
             trail = self._trail.quotes(given[Section.RULES], for_trail)
         quotes = [*self._clipped(self._required_beside(trail), shape.kept_level), *trail]
+        quotes += fitted(self._text_before_request(), cutter, given[Section.TEXT_BEFORE_REQUEST])
         sizes = {at: sum(tokens for _, tokens in history[at].media) for at in kept.media}
         media = tuple(at for at, size in sizes.items() if not shape.kept_level or size <= shape.kept_level)
         closing = [
@@ -83,6 +94,7 @@ class Writer:
         ]
         lines = [
             texts.begin.format(number=self._window.number),
+            texts.client if any(quote.tag == "client_message" for quote in quotes) else "",
             *self._entries(quotes, media, has_handoff=bool(sections[Section.HANDOFF])),
             texts.data if any(sections.values()) else "",
             *sections.values(),
@@ -106,6 +118,16 @@ class Writer:
             tuple(sorted({*(one.at for one in quotes), *range(kept.start, start), *self._edited_positions()})),
         )
         return opening, cutter.cuts((*kept.before, *kept.after), shape.kept_level) if shape.kept_level else ()
+
+    def _text_before_request(self) -> list[Quote]:
+        """A request in the tail has that text beside it already."""
+        history, kept = self._cutter.history, self._kept
+        if kept.newest is None or kept.newest >= kept.start or kept.traits[kept.newest].typed > SHORT_BYTES:
+            return []
+        held = {*kept.quotes, *kept.before, *kept.after}
+        reply = [at for at in history.reply_before(kept.newest) or () if at not in held]
+        texts = {at: history[at].text[history[at].thought_length :] for at in reply}
+        return [Quote(at, "assistant_message", text) for at, text in texts.items() if text.strip()]
 
     def _required_beside(self, trail: list[Quote]) -> Iterator[Quote]:
         """Pinned text is not quoted a second time where the trail has it."""
@@ -225,6 +247,6 @@ class Writer:
 def frame_size(cutter: Cutter, budget: Budget, tools: tuple[str, ...]) -> int:
     """The tokens of an opening that quotes nothing."""
     texts = prompts().opening
-    frame = [texts.begin, texts.older, texts.handoff_is_newer, texts.latest, texts.data]
-    frame += texts.newest_above, texts.after_all, texts.files, fragments.seed(budget, tools)
+    frame = [texts.begin, texts.older, texts.latest, texts.data, texts.newest_above, texts.after_all, texts.files]
+    frame.append(fragments.seed(budget, tools))
     return 2 * FENCE_OVERHEAD + cutter.meter.constant("\n".join(frame))

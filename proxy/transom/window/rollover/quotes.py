@@ -1,6 +1,7 @@
 """A quote of a message in an opening: whose words it holds, how it is shortened, and how it is written."""
 
 import html
+import re
 from collections import Counter
 from collections.abc import Iterable, Set
 from itertools import groupby
@@ -11,7 +12,7 @@ from transom.history.items import Item, Role
 from transom.history.kinds import Block, Kind, blocks
 from transom.history.wording import Span, pins, sentences
 from transom.history.words import words_of
-from transom.window.counting import Meter
+from transom.window.counting import Meter, level
 from transom.window.cutter import Cutter
 from transom.window.prompts import escape, prompts, tagged
 
@@ -25,6 +26,8 @@ _FIRST_LINES_CHARACTERS = 160
 _LONGEST_NAME = 64
 _OMISSION = "[…]"
 _MOST_SENTENCES_RANKED = 2000
+# This is all that is left of a program's reminder when the standing blocks in it have been replaced.
+_EMPTY_ELEMENT = re.compile(r"<([\w-]+)>\n</\1>\n?")
 
 
 class Quote(NamedTuple):
@@ -93,6 +96,15 @@ def size_of(quotes: Iterable[Quote], meter: Meter) -> int:
     return sum(quote.size(meter) for quote in quotes)
 
 
+def fitted(quotes: list[Quote], cutter: Cutter, allowance: int) -> list[Quote]:
+    """With the largest shortened, so that they all fit. There are none if little would be left of them."""
+    sizes = [quote.size(cutter.meter) for quote in quotes]
+    if sum(sizes) <= allowance:
+        return quotes
+    most = level(sizes, allowance)
+    return [quote.clipped(cutter, most) for quote in quotes] if most >= LEAST_QUOTE else []
+
+
 def quotes_of(history: History, at: int, replaced: Set[str] = frozenset()) -> list[Quote]:
     """A whole user message, but for its standing blocks on the `replaced` subjects."""
     return _quotes(history, at, (block for block in blocks(history[at]) if block.subject not in replaced))
@@ -144,7 +156,10 @@ def _quotes(history: History, at: int, chosen: Iterable[Block]) -> list[Quote]:
     for (is_typed, in_result), run in groupby(chosen, lambda block: (block.kind is Kind.TYPED, block.in_result)):
         labels = f" {prompts().in_result}" if in_result else _name_label(item)
         text = "\n".join(block.text for block in run)
-        quotes.append(Quote(at, "user_message" if is_typed else "client_message", text, labels))
+        if is_typed:
+            quotes.append(Quote(at, "user_message", text, labels))
+        elif text := _EMPTY_ELEMENT.sub("", text):
+            quotes.append(Quote(at, "client_message", text, labels))
     return quotes
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 class Section(Enum):
     HANDOFF = auto()
+    TEXT_BEFORE_REQUEST = auto()
+    """What the assistant wrote before a short newest request, since "do 2 and 3" means nothing alone."""
     RULES = auto()
     """The explicit rules in the trail, with the messages that may have changed them."""
     TRAIL = auto()
@@ -29,6 +31,7 @@ class Share(NamedTuple):
 
 SHARES = {
     Section.HANDOFF: Share(20, 33),
+    Section.TEXT_BEFORE_REQUEST: Share(15, 15),
     Section.RULES: Share(6, 20),
     Section.TRAIL: Share(2, 10),
     Section.WORKING_STATE: Share(3, 50),
@@ -57,8 +60,6 @@ LATER_SYSTEM_MESSAGES = 25
 """What system messages in mid-history may take before the oldest join the trail."""
 PINS = 25
 """What the text that users have put in `<keep>` tags may take."""
-TEXT_BEFORE_REQUEST = 15
-"""What the assistant's text before a short newest request may take."""
 EDITED_MESSAGES = 10
 """What messages that were edited after the handoff take, on top of the sections."""
 MOST_TRAIL_TOKENS = 20_000

@@ -14,7 +14,7 @@ from transom.history.wording import force_of, outer_sentences, pins, topic_of
 from transom.window.counting import level
 from transom.window.cutter import Cutter
 from transom.window.rollover.kept import Kept
-from transom.window.rollover.quotes import SHORT_BYTES, Quote, size_of, typed_in
+from transom.window.rollover.quotes import SHORT_BYTES, Quote, fitted, size_of, typed_in
 from transom.window.rollover.work import exchanges
 
 # A long message is not shortened to less than about the size of a short one.
@@ -84,7 +84,7 @@ class Trail:
             if size <= most:
                 chosen[at] = self._whole(at)
             elif at not in chosen:
-                chosen[at] = self._clipped(self._whole(at), most)
+                chosen[at] = fitted(self._whole(at), self._cutter, most)
 
     def _without_repeats(self) -> list[int]:
         """The typed messages before the tail. Of a run of equal ones, such as a program's nudges, only the last."""
@@ -139,7 +139,7 @@ class Trail:
         if at not in self._briefs:
             quotes = self._whole(at)
             if not self._is_short(at):
-                quotes = self._clipped([self._on_rules(quote) for quote in quotes], 2 * _LEAST_SHORTENED)
+                quotes = fitted([self._on_rules(quote) for quote in quotes], self._cutter, 2 * _LEAST_SHORTENED)
             self._briefs[at] = quotes
         return self._briefs[at]
 
@@ -147,9 +147,6 @@ class Trail:
         texts = {span: quote.text[slice(*span)] for span in outer_sentences(quote.text)}
         spans = [span for span, text in texts.items() if force_of(text) or topic_of(text) & self._rarest_words]
         return quote.excerpt([*spans, *pins(quote.text)])
-
-    def _clipped(self, quotes: list[Quote], size: int) -> list[Quote]:
-        return [quote.clipped(self._cutter, size // len(quotes)) for quote in quotes]
 
     def _size(self, quotes: list[Quote]) -> int:
         return size_of(quotes, self._cutter.meter)
