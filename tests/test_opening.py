@@ -141,7 +141,7 @@ def test_a_lasting_rule_outlives_many_passing_prohibitions(start):
 
 def test_the_trail_is_an_unbroken_run_with_no_old_small_talk(start):
     talk = start(SMALL)
-    for typed in ("hi", "And the baker?", "I have never been there.", "She always says so.", "Never mind."):
+    for typed in ("hi", "And the baker?", "I have never been there.", "You always say so.", "Never mind."):
         talk.say(typed)
     request = chat_until(talk, 2, size=40).request
     first, *ids = map(int, re.findall(r'<user_message id="(\d+)"', request.opening))

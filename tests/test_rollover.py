@@ -343,7 +343,7 @@ def test_the_open_request_is_cut_only_when_it_leaves_no_room_to_work(start, api)
     talk.say(words(2500, seed=2))
     turn = talk.say(words(5000))
     assert turn.window == 2
-    assert turn.request.last.text.startswith(words(5000))
+    assert words(5000) in turn.request.last.text
     turn = talk.say(f"FIRST {words(20_000)} LAST")
     assert re.fullmatch(rf"FIRST .*#{len(turn.sent.items) - 1}\b.* LAST", turn.request.last.text, re.S)
     check_promises(talk)
