@@ -137,7 +137,7 @@ def exchange_quotes(history: History, start: int, stop: int) -> list[Quote]:
     for at in range(start, stop):
         item = history[at]
         if item.role in (Role.ASSISTANT, Role.SYSTEM):
-            quotes.append(Quote(at, f"{item.role.name.lower()}_message", item.transcript(), _name_label(item)))
+            quotes.append(Quote(at, f"{item.role.name.lower()}_message", item.own_transcript(), _name_label(item)))
         else:
             quotes += (Quote(at, "tool_output", result.text) for result in item.results)
         if item.role == Role.USER:

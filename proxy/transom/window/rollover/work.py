@@ -7,7 +7,7 @@ from typing import NamedTuple
 from transom.history.clients import all_clients
 from transom.history.history import History
 from transom.history.items import Call, Result, unescaped
-from transom.history.kinds import Kind, text_of
+from transom.history.kinds import Kind, text_of, without_reminders
 from transom.history.targets import TARGET_CHARACTERS, one_short_line
 from transom.history.traits import Traits
 from transom.window.counting import Meter
@@ -48,7 +48,7 @@ def exchanges(history: History, traits: list[Traits], stop: int, names: Collecti
                 found = answers.get(call.id)
                 given = () if found is None else history[found].results
                 result = next((one for one in given if one.call_id == call.id), Result(call.id, ""))
-                yield CallAndResult(call, at, result.text, found, result.failed)
+                yield CallAndResult(call, at, without_reminders(result.text), found, result.failed)
 
 
 def _answers_to(history: History, traits: list[Traits], position: int) -> dict[str, int]:
@@ -106,7 +106,7 @@ def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: l
 def _rejections(history: History, traits: list[Traits], kept: Collection[str]) -> Iterator[_State]:
     """The reasons that the user gave, newest first. They came in a result, so they stay data."""
     for at in reversed([at for at, one in enumerate(traits) if one.rejected]):
-        results = {one.call_id: one.text for one in history[at].results}
+        results = {one.call_id: without_reminders(one.text) for one in history[at].results}
         for called_at in history.reply_before(at) or ():
             for call in history[called_at].calls:
                 if call.id in traits[at].rejected and call.name not in kept:
