@@ -140,7 +140,7 @@ def test_count_tokens_counts_the_window_and_records_nothing(proxy, start):
 
 def test_count_tokens_spends_no_handoff_and_no_reminder(proxy, start):
     talk = start(SMALL, "messages")
-    talk.model.queue(words(1200))
+    talk.model.queue(words(1350))
     talk.say("Hello")
     talk.say("Go on.")
     for size in (1400, 9000):

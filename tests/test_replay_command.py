@@ -78,11 +78,12 @@ def test_the_costs_of_the_other_methods(replay):
 
 
 def test_handoff_rounds_are_paid_for(replay, tmp_path):
-    output = replay(chat(30), *WINDOW)
+    # The chat ends early in a window, before the next handoff is prepared.
+    output = replay(chat(28), *WINDOW)
     assert handoff_rounds(output) == windows(output) - 1 > 2
     assert figures(output, "Transom")["too large"] == 0
     (config := tmp_path / "transom.toml").write_text("[budget]\nask_for_handoff = false\ncontext_window = 6000")
-    without = replay(chat(30), "--config", config)
+    without = replay(chat(28), "--config", config)
     assert "handoff" not in without
     assert figures(without, "Transom")["input"] < figures(output, "Transom")["input"]
 

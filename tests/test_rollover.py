@@ -400,6 +400,7 @@ def test_results_as_large_as_the_room_cause_at_most_one_rollover_each(start, api
 
 def test_a_model_that_only_asks_for_new_windows_gets_one(start, api, stream):
     talk = start(MEDIUM, api, stream)
+    talk.say("Hello")
     talk.model.script = Reply("Hm.", [Call("new_context_window")])
     turn = talk.say(TASK)
     assert len(turn.requests) <= 8 + 3 + 1  # the hidden rounds, the three that end them, one ask for a handoff

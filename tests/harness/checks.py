@@ -44,12 +44,14 @@ def check_prefix(requests):
     """Append-only: within a window each request extends the one before.
 
     An ask for a handoff is a dead end, and extends an earlier request if the last one has no space for it.
-    One to another model has no cache to keep.
+    One to another model has no cache to keep. Where no request has space, it shows only the history's end.
     """
     before, closed = None, set()
     for at, request in enumerate(r for r in requests if not r.refused):
         earlier = request.extends or before
         if earlier and request.asks_for_handoff and request.body["model"] != earlier.body["model"]:
+            continue
+        if request.asks_for_handoff and "newest messages of this conversation fit here" in (request.opening or ""):
             continue
         if earlier and request.window == earlier.window:
             _check_extends(at, request, earlier)

@@ -110,10 +110,16 @@ class Capacity:
                 limits = self.inputs.limits(context_window, base)
             if limits is None or limits.room >= least:
                 if limits and window.held:
-                    limits = stretched(limits, window.held, self.largest_prompt)
+                    limits = stretched(limits, window.held, self._most_stretched(limits, window.held))
                 return Fit(tools, base, limits, because)
             because = f"a base of {limits.base} tokens leaves a room of {limits.room}, under {least}"
         return Fit((), base, None, because)
+
+    def _most_stretched(self, limits: Limits, held: int) -> int | None:
+        """A ceiling is not tested again in every window, unless the window would have no room to work under it."""
+        if self.ceiling and limits.window and limits.window - limits.base - held >= limits.room // 4:
+            return _least(self.largest_prompt, limits.window)
+        return self.largest_prompt
 
     def accept(self, prompt: int) -> None:
         self.accepted = max(self.accepted, prompt)
