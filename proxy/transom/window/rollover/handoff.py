@@ -22,7 +22,7 @@ from transom.window.tools import Tool, says_nothing
 from transom.window.view import Answer, Attempt, Layout, LengthField, Replay, Say, View
 
 TRIES = 3
-# An ask allows twice as many, and many models refuse to write more than 8,192.
+# A longer handoff keeps the user waiting, and some models refuse to write more.
 _MOST_TOKENS_ASKED = 4000
 # An ask leaves out the newest exchanges only to make space for this much, or for an eighth of the room.
 _MOST_TOKENS_NEEDED = 2400
@@ -100,7 +100,8 @@ class Asker:
         place, space = self._best_place(window, needed)
         if place is None or space < _LEAST_SPACE:
             return None
-        most = max(2 * self._asked, _LEAST_MAX_TOKENS) + max(reasoning, attempt.less_reasoning * 2 * _REASONING_SPACE)
+        most = max(self._asked, 2 * self._needed, _LEAST_MAX_TOKENS)
+        most += max(reasoning, attempt.less_reasoning * 2 * _REASONING_SPACE)
         # What a step back takes from the upstream's last count is only estimated too.
         doubt = max(0, self._state.gauge.estimate - self._state.base - place.size) // 8
         max_tokens = min(most, space, max(needed, space - doubt))
