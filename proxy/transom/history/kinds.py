@@ -143,11 +143,15 @@ def _reminder_stop(text: str, tag: str, start: int, to_last_tag: bool) -> int | 
 def _closing_tag(text: str, stop: int) -> str:
     """The program's tag that closes just before `stop`, or nothing."""
     end = text[max(stop - 100, 0) : stop].rstrip()
+    if not end.endswith(">"):
+        return ""
     return next((tag for tag in all_clients().program_tags if end.endswith(f"</{tag}>")), "")
 
 
 def _outside_reminders(text: str) -> list[Block]:
     stripped = text.lstrip()
+    if not _any_known_start().match(stripped):
+        return [Block(Kind.TYPED, text)]
     if any_of("skill_blocks").match(stripped):
         return [Block(Kind.SKILL, text)]
     for row in all_clients().standing_blocks:
@@ -209,6 +213,13 @@ def _standing_notice(notice: str) -> list[Block]:
 @cache
 def _opening_tag() -> re.Pattern[str]:
     return re.compile(rf"\s*<({'|'.join(all_clients().program_tags)})>")
+
+
+@cache
+def _any_known_start() -> re.Pattern[str]:
+    """Nearly all text is typed, and one match shows that."""
+    rows = any_of("skill_blocks", "program_blocks", "summaries", "typed_notices", "typed_results")
+    return re.compile("|".join([rows.pattern, *(row.pattern for row in all_clients().standing_blocks)]), re.DOTALL)
 
 
 @cache

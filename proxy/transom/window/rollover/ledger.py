@@ -29,15 +29,18 @@ class _Use(NamedTuple):
 class Ledger:
     """It reads only the messages of the lines that it shows."""
 
-    def __init__(self, cutter: Cutter, traits: list[Traits], stop: int) -> None:
+    def __init__(self, cutter: Cutter, traits: list[Traits], stop: int, earlier: "Ledger | None" = None) -> None:
+        """What an `earlier` ledger with a later `stop` has found and written is not worked out again."""
         self._cutter = cutter
+        self._lines: dict[tuple[_Use, _Use], str] = earlier._lines if earlier else {}
+        found = (use for use in earlier._uses if use.at < stop) if earlier else _uses(traits, stop)
+        self._uses: list[_Use] = list(islice(found, MOST_CALLS_READ))
         by_target: dict[int, list[_Use]] = {}
-        for use in islice(_uses(traits, stop), MOST_CALLS_READ):
+        for use in self._uses:
             by_target.setdefault(use.call.target, []).append(use)
-        changed = {target for target, uses in by_target.items() if any(_changes(use.call.name) for use in uses)}
+        changed = {use.call.target for use in self._uses if _changes(use.call.name)}
         # A file that was changed outlasts those that were only read.
         self._by_rank = [by_target[target] for target in sorted(by_target, key=lambda target: target not in changed)]
-        self._lines: list[str] = []
 
     def text(self, allowance: int) -> str:
         left = allowance - 3 * FENCE_OVERHEAD
@@ -45,22 +48,23 @@ class Ledger:
         while shown < len(self._by_rank) and (left := left - self._cutter.meter.constant(self._line(shown)) - 1) >= 0:
             shown += 1
         in_order = sorted(range(shown), key=lambda rank: (self._by_rank[rank][0].at, self._by_rank[rank][0].number))
-        lines = [self._lines[rank] for rank in in_order]
+        lines = [self._line(rank) for rank in in_order]
         if (left_out := self._by_rank[shown:]) and allowance >= 3 * FENCE_OVERHEAD:
             last = self._cutter.history.id_of(max(uses[0].at for uses in left_out))
             lines.insert(0, prompts().ledger_gap.format(n=len(left_out), last=last))
         return tagged("ledger", escape("\n".join(lines))) if lines else ""
 
     def _line(self, rank: int) -> str:
-        if rank == len(self._lines):
-            uses = self._by_rank[rank]
+        uses = self._by_rank[rank]
+        key = uses[0], uses[-1]
+        if key not in self._lines:
             newest_by_tool: dict[str, _Use] = {}
             for use in uses:
                 newest_by_tool.setdefault(use.call.name, use)
             calls = map(self._call, reversed(list(newest_by_tool.values())[:_TOOLS_IN_A_LINE]))
             target = target_of(self._cutter.history[uses[0].at].calls[uses[0].number])
-            self._lines.append(f"{', '.join(calls)}: {target}")
-        return self._lines[rank]
+            self._lines[key] = f"{', '.join(calls)}: {target}"
+        return self._lines[key]
 
     def _call(self, use: _Use) -> str:
         history = self._cutter.history

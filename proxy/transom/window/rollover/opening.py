@@ -47,14 +47,17 @@ class Shape(NamedTuple):
 class Writer:
     """Writes the opening of `window`, whose notes, handoff and tools are set."""
 
-    def __init__(self, cutter: Cutter, budget: Budget, window: Window, kept: Kept, room: int) -> None:
+    def __init__(
+        self, cutter: Cutter, budget: Budget, window: Window, kept: Kept, room: int, earlier: "Writer | None" = None
+    ) -> None:
+        """`earlier` is a writer for the same history with a shorter tail, whose reading this one reuses."""
         self._cutter = cutter
         self._budget = budget
         self._window = window
         self._kept = kept
         self._room = room
-        self._trail = Trail(cutter, kept)
-        self._ledger = Ledger(cutter, kept.traits, kept.start)
+        self._trail: Trail = Trail(cutter, kept, earlier._trail if earlier else None)
+        self._ledger: Ledger = Ledger(cutter, kept.traits, kept.start, earlier._ledger if earlier else None)
         setting = budget.user_trail_max_tokens
         self._for_rules = most_for(Section.RULES, room) if setting is None else setting
         self._rules_size = size_of(self._trail.quotes(self._for_rules, 0), cutter.meter)

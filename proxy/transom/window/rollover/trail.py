@@ -27,7 +27,9 @@ _Chosen = dict[int, list[Quote]]
 
 
 class Trail:
-    def __init__(self, cutter: Cutter, kept: Kept) -> None:
+    def __init__(self, cutter: Cutter, kept: Kept, earlier: "Trail | None" = None) -> None:
+        """What an `earlier` trail of the same history has read is not read again."""
+        self._read: _Chosen = earlier._read if earlier else {}
         self._cutter = cutter
         self._kept = kept
         self._typed = self._without_repeats()
@@ -132,7 +134,9 @@ class Trail:
 
     def _whole(self, at: int) -> list[Quote]:
         is_typed = self._kept.traits[at].typed and not self._kept.has_typed(at)
-        return [*self._untyped.get(at, ()), *(typed_in(self._cutter.history, at) if is_typed else ())]
+        if is_typed and at not in self._read:
+            self._read[at] = typed_in(self._cutter.history, at)
+        return [*self._untyped.get(at, ()), *(self._read[at] if is_typed else ())]
 
     def _brief(self, at: int) -> list[Quote]:
         """A short message whole, and of a long one what bears on a rule."""

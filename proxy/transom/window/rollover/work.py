@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from itertools import islice, zip_longest
+from operator import attrgetter
 from typing import NamedTuple
 
 from transom.history.clients import all_clients
@@ -41,7 +42,11 @@ class _State(NamedTuple):
 def exchanges(history: History, traits: list[Traits], stop: int, names: Collection[str]) -> Iterator[CallAndResult]:
     """The calls of these tools before `stop`, newest first."""
     wanted = frozenset(names)
-    for at in reversed([at for at in range(stop) if not wanted.isdisjoint(traits[at].tools)]):
+    called = list(map(attrgetter("tools"), traits[:stop]))
+    # Few sets of tools occur, and most histories have none of these.
+    if all(map(wanted.isdisjoint, set(called))):
+        return
+    for at in reversed([at for at, tools in enumerate(called) if not wanted.isdisjoint(tools)]):
         answers = _answers_to(history, traits, at)
         for call in reversed(history[at].calls):
             if call.name in wanted:
