@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from transom.history.clients import any_of
 from transom.history.items import Result
 from transom.history.targets import target_of
 from transom.history.traits import CallTraits, Traits
+from transom.lru import Memo
 from transom.window.cutter import Cutter
 from transom.window.prompts import escape, prompts, tagged
 from transom.window.rollover.work import FENCE_OVERHEAD, MOST_CALLS_READ
@@ -26,23 +27,45 @@ class _Use(NamedTuple):
     answered_at: int | None
 
 
+# An edit far back rewrites the opening, and seldom touches a call.
+_written: Memo[tuple[int, int], str] = Memo(32)
+
+
 class Ledger:
     """It reads only the messages of the lines that it shows."""
 
     def __init__(self, cutter: Cutter, traits: list[Traits], stop: int, earlier: "Ledger | None" = None) -> None:
         """What an `earlier` ledger with a later `stop` has found and written is not worked out again."""
         self._cutter = cutter
+        self._traits = traits
+        self._stop = stop
+        self._earlier = earlier
         self._lines: dict[tuple[_Use, _Use], str] = earlier._lines if earlier else {}
-        found = (use for use in earlier._uses if use.at < stop) if earlier else _uses(traits, stop)
-        self._uses: list[_Use] = list(islice(found, MOST_CALLS_READ))
+        history = cutter.history
+        used = [at for at, one in enumerate(traits[:stop]) if one.calls or one.ended]
+        fingerprints = map(history.facts.fingerprints.__getitem__, used)
+        self._source = hash((cutter.meter, *fingerprints, *map(history.id_of, used)))
+
+    def text(self, allowance: int) -> str:
+        key = self._source, allowance
+        return _written.get(key) or _written.keep(key, self._write(allowance))
+
+    @cached_property
+    def _uses(self) -> list[_Use]:
+        if self._earlier:
+            return [use for use in self._earlier._uses if use.at < self._stop]
+        return list(islice(_uses(self._traits, self._stop), MOST_CALLS_READ))
+
+    @cached_property
+    def _by_rank(self) -> list[list[_Use]]:
+        """The uses of each target. A file that was changed outlasts those that were only read."""
         by_target: dict[int, list[_Use]] = {}
         for use in self._uses:
             by_target.setdefault(use.call.target, []).append(use)
         changed = {use.call.target for use in self._uses if _changes(use.call.name)}
-        # A file that was changed outlasts those that were only read.
-        self._by_rank = [by_target[target] for target in sorted(by_target, key=lambda target: target not in changed)]
+        return [by_target[target] for target in sorted(by_target, key=lambda target: target not in changed)]
 
-    def text(self, allowance: int) -> str:
+    def _write(self, allowance: int) -> str:
         left = allowance - 3 * FENCE_OVERHEAD
         shown = 0
         while shown < len(self._by_rank) and (left := left - self._cutter.meter.constant(self._line(shown)) - 1) >= 0:
