@@ -78,7 +78,8 @@ async def recognise(store: Store, request: Request, caller: Caller, previous_ste
         numbered = numbered._replace(past=replace(numbered.past, summary=summary))
     days = match.step.lineage.past.days if match else ()
     history.days = with_day(days, numbered.past.first_new_id if match else 0, date.today().toordinal())
-    numbered = numbered._replace(past=replace(numbered.past, days=history.days))
+    if history.days != numbered.past.days:
+        numbered = numbered._replace(past=replace(numbered.past, days=history.days))
     if numbered.past.renumbered:
         history.renumber(numbered.outline.ids, numbered.past.next_id)
     if found is None:

@@ -72,6 +72,7 @@ def number_next(sender: Sender, match: Match, near_miss: Match | None = None) ->
         trimmed=before.trimmed or trims_front(match),
         renumbered=before.renumbered or not match.echo or bool(changes.moved or changes.gone or changes.added),
         summary=before.summary,
+        days=before.days,
         steps_since_whole=0 if is_whole else steps,
     )
     stored = StoredOutline(0, [outline.data]) if is_whole else StoredOutline(match.step.id, pieces)

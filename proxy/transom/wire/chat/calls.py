@@ -72,6 +72,14 @@ class Assembly:
             draft.arguments.append(call.arguments)
         return draft, {**draft.payload(more_name, call.arguments), **extras}
 
+    def continues(self, index: int, arguments: str) -> bool:
+        """Adds the arguments if the client knows their call by the same index."""
+        draft = self._by_index.get(index)
+        if draft is None or draft.number != index or draft.custom or not arguments:
+            return False
+        draft.arguments.append(arguments)
+        return True
+
     def _starts_another(self, draft: Draft, call: Call) -> bool:
         """Some servers give every call one index, and some give every fragment a new id."""
         if not (call.name and draft.name):

@@ -59,6 +59,19 @@ class _Choice:
             output = output or bool(value)
         return output
 
+    def takes_as_it_is(self, delta: Json) -> bool:
+        """Adds a delta that has only more plain text, or only more arguments of a call that the client knows."""
+        if len(delta) != 1:
+            return False
+        text = delta.get("content")
+        if isinstance(text, str) and "<" not in text and "content" in self.texts:
+            self.texts["content"].append(text)
+            return True
+        match delta.get("tool_calls"):
+            case [{"index": int(index), "function": {"arguments": str(more)} as function} as call]:
+                return len(call) == 2 and len(function) == 1 and self.calls.continues(index, more)
+        return False
+
     def sift(self, delta: Json, ended: bool) -> bool:
         """Takes copies out of a delta that is yet to be added. Returns whether it has changed."""
         text = delta.get("content") or ""
@@ -91,8 +104,8 @@ class ChatJoiner(Joiner):
         self._ending: list[Json] = []
         """The finish and all after it, which the client gets only from the last round."""
         self._decided = 0
-        self._flowing: list[str] | None = None
-        """The text so far, while chunks of plain text can be passed on as they are. Most chunks are such."""
+        self._flowing: _Choice | None = None
+        """The reply, while chunks that only continue it can be passed on as they are. Most chunks are such."""
         self._joined = self.spoken
 
     def _failure(self, error: Json) -> bytes:
@@ -108,13 +121,11 @@ class ChatJoiner(Joiner):
     def _event(self, raw: bytes, event: Json) -> None:
         if event.get("error") or event.get("object") == "error":
             return self._refuse(raw, event)
-        if self._flowing is not None and not event.get("usage"):
+        if self._flowing and not event.get("usage"):
             match event.get("choices"):
-                case [{"index": 0, "delta": {"content": str(text)} as delta} as choice] if (
-                    len(delta) == 1 and "<" not in text and not choice.get("finish_reason")
-                ):
-                    self._flowing.append(text)
-                    return self._out.append(raw)
+                case [{"index": 0, "delta": dict(delta)} as choice] if not choice.get("finish_reason"):
+                    if self._flowing.takes_as_it_is(delta):
+                        return self._out.append(raw)
         changed = output = False
         if usage := event.get("usage"):
             self.usage = as_object(usage)
@@ -166,7 +177,7 @@ class ChatJoiner(Joiner):
             self._emit(frame(event) if changed else raw, output)
         unchanged = self.spoke_this_round and not (self._joined or self._ending) and 0 in self._choices
         sifting = unchanged and (sieve := self._choices[0].sieve) and not sieve.idle
-        self._flowing = self._choices[0].texts.get("content") if unchanged and not sifting else None
+        self._flowing = self._choices[0] if unchanged and not sifting else None
         return None
 
     def _add_calls(self, message: _Choice, deltas: list[Json]) -> list[Json]:
