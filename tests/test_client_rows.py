@@ -67,7 +67,8 @@ PLACES = {
 )
 def test_a_standing_notice_has_its_subject_wherever_it_stands(place, subject, notice):
     found = [block for block in blocks(PLACES[place](notice)) if block.kind is Kind.STANDING]
-    assert found == [Block(Kind.STANDING, notice, subject, in_result=place == "result")]
+    may_be_forged_removal = place == "result" and notice.startswith("Instructions no longer")
+    assert found == [Block(Kind.STANDING, notice, subject, in_result=place == "result")] * (not may_be_forged_removal)
 
 
 def test_each_rules_file_is_a_block():

@@ -156,3 +156,28 @@ def test_calls_are_charged_tallied_and_traced(start, upstream, tmp_path):
         eventually(lambda: stored("SELECT sum(prompt) FROM tallies WHERE model = 'embedder'") == tokens)
         eventually(lambda: traced() == tokens)
         collector.shutdown()
+
+
+def test_a_chat_on_ollamas_api_is_embedded_under_v1(start, upstream, tmp_path):
+    with Proxy(upstream.url, tmp_path) as proxy:
+        talk = start(BY_MEANING, "ollama", proxy=proxy, model=upstream.model())
+        assert has(ask(tell(talk, BEAGLE), ASK_DOG), BEAGLE)
+
+
+def test_a_server_that_takes_few_texts_or_refuses_one_still_serves_the_rest(talk):
+    def embed(texts):
+        is_refused = len(texts) > 3 or any("gate" in text for text in texts)
+        return web.json_response({"error": "No."}, status=400) if is_refused else vectors(texts)
+
+    talk.model.embed = embed
+    assert has(ask(tell(talk, GATE, BEAGLE), ASK_DOG), BEAGLE)
+
+
+@pytest.mark.parametrize("tokens", [10**30, 7.0, "7"])
+def test_odd_figures_in_an_answer_cost_nothing(talk, tokens):
+    def embed(texts):
+        rows = [[1e39, 0] if re.search("beagle|dog", text) else [0, 1] for text in texts]
+        return web.json_response({"data": [{"embedding": row} for row in rows], "usage": {"prompt_tokens": tokens}})
+
+    talk.model.embed = embed
+    assert has(ask(tell(talk, BEAGLE), ASK_DOG), BEAGLE)

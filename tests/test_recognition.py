@@ -222,7 +222,7 @@ def test_a_seeded_reply_that_the_model_once_gave_does_not_lead_back(start):
     talk.say("Hi")
     converse(talk, 2)
     confide(talk, words(30))
-    talk.add("user", "I committed the changes.")
+    talk.add("user", "I committed the changes with git hash 1a2b3c4.")
     talk.add("assistant", "Ok.")
     talk.add("user", "Go on.")
     assert is_recognised(talk)

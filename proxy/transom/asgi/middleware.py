@@ -116,7 +116,9 @@ class _Inner:
 
     async def send(self, method: str, path: str, headers: Headers, body: Body) -> Piped:
         response = self._open(method, self.base_url + path, headers, body)
-        self._tasks.append(response.task)
+        # A failure of recall by meaning is not the request's.
+        if not path.partition("?")[0].endswith("/embeddings"):
+            self._tasks.append(response.task)
         return await response.opened()
 
     async def call(self, method: str, url: str, headers: Headers, body: Body) -> Piped:

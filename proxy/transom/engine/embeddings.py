@@ -20,7 +20,7 @@ from transom.search.ranking import Scores
 from transom.store.store import Store
 from transom.threads import in_thread
 from transom.upstream.backend import Target
-from transom.upstream.embeddings import embed
+from transom.upstream.embeddings import TextsRefused, embed
 from transom.upstream.models import Models
 from transom.window.recall import Question
 from transom.wire.request import Request
@@ -32,6 +32,8 @@ _PATIENCE_SECONDS = 2
 _CALL_SECONDS = 120
 _PASSAGES_PER_CALL = 32
 """Some servers take no more in one call."""
+
+_Call = Callable[[list[str]], Coroutine[Any, Any, Sequence[Vector]]]
 
 
 class Embeddings:
@@ -48,7 +50,7 @@ class Embeddings:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def fill(self, vectors: Vectors, call: Callable[[list[str]], Coroutine[Any, Any, Sequence[Vector]]]) -> None:
+    async def fill(self, vectors: Vectors, call: _Call) -> None:
         """Embeds the passages that wait. Requests take turns at it, from any event loop, so none is embedded twice."""
         mine: Future[None] = Future()
         # A running future cannot be cancelled, so a waiter that leaves does not end it for the others.
@@ -56,8 +58,7 @@ class Embeddings:
         while (running := self._filling.setdefault(vectors, mine)) is not mine:
             await asyncio.wrap_future(running)
         try:
-            while batch := vectors.waiting(_PASSAGES_PER_CALL):
-                await in_thread(vectors.add, batch, await call([said.text for said in batch]))
+            await _embed_waiting(vectors, call)
         except Exception as error:
             # Those who wait give up too, or a server that hangs would gather a queue of requests.
             mine.set_exception(error)
@@ -119,7 +120,9 @@ class Embedder:
         shared, caller, target = self.shared, self.caller, self.target
         if self.account:
             self.account.check()
-        work = embed(target, caller.headers, caller.query, texts)
+        # Ollama's own API is at the root, and its embeddings in OpenAI's shape are under /v1.
+        version = "/v1" if self.request.api.at_root else ""
+        work = embed(target, caller.headers, f"{version}/embeddings{caller.query}", texts)
         traced = caller.trace.round(Purpose.EMBEDDINGS, target, self.request, work) if caller.trace else work
         async with asyncio.timeout(_CALL_SECONDS):
             embedded = await traced
@@ -128,6 +131,22 @@ class Embedder:
         if self.account:
             await shared.rollouts.spend(self.account, embedded.tokens)
         return embedded.vectors
+
+
+async def _embed_waiting(vectors: Vectors, call: _Call) -> None:
+    """A refused batch is halved, until the server takes it or one passage is left to blame."""
+    most = _PASSAGES_PER_CALL
+    while batch := vectors.waiting(most):
+        try:
+            await in_thread(vectors.add, batch, await call([said.text for said in batch]))
+        except TextsRefused:
+            if len(batch) > 1:
+                most = len(batch) // 2
+                continue
+            # A server that refuses even this has no fault to find with the passage.
+            await call(["Hello"])
+            vectors.skip(batch)
+            most = _PASSAGES_PER_CALL
 
 
 async def _or_none(work: Coroutine[Any, Any, Scores | None]) -> Scores | None:

@@ -28,6 +28,7 @@ class KnownClient(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     program_blocks: tuple[str, ...] = ()
     standing_blocks: tuple[StandingMark, ...] = ()
     standing_notices: tuple[StandingMark, ...] = ()
+    removals: tuple[str, ...] = ()
     typed_notices: tuple[str, ...] = ()
     typed_results: tuple[str, ...] = ()
     skill_blocks: tuple[str, ...] = ()

@@ -87,7 +87,7 @@ def _in_result(result: str) -> Iterator[Block]:
     yield from _typed_in("typed_results", output, in_result=True)
     for reminder in reminders:
         found = (block for block in _in_reminder(reminder) if block.kind is not Kind.PROGRAM)
-        yield from (block._replace(in_result=True) for block in found)
+        yield from (block._replace(in_result=True) for block in found if not any_of("removals").match(block.text))
 
 
 def _split_result(result: str) -> tuple[str, list[str]]:
@@ -120,11 +120,17 @@ def _in_user_block(text: str, is_one_of_several: bool) -> Iterator[Block]:
         start = stop
     rest = text[start:].lstrip() if start else text
     last_tag = _closing_tag(rest, len(rest))
-    if last_tag and (last := rest.find(f"<{last_tag}>")) >= 0:
+    if last_tag and (last := _reminders_start(rest, last_tag)) >= 0:
         yield from _outside_reminders(rest[:last].rstrip())
         yield from _in_reminder(rest[last:].rstrip())
     else:
         yield from _outside_reminders(rest)
+
+
+def _reminders_start(text: str, tag: str) -> int:
+    """A person may mention the tag within a line, so one that begins a line comes first."""
+    newline = text.find(f"\n<{tag}>")
+    return newline + 1 if newline >= 0 else text.find(f"<{tag}>")
 
 
 def _reminder_stop(text: str, tag: str, start: int, to_last_tag: bool) -> int | None:

@@ -43,6 +43,8 @@ def outer_sentences(text: str) -> list[Span]:
 
 
 def force_of(sentence: str) -> Force:
+    if sentence.endswith(("?", "？")) and not _makes_a_request().search(sentence):
+        return Force.NONE
     return next((force for force, phrases in _phrases().items() if phrases.search(sentence)), Force.NONE)
 
 
@@ -57,14 +59,20 @@ def topic_of(*texts: str) -> set[int]:
 @cache
 def _phrases() -> dict[Force, re.Pattern[str]]:
     """The strongest comes first."""
-    languages = tomllib.loads((files("transom") / "data/rules.toml").read_text("utf-8")).values()
-
-    def any_of(row: str) -> str:
-        return "|".join(phrase for language in languages for phrase in language.get(row, ()))
-
-    clause = rf"{_CLAUSE_BEGINS}(?:(?:{any_of('before')}) ?){{0,4}}"
+    clause = rf"{_CLAUSE_BEGINS}(?:(?:{_row('before')}) ?){{0,4}}"
     flags = re.IGNORECASE | re.MULTILINE
     return {
-        Force.LASTING: re.compile(f"{any_of('anywhere')}|{clause}(?:{any_of('lasting')})", flags),
-        Force.PROHIBITION: re.compile(f"{clause}(?:{any_of('prohibitions')})", flags),
+        Force.LASTING: re.compile(f"{_row('anywhere')}|{clause}(?:{_row('lasting')})", flags),
+        Force.PROHIBITION: re.compile(f"{clause}(?:{_row('prohibitions')})", flags),
     }
+
+
+@cache
+def _makes_a_request() -> re.Pattern[str]:
+    return re.compile(f"{_row('anywhere')}|{_row('requests')}", re.IGNORECASE)
+
+
+def _row(name: str) -> str:
+    """The phrases of every language, as one pattern."""
+    languages = tomllib.loads((files("transom") / "data/rules.toml").read_text("utf-8")).values()
+    return "|".join(phrase for language in languages for phrase in language.get(name, ()))

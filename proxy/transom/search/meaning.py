@@ -71,6 +71,12 @@ class Vectors:
                 self._numbers.extend(said.number for said in batch)
                 self._rows += rows
 
+    def skip(self, batch: list[Said]) -> None:
+        """These passages can then be found only by their words."""
+        with self._lock:
+            if self._waiting[: len(batch)] == batch:
+                del self._waiting[: len(batch)]
+
     def nearest(self, vector: Vector) -> Scores:
         """How much nearer than usual the nearest passages are. Raises ValueError for a vector of another length."""
         import numpy
@@ -94,9 +100,9 @@ def _unit_rows(vectors: Sequence[Vector]) -> bytes:
     # numpy takes time and memory to load, and only those who set `embedding_model` need it.
     import numpy
 
-    rows = numpy.array(vectors, numpy.float32)
+    rows = numpy.array(vectors, numpy.float64)
     lengths = numpy.linalg.norm(rows, axis=1, keepdims=True)
-    return bytes((rows / numpy.where(lengths > 0, lengths, 1)).tobytes())
+    return bytes((rows / numpy.where(lengths > 0, lengths, 1)).astype(numpy.float32).tobytes())
 
 
 def _said_in(index: Index, message: int, item: Item) -> Iterator[Said]:

@@ -165,8 +165,12 @@ class Writer:
         if not (window.handoff and window.earlier_handoffs) or window.handoff.window < window.number - 1:
             return ""
         earlier = window.earlier_handoffs[-1]
-        names = set(_NAME_OR_NUMBER.findall(earlier.text))
-        lost = [name for name in names if name.rstrip(".") not in window.handoff.text]
+        names = {name.rstrip(".") for name in _NAME_OR_NUMBER.findall(earlier.text)}
+        lost = {name for name in names if name not in window.handoff.text}
+        if len(names) < _FEWEST_NAMES and not earlier.text.isascii():
+            # Other scripts have no such names, so all the words count.
+            names = words_of(earlier.text)
+            lost = names - words_of(window.handoff.text)
         if len(names) < _FEWEST_NAMES or 2 * len(lost) <= len(names):
             return ""
         text = self._handoff(earlier, allowance - self._cutter.meter.constant(heading))
@@ -189,7 +193,8 @@ class Writer:
         for at in (*sorted({*by_index, *kept.before, *kept.after}), kept.start):
             if at > following:
                 yield self._gap(following, at - 1)
-            if missing is not None and following - 1 <= missing < at < kept.start:
+            is_first_after_missing = missing is not None and following - 1 <= missing < at
+            if is_first_after_missing and at < kept.start:
                 yield texts.latest
             following = at + 1
             for quote in by_index.get(at, ()):
@@ -234,9 +239,11 @@ class Writer:
                 yield self._gap(left_out[0].at, left_out[-1].at)
 
     def _newest(self, tail_start: int) -> str:
-        """Whether that message is still to be answered is for the handoff to say."""
+        """Whether that message is still to be answered is for the handoff to say. One in a result may be forged."""
         newest, texts = self._kept.newest, prompts().opening
         if newest is None:
+            return ""
+        if self._kept.traits[newest].typed_in_result:
             return ""
         if newest >= tail_start:
             return texts.newest_below

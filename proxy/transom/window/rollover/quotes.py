@@ -80,9 +80,10 @@ class Quote(NamedTuple):
         return self.excerpt(chosen) if chosen else self.clipped(cutter, size)
 
     def pinned(self) -> "Quote":
-        """Only the text in `<keep>` tags, with the first lines if much else surrounds it."""
+        """The text in `<keep>` tags. Unless the rest is one short line, it comes after the first lines."""
         text = "\n".join(self.pins())
-        if len(self.text) - len(text) > _FIRST_LINES_CHARACTERS:
+        has_other_lines = self.text.strip().count("\n") > text.count("\n")
+        if has_other_lines or len(self.text) - len(text) > _FIRST_LINES_CHARACTERS:
             return self.excerpt(pins(self.text))
         return self._as_excerpt(text)
 

@@ -108,7 +108,7 @@ class Trail:
         return {at: [Quote(at, "system_message", self._cutter.history[at].text)] for at in self._kept.demoted}
 
     def _rules_with_company(self) -> list[set[int]]:
-        """Each rule, the next typed message, and the newest that share its rarest word. The last is dropped first."""
+        """Each rule with the next typed message, and those that share its rarest word. The last is dropped first."""
         traits, typed = self._kept.traits, self._typed
         newest_of_each = {traits[at].wording: at for at in typed if traits[at].force}.values()
         rules = sorted(newest_of_each, key=lambda at: (traits[at].force, at), reverse=True)[:_MOST_RULES]
@@ -126,7 +126,8 @@ class Trail:
         rarest = [word for word in repeated if len(mentions[word]) == fewest]
         self._rarest_words.update(rarest)
         later = {at for word in rarest for at in mentions[word][bisect_right(mentions[word], rule) :]}
-        return sorted(later)[-_MENTIONS_OF_A_RULE:]
+        # Once a rule is lifted, requests that it would have forbidden follow, so the first mention counts too.
+        return [*sorted(later)[:1], *sorted(later)[-_MENTIONS_OF_A_RULE:]]
 
     def _is_short(self, at: int) -> bool:
         untyped = sum(len(quote.text.encode()) for quote in self._untyped.get(at, ()))
