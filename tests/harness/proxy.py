@@ -75,7 +75,9 @@ class Proxy:
         return self._log.stat().st_size
 
     def reports(self, mark):
-        lines = [json.loads(line) for line in self._lines(mark) if '"message":"request"' in line]
+        # The mark may have fallen inside a line that another request was writing.
+        whole = (line for line in self._lines(mark) if line.startswith('{"time"'))
+        lines = [json.loads(line) for line in whole if '"message":"request"' in line]
         return [(line.get("conversation"), "prepares_handoff" in line) for line in lines if line["status"] == 200]
 
     def has_prepared(self, mark, conversation):
