@@ -46,8 +46,10 @@ class Keys(NamedTuple):
     def all(self) -> list[int]:
         return [self.exact, self.history, self.reply, *self.sessions, *self.calls, *self.without_ids]
 
-    def stored(self) -> list[int]:
-        return [self.exact, self.history, self.reply, *self.sessions[:1], *self.calls, *self.without_ids]
+    def stored(self, ends_in_random_call: bool) -> list[int]:
+        """Such a call's id finds its step wherever the reply or the history would."""
+        by_text = () if ends_in_random_call and len(self.calls) < _MOST_CALL_KEYS else (self.history, self.reply)
+        return [self.exact, *by_text, *self.sessions[:1], *self.calls, *self.without_ids]
 
 
 def keys_of(sender: Sender, history_digest: int, last: Item, last_digest: int, call_ids: Iterable[str]) -> Keys:

@@ -87,11 +87,13 @@ def lineage_of(
     with_reply = history.chain[-1]
     echo = last = 0
     ids = []
+    of_calls: list[str] = []
     for item in said:
         last = measure(item)[0]
         with_reply = extend(with_reply, last)
         echo = extend(echo, last)
-        ids += random_ids(item)
+        of_calls = random_ids(item)
+        ids += of_calls
         if item.id and is_random(item.id):
             ids.append(item.id)
     lineage = Lineage(
@@ -107,7 +109,7 @@ def lineage_of(
         past=past,
         provisional=provisional,
     )
-    keys = keys_of(sender, with_reply, said[-1], last, ids).stored() if said else []
+    keys = keys_of(sender, with_reply, said[-1], last, ids).stored(bool(of_calls)) if said else []
     if sender.session_is_random:
         keys.append(session_key(sender, is_first_step=depth == 1))
     return lineage, keys

@@ -198,7 +198,7 @@ class WindowState:
         tools, quirks = self.tools, self.carried.quirks
         preamble, for_first_message = self._preamble() if tools else ("", "")
         return View(
-            after_first_message(layout.parts, self.history, for_first_message),
+            after_first_message(layout.parts, self.history, for_first_message) if for_first_message else layout.parts,
             preamble=preamble,
             developer=self.carried.developer,
             tools=tools,

@@ -110,7 +110,7 @@ def in_view(history: History, window: Window) -> list[int]:
 
 def after_first_message(parts: list[Part], history: History, text: str) -> list[Part]:
     """The parts, with a text at the end of the first user message and before anything else that was added there."""
-    for number, part in enumerate(parts if text else ()):
+    for number, part in enumerate(parts):
         changed: list[Part] = []
         match part:
             case Say(developer=False):

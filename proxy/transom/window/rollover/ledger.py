@@ -113,10 +113,11 @@ def _uses(traits: list[Traits], stop: int) -> Iterator[_Use]:
     """The calls before `stop`, newest first. Some servers repeat an id, so each result answers one call."""
     results: dict[str, list[int]] = {}
     for at in reversed(range(stop)):
-        for call_id in traits[at].ended:
+        one = traits[at]
+        for call_id in one.ended:
             results.setdefault(call_id, []).append(at)
-        calls = traits[at].calls
-        for number in reversed(range(len(calls))):
+        calls = one.calls
+        for number in range(len(calls) - 1, -1, -1):
             answers = results.get(calls[number].id)
             yield _Use(calls[number], at, number, answers.pop(0) if answers else None)
 

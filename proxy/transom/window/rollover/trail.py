@@ -38,9 +38,15 @@ class Trail:
         self._rarest_words: set[int] = set()
         self._rules = self._rules_with_company()
         self._briefs: _Chosen = {}
+        self._chosen: dict[tuple[int, int], list[Quote]] = {}
 
     def quotes(self, for_rules: int, for_all: int) -> list[Quote]:
         """Explicit rules may take `for_rules` tokens. The others get what those leave of `for_all`."""
+        if (for_rules, for_all) not in self._chosen:
+            self._chosen[for_rules, for_all] = self._choose(for_rules, for_all)
+        return self._chosen[for_rules, for_all]
+
+    def _choose(self, for_rules: int, for_all: int) -> list[Quote]:
         chosen: _Chosen = {}
         left = for_all - self._add_rules(chosen, for_rules)
         long: list[int] = []
@@ -48,10 +54,11 @@ class Trail:
             if not self._is_short(at):
                 long.append(at)
             elif at not in chosen:
-                size = self._size(self._whole(at))
+                whole = self._whole(at)
+                size = self._size(whole)
                 if size > left:
                     break
-                chosen[at] = self._whole(at)
+                chosen[at] = whole
                 left -= size
         self._add_long(chosen, long, left)
         return [quote for quotes in chosen.values() for quote in quotes]
