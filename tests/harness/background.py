@@ -24,7 +24,7 @@ class Watch:
         self._door = door if hasattr(door, "reports") else None
         self._mark, self._process = self._door and door.mark(), getattr(door, "process", None)
 
-    def settle(self, headers, wait=True, seconds=30):
+    def settle(self, headers, wait=True, seconds=600):
         """Returns whether a handoff is prepared after the reply that has these headers."""
         door, mark, conversation = self._door, self._mark, headers.get("x-transom-conversation")
 

@@ -30,7 +30,7 @@ def first_token_times(url, seed, on_the_spot):
             said = [(time.perf_counter(), text) for c in stream if c.choices and (text := c.choices[0].delta.content)]
             messages.append({"role": "assistant", "content": "".join(text for _, text in said)})
             headers = stream.response.headers
-            watch.settle(headers, seconds=600)
+            watch.settle(headers)
             before, window, left = window, int(headers["x-transom-window"]), int(headers["x-transom-tokens-left"])
             (rollovers if window > before else inside).append(said[0][0] - began)
     return inside, rollovers
