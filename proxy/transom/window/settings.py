@@ -1,9 +1,19 @@
 """The `[budget]` table."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    field_validator,
+)
 
 from transom.window.prompts import prompts
 
@@ -26,6 +36,13 @@ def _short_text(value: str) -> str:
     if (size := len(value.encode())) > 2000:
         raise ValueError(f"it has {size:,} bytes; shorten it to 2,000")
     return value.strip()
+
+
+def _yes_no_or_auto(value: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError('write true, false or "auto"') from None
 
 
 Positive = Annotated[int, Field(gt=0, lt=2**53), BeforeValidator(_amount)]
@@ -71,7 +88,7 @@ class Budget(Table):
     """The tokens in a reply's `usage`: the last round's, or with `billed` the sum, for a gateway that bills."""
     ask_for_handoff: bool = True
     """Ask for a handoff at a rollover unless the model has given one."""
-    tools: Annotated[bool | Literal["auto"], Lower] = "auto"
+    tools: Annotated[bool | Literal["auto"], WrapValidator(_yes_no_or_auto), Lower] = "auto"
     """False: requests go untouched until the limit, and roll over with no tools. `auto` is false for a small model."""
     history_notes: bool = True
     """False: only the two budget tools."""
