@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.cli import transom, wait_for
-from tests.harness import Conversation, Model, Proxy, ScriptedOllama, calls, check_promises, words
+from tests.harness import Conversation, Model, Proxy, Reply, ScriptedOllama, calls, check_promises, words
 from tests.harness.moves import chat_until
 from tests.inprocess import Site
 from transom.window.small import small_because
@@ -109,6 +109,16 @@ def test_a_long_character_card_in_a_tiny_window_still_rolls_over(site):
     talk = site.talk(Model(2048), "chat-3b", system=words(700), max_tokens=300)
     chat_until(talk, 4, size=60)
     assert not any(request.refused for request in talk.model.requests)
+
+
+def test_a_model_that_overshoots_in_a_tiny_window_gets_more_space_for_its_handoff(site):
+    model = Model(2048)
+    model.handoff = lambda ask: Reply(
+        words(min(380, ask.max_tokens)), finish="length" if ask.max_tokens < 380 else None
+    )
+    talk = site.talk(model, "chat-3b", max_tokens=32)
+    chat_until(talk, 4, size=170)
+    assert not any("handoff-failed" in turn.events for turn in talk.turns)
 
 
 @pytest.mark.parametrize("api", ["ollama", "chat"])

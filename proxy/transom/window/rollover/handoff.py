@@ -94,7 +94,8 @@ class Asker:
         """`window` is that of the model that is asked. None if it has no space for any ask."""
         thinking = self._state.params.thinking
         reasoning = thinking or attempt.reasons * min(_REASONING_SPACE, self._room // 3)
-        needed = self._needed + reasoning
+        # An answer that was cut off needs more space, even if the ask must then leave the newest exchanges out.
+        needed = (self._asked if attempt.brief else self._needed) + reasoning
         if window and attempt.shrink:
             window = window * 3**attempt.shrink // 4**attempt.shrink
         place, space = self._best_place(window, needed)
