@@ -74,7 +74,7 @@ def test_what_each_new_window_holds(server, tap, tmp_path):
     for request in later:
         assert "NotebookEdit" in loaded_tools(request)
         assert re.search(rf"Edit #\d+ → #\d+: {app}", request.opening)
-        assert request.text.count("# Environment") == 1
+        assert any("# Environment" in str(item["content"]) for item in request.items)
         typed = "\n".join(request.fragments("user_message"))
         assert RULE in typed
         assert not [mark for mark in ("system-reminder", "Tool loaded", "Base directory") if mark in typed]

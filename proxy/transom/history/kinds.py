@@ -16,7 +16,7 @@ from transom.history.items import Item, Role
 
 # No client puts this many reminders or notices in one text. Any more are left together, as the program's.
 _MOST_PARTS = 200
-_FIELD = re.compile(r"<(\w++)[^<>]*?(?:/>|>.*?(?:</\1>|\Z))", re.DOTALL)
+_FIELD = re.compile(r"(?:(?<=\n)[ \t]*+)?<(\w++)[^<>]*?(?:/>|>.*?(?:</\1>|\Z))", re.DOTALL)
 _LINE_END = re.compile(r"[ \t\r]*+(?:\n|\Z)")
 
 
