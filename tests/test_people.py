@@ -352,3 +352,12 @@ def test_each_known_client_keeps_one_conversation(site, name):
     talk.history = [{"role": "system", "content": system}, *shape(past, 30)]
     talk.model.queue(calls("context_notes", action="read", name="account"))
     assert any(request.last.text.startswith("acct-7") for request in talk.send().requests)
+
+
+def test_aiders_first_question_is_the_same_without_its_editing_rules(site):
+    talk = site.talk(Model(6000), "m")
+    rules = "\n\n# *SEARCH/REPLACE block* Rules:\n\nKeep each block short."
+    talk.model.queue(words(110))
+    first = talk.say(f"Tidy the shed.{rules}")
+    talk.history[0]["content"] = "Tidy the shed."
+    assert conversation_of(ask(talk, "And now?")) == conversation_of(first)

@@ -26,6 +26,7 @@ class KnownClient(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     blanked_results: tuple[str, ...] = ()
     program_tags: tuple[str, ...] = ()
     program_blocks: tuple[str, ...] = ()
+    program_endings: tuple[str, ...] = ()
     standing_blocks: tuple[StandingMark, ...] = ()
     standing_notices: tuple[StandingMark, ...] = ()
     removals: tuple[str, ...] = ()

@@ -157,6 +157,8 @@ def _closing_tag(text: str, stop: int) -> str:
 def _outside_reminders(text: str) -> list[Block]:
     stripped = text.lstrip()
     if not _any_known_start().match(stripped):
+        if ending := any_of("program_endings").search(text):
+            return [Block(Kind.TYPED, text[: ending.start()]), Block(Kind.PROGRAM, text[ending.start() :].lstrip())]
         return [Block(Kind.TYPED, text)]
     if any_of("skill_blocks").match(stripped):
         return [Block(Kind.SKILL, text)]
