@@ -13,6 +13,7 @@ from transom.config.schema import Upstream
 from transom.config.sources import Settings
 from transom.launcher.providers import Way
 from transom.server.app import App
+from transom.wire.apis import APIS
 
 
 @asynccontextmanager
@@ -32,7 +33,10 @@ async def switch(
         # Some clients add `/v1` to their base URL, and others expect it to be there.
         version = "/v1" if scope["path"].startswith(f"{prefix}/v1/") else ""
         path = scope["path"].removeprefix(prefix + version)
-        scope = {**scope, "path": f"/v1{path}", "raw_path": b"/v1" + scope["raw_path"][len(prefix + version) :]}
+        # Ollama's own API has no version in its path.
+        start = "" if path in APIS and APIS[path].at_root else "/v1"
+        raw_path = start.encode() + scope["raw_path"][len(prefix + version) :]
+        scope = {**scope, "path": start + path, "raw_path": raw_path}
         if url is None:
             return await app(scope, receive, send)
         if (base := _base(url, version)) not in apps:

@@ -81,7 +81,8 @@ class App:
     async def before(self, settings: Settings) -> AsyncIterator["App"]:
         """The same engine and guards, before the upstreams of other settings."""
         other, router = copy(self), Router(settings, self._environment)
-        other._gateway = Gateway(self.transom, self._gateway.guards, router, self._observer, self._admission)
+        guards = self._gateway.guards.before_named_upstream()
+        other._gateway = Gateway(self.transom, guards, router, self._observer, self._admission)
         try:
             yield other
         finally:

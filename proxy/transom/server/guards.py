@@ -5,6 +5,7 @@ import hmac
 from base64 import b64decode
 from collections.abc import Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from ipaddress import ip_address
 from urllib.parse import parse_qsl, urlsplit
@@ -180,6 +181,11 @@ class Guards:
             raise Problem(400, "invalid_request", "The path must not have dot segments, or be encoded twice.")
         if not path.startswith("/") or DEPLOYMENT in path or len(path) > _MAX_PATH:
             raise Problem(400, "invalid_request", "The path is too long, or is not a path.")
+
+    def before_named_upstream(self) -> "Guards":
+        other = copy(self)
+        other._names_no_upstream = False
+        return other
 
     def allowed_prefix(self, address: Address) -> str:
         """What of the client's base URL may go upstream. Any other could take a key past its lists."""
