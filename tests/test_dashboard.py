@@ -118,9 +118,10 @@ def name_of(talk):
 
 def fail(talk, *answers):
     for answer in answers:
-        talk.model.queue(answer)
+        talk.model.queue(answer, answer)  # The second is for a last try.
         with pytest.raises(openai.APIError):
             talk.fork().say("Is the cake in the attic?")
+        talk.model.waiting.clear()
 
 
 def test_a_conversation_and_what_is_new_in_it(get, detail, start):

@@ -163,7 +163,7 @@ def test_other_errors_are_not_repaired(start, error):
     with pytest.raises(openai.APIStatusError) as caught:
         talk.say("Go on.")
     assert (caught.value.status_code, caught.value.response.json()) == (error.status, error.body)
-    assert len(talk.model.requests) == 2
+    assert len(talk.model.requests) == (3 if error.status == 400 else 2)  # A refusal gets a last try.
 
 
 def test_the_servers_own_window_is_found(start, server, launch):

@@ -31,7 +31,7 @@ from transom.store.rows import Origin, SessionPart
 from transom.store.tables import Entry
 from transom.upstream.backend import JSON, Headers, Target
 from transom.upstream.discovery import warn_of_shift
-from transom.upstream.refusals import read_refusal, refuses_any_tool
+from transom.upstream.refusals import may_blame_additions, read_refusal, refuses_any_tool
 from transom.upstream.table import bounds_output_too
 from transom.window import policy
 from transom.window.actions import CutResults, Remedy, RollOver, Send
@@ -39,7 +39,7 @@ from transom.window.counting import Meter
 from transom.window.inputs import Cause, Inputs, Refusal, Reply
 from transom.window.overflow import means_overflow, stall
 from transom.window.recall import Question, as_recalled
-from transom.window.repairs import MAX_REPAIRS, remedy_for
+from transom.window.repairs import MAX_REPAIRS, last_try, remedy_for
 from transom.window.rollover.ahead import count_at_rollover, will_roll_over
 from transom.window.rollover.next_window import next_window
 from transom.window.rollover.outlook import weigh
@@ -55,6 +55,9 @@ from transom.wire.responses.joiner import ResponsesJoiner
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# A last try may be refused just because it lacks the window, which says nothing of the first refusal's cause.
+_FOR_LACK_OF_THE_WINDOW = (Cause.OVERFLOW, Cause.REASONING_INVALID, Cause.REASONING_MISSING)
 
 
 class Exchange:
@@ -130,6 +133,7 @@ class Exchange:
                 self._services.embeddings, self.embedding_target, request, self._caller,
                 self._index_owner, self._conversation, account,
             )  # fmt: skip
+        before_last_try: tuple[Failure, Joiner] | None = None
         while True:
             if account:
                 account.check()
@@ -143,10 +147,17 @@ class Exchange:
                     continue
                 raise
             if isinstance(outcome, Failure):
-                if joiner.spoke_this_round or not await self._repair(read_refusal(*outcome)):
+                refusal = read_refusal(*outcome)
+                may_retry = not joiner.spoke_this_round
+                if may_retry and await self._repair(refusal):
+                    self._takes_no_tools |= Quirk.NO_TOOLS in state.carried.quirks and refuses_any_tool(*outcome)
+                elif may_retry and await self._last_try(outcome, refusal):
+                    before_last_try = outcome, joiner
+                else:
+                    if may_retry and before_last_try and refusal.cause in _FOR_LACK_OF_THE_WINDOW:
+                        outcome, joiner = before_last_try
                     self._refused = outcome
                     return await calls.pass_on(outcome, joiner, downstream)
-                self._takes_no_tools |= Quirk.NO_TOOLS in state.carried.quirks and refuses_any_tool(*outcome)
             elif not joiner.spoken and means_overflow(state, outcome) and await self._repair(Refusal(Cause.OVERFLOW)):
                 continue
             elif remedy := policy.spoilt_by_tools(state, outcome):
@@ -299,18 +310,27 @@ class Exchange:
     async def _repair(self, refusal: Refusal) -> bool:
         """Returns whether the request is worth sending again."""
         state = self._state
+        if state.progress.last_try:
+            return False
         if refusal.limit:
             self._services.models.doubt_window(self._known)
         if refusal.cause is Cause.OVERFLOW:
             state.overflowed(refusal)
         if len(self._repairs) >= MAX_REPAIRS:
             return False
-        remedy = await self._over_history(remedy_for, state, refusal)
-        if remedy is None:
+        return self._apply(await self._over_history(remedy_for, state, refusal), refusal)
+
+    async def _last_try(self, failure: Failure, refusal: Refusal) -> bool:
+        """Returns whether the request is worth sending without Transom's additions."""
+        if not may_blame_additions(*failure, self._state.tools_are_new):
             return False
-        state.apply(remedy)
-        self._repairs += (refusal.cause,)
-        return True
+        return self._apply(await self._over_history(last_try, self._state), refusal)
+
+    def _apply(self, remedy: Remedy | None, refusal: Refusal) -> bool:
+        if remedy:
+            self._state.apply(remedy)
+            self._repairs += (refusal.cause,)
+        return remedy is not None
 
     async def _take_in(self, reply: Reply, emptied: bool) -> None:
         state = self._state

@@ -17,6 +17,8 @@ _ACCOUNT = (
     r"|please wait|\bcredits?\b|\bbalance\b|billing|\b(?:daily|weekly|monthly)\b|overloaded|budget has been|api.?key"
     r"|authenticat|(?:code|status)=(?:40[123]|429)\b|content.?(?:filter|policy)|moderation|resource.exhausted"
 )
+# Anthropic's refusals of a subscription's request that is not in Claude Code's own form. They only sound like billing.
+_NOT_THE_OWN_CLIENT = r"third-party apps|out of extra usage|only authorized for use with claude code"
 _WINDOW = (
     r"(?<!`)\bcontext[ _-]?(?:length|window|size|limit)|\bn_ctx\b|\bnum_ctx\b|max_model_len|max_seq_len"
     r"|model(?:'s)? (?:max\w* )?length|sequence length|(?:prompt|input) (?:token )?(?:length|limit)"
@@ -134,6 +136,7 @@ _PROMPT_SIZES = (
     r"(?:current length is|you sent|given:) #",
 )
 _OF_ONE_CALL = r"\bpars(?:e|ed|ing)\b|tool_use_failed|does not match"
+_REFUSED_INSIDE = r"(?:code|status)=4(?:00|22)\b|invalid_request"
 _LOWER_BOUND = r"at least \d"
 
 
@@ -157,6 +160,20 @@ def refuses_any_tool(status: int, body: bytes) -> bool:
     """Whether tools as such are refused, and not one call that the model made."""
     in_doubt = re.search(_OF_ONE_CALL, words := own_words(body)) or re.search(_UNEXPLAINED, words)
     return read_refusal(status, body).cause is Cause.TOOLS and not in_doubt
+
+
+def may_blame_additions(status: int, body: bytes, tools_are_new: bool) -> bool:
+    """Whether the request might work without what Transom has added. `tools_are_new`: none has worked with them yet.
+
+    A server's own failure is passed on, for the client to try again, unless new tools may have caused it.
+    """
+    words = own_words(body)
+    if re.search(_NOT_THE_OWN_CLIENT, words):
+        return True
+    if re.search(_ACCOUNT, words) or read_refusal(status, body).cause is Cause.OVERFLOW:
+        return False
+    is_refused = status in (400, 422) or (status == 200 and re.search(_REFUSED_INSIDE, words) is not None)
+    return is_refused or (tools_are_new and status in (200, 500))
 
 
 def _overflow(words: str) -> Refusal:

@@ -8,6 +8,7 @@ from transom.history.steps import Cut, Quirk, Round, Window
 from transom.window.form import Form
 
 TOO_LARGE_WITH_ADDITIONS = "what the client sent fits the model's window only without Transom's additions"
+REFUSED_WITH_ADDITIONS = "the upstream refused the request with Transom's additions, and took it without them"
 
 
 class Event(StrEnum):
@@ -77,6 +78,8 @@ class Remedy(Struct, frozen=True):
     bound: int | None = None
     """A new value for `Capacity.bound`."""
     rollover: RolloverCause | None = None
+    last_try: bool = False
+    """The refusal's cause is unknown, so nothing is learnt unless this try works."""
 
 
 class Stall(Struct, frozen=True):

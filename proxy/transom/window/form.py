@@ -6,6 +6,8 @@ Every request starts in the usual form. A remedy only moves it down this list, s
           -> NO_TOOLS    The model goes on calling Transom's tools, and `tool_choice: none` cannot stop it.
           -> AS_SENT     The request may fit the model's window without Transom's additions, but not with them.
 
+A refusal that has no remedy of its own also leads to one of the last two forms, as a last try.
+
 There is one way back:
 
     AS_SENT -> USUAL     The upstream refused that form as too large too. The number of repairs is bounded.

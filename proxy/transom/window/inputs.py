@@ -42,6 +42,8 @@ class Params(Struct, frozen=True):
     allows_developer: bool = True
     takes_unsigned: bool = False
     """The provider goes on with an open tool exchange whose signed reasoning has been dropped."""
+    lacks_usage: bool = False
+    """Its stream reports no usage unless Transom asks for that."""
 
     def may_lower_to(self, max_tokens: int) -> bool:
         return max(self.thinking + 1, _MIN_MAX_TOKENS) <= max_tokens < (self.max_tokens or 0)

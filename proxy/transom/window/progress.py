@@ -11,6 +11,8 @@ class Progress:
     form: Form = Form.USUAL
     max_tokens: int | None = None
     """The max tokens that a repair has chosen for the next call."""
+    last_try: bool = False
+    """The form is a last try after a refusal that had no remedy, and no other repair follows it."""
 
     fails_direct: bool = False
     """The request is known to be too large as the client sent it."""

@@ -23,6 +23,22 @@ def remedy_for(state: WindowState, refusal: Refusal) -> Remedy | None:
     return next(filter(None, (rule(state, refusal) for rule in _RULES.get(refusal.cause, ()))), None)
 
 
+def last_try(state: WindowState) -> Remedy | None:
+    """For a refusal that has no remedy: the request as the client sent it. None if that is what was refused.
+
+    A later window first goes without its tools, since the whole history costs more and may not fit.
+    """
+    if state.window.opening:
+        if state.tools:
+            return Remedy(form=Form.NO_TOOLS, last_try=True)
+        window = state.capacity.context_window
+        if not (may_fit_direct(state, window, 0) if window else may_work_direct(state)):
+            return None
+    asks_for_usage = state.params.lacks_usage and Quirk.NO_STREAM_USAGE not in state.carried.quirks
+    differs = state.has_additions or (asks_for_usage and not state.progress.last_try)
+    return Remedy(form=Form.AS_SENT, last_try=True) if differs else None
+
+
 def _quirk(quirk: Quirk, applies: Callable[[WindowState], object]) -> Rule:
     return lambda state, _: Remedy(quirk) if applies(state) and quirk not in state.carried.quirks else None
 
@@ -94,9 +110,7 @@ def _without_tools(state: WindowState, refusal: Refusal) -> Remedy | None:
 
 def _without_calls(state: WindowState, _: Refusal) -> Remedy | None:
     """A server that has taken the tools before has failed on one call of them, not on the tools."""
-    same_model = state.parent and state.parent.model == state.inputs.model
-    accepted = state.progress.rounds or (same_model and not state.draft.rewritten)
-    if not (accepted and state.tools) or state.is_last_round or state.params.tool_names:
+    if not state.tools or state.tools_are_new or state.is_last_round or state.params.tool_names:
         return None
     return Remedy(form=Form.NO_CALLS)
 
@@ -128,7 +142,7 @@ _RULES: dict[Cause, tuple[Rule, ...]] = {
     Cause.ROLE_ORDER: (_inline, _without_tools),
     Cause.REASONING_MISSING: (_quote_exchange, _fill_reasoning, _without_tools),
     Cause.REASONING_INVALID: (_drop_reasoning, _without_tools),
-    Cause.STREAM_OPTIONS: (_quirk(Quirk.NO_STREAM_USAGE, lambda state: state.params.stream),),
+    Cause.STREAM_OPTIONS: (_quirk(Quirk.NO_STREAM_USAGE, lambda state: state.params.lacks_usage),),
     Cause.MESSAGE_FIELD: (
         _quirk(Quirk.PLAIN_REPLIES, lambda state: any(turn.rounds or turn.reply for turn in state.window.turns)),
         _inline,

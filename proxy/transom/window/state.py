@@ -39,7 +39,16 @@ from transom.history.steps import (
     Window,
 )
 from transom.window import fragments
-from transom.window.actions import TOO_LARGE_WITH_ADDITIONS, Event, NextWindow, Remedy, RolloverCause, Send, Stall
+from transom.window.actions import (
+    REFUSED_WITH_ADDITIONS,
+    TOO_LARGE_WITH_ADDITIONS,
+    Event,
+    NextWindow,
+    Remedy,
+    RolloverCause,
+    Send,
+    Stall,
+)
 from transom.window.capacity import Capacity, Fit
 from transom.window.carried import Carried
 from transom.window.counting import Meter
@@ -158,6 +167,12 @@ class WindowState:
         return bool(self.tools or self.window.opening) and self.progress.form is not Form.AS_SENT
 
     @property
+    def tools_are_new(self) -> bool:
+        """The next upstream request has Transom's tools, and this model has not yet taken them in this window."""
+        same_model = self.parent and self.parent.model == self.inputs.model
+        return bool(self.tools) and not (self.progress.rounds or (same_model and not self.draft.rewritten))
+
+    @property
     def bypasses_window(self) -> bool:
         """The whole history goes upstream, so what the upstream says of its size does not hold for the window."""
         return self.progress.form is Form.AS_SENT and self.window.opening is not None
@@ -196,6 +211,8 @@ class WindowState:
 
     def view(self, layout: Layout, max_tokens: int | None) -> View:
         tools, quirks = self.tools, self.carried.quirks
+        if self.progress.last_try:
+            quirks += (Quirk.NO_STREAM_USAGE,)
         preamble, for_first_message = self._preamble() if tools else ("", "")
         return View(
             after_first_message(layout.parts, self.history, for_first_message) if for_first_message else layout.parts,
@@ -325,6 +342,7 @@ class WindowState:
             carried.learn(remedy.quirk)
         carried.pending = remedy.rollover or carried.pending
         progress.form = progress.form.after_remedy(remedy.form)
+        progress.last_try |= remedy.last_try
         progress.max_tokens = remedy.max_tokens or progress.max_tokens
         self.capacity.narrow(remedy.ceiling, remedy.bound)
         if remedy.disengage:
@@ -346,6 +364,8 @@ class WindowState:
             if fitted_only_as_sent and self.window.tools and not progress.rounds:
                 # The history only grows, so the next request would be refused in the same way.
                 self._disengage(TOO_LARGE_WITH_ADDITIONS)
+        if progress.last_try:
+            self._learn_from_last_try()
         self.size += spoken
         return spoken
 
@@ -509,6 +529,14 @@ class WindowState:
         if text:
             self.size += self.meter.fragments((text,))
             self.draft.add_fragment(text)
+
+    def _learn_from_last_try(self) -> None:
+        """The refusal may have been a passing one, so the next window has the tools again."""
+        self.progress.note_untouched(REFUSED_WITH_ADDITIONS)
+        if self.window.tools:
+            self._disengage(REFUSED_WITH_ADDITIONS)
+        elif self.params.lacks_usage and self.gauge.unreported:
+            self.carried.learn(Quirk.NO_STREAM_USAGE)
 
     def _disengage(self, because: str) -> None:
         """Takes Transom's tools, fragments and hidden rounds out of the window for good."""

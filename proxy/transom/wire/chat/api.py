@@ -90,9 +90,10 @@ class ChatApi(Api):
         choice = request.value("tool_choice", Any)
         mode = as_object(as_object(choice).get("allowed_tools")).get("mode")
         thinking = as_object(request.value("thinking", Any)).get("budget_tokens")
+        stream = bool(request.value("stream", bool))
         return Params(
             model=request.value("model", str) or "",
-            stream=bool(request.value("stream", bool)),
+            stream=stream,
             max_tokens=request.tokens(*_MAX_TOKENS),
             user=request.value("safety_identifier", str) or request.value("user", str) or "",
             tools=tools.text + as_text(functions) + as_text(response_format.get("json_schema")),
@@ -103,6 +104,7 @@ class ChatApi(Api):
             requires_call=(mode or choice) in ("required", "any"),
             structured=structured,
             thinking=as_count(thinking or as_object(request.value("reasoning", Any)).get("max_tokens")),
+            lacks_usage=stream and as_object(request.value("stream_options", Any)).get("include_usage") is not True,
         )
 
     def joiner(self, request: Request) -> ChatJoiner:
@@ -113,7 +115,7 @@ class ChatApi(Api):
 
     def options(self, request: Request, view: View) -> Json:
         changes: Json = {}
-        if request.params.stream and Quirk.NO_STREAM_USAGE not in view.quirks:
+        if request.params.lacks_usage and Quirk.NO_STREAM_USAGE not in view.quirks:
             changes["stream_options"] = {
                 **(request.value("stream_options", dict[str, Any]) or {}),
                 "include_usage": True,
