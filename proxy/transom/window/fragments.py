@@ -66,7 +66,9 @@ def handoff_request(budget: Budget, tools: tuple[str, ...], tokens: int, uses_to
     """`uses_tools` says whether the client has tools of its own."""
     topics = prompts().work_topics if uses_tools else prompts().chat_topics
     text = budget.handoff_prompt.replace("{n_words}", str(max(30, tokens // 2))).replace("{topics}", topics)
-    return tagged("handoff_request", with_names(f"{text}\n{prompts().handoff_form if tools else ''}".strip(), tools))
+    notes = prompts().notes_are_kept if Tool.NOTES.name_in(tools) else ""
+    form = prompts().handoff_form if tools else ""
+    return tagged("handoff_request", with_names("\n".join(filter(None, (text, notes, form))), tools))
 
 
 def seed(budget: Budget, tools: tuple[str, ...]) -> str:

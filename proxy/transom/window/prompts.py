@@ -64,6 +64,7 @@ class Prompts(Struct, frozen=True):
     no_window_size: str
     opening: OpeningTexts
     handoff_request: str
+    notes_are_kept: str
     chat_topics: str
     work_topics: str
     handoff_form: str
