@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from tests.cli import ROOT, environment, transom
-from tests.harness import Conversation, check_fits, profile, words
+from tests.harness import Conversation, check_fits, free_port, profile, words
 from tests.harness.moves import proceed, roll, use
 from tests.plain import asking, call, eventually
 from tests.stores import FORMATS, RECORDED_CONFIG, ask, contents, opened, restore
@@ -136,7 +136,7 @@ class TestAnyDatabase:
         assert "Use red." in command(read_only, "show", first)
         assert "Use red." in command(read_only, "show", first, "--json")
         assert "window 2" in command(read_only, "status", first)
-        assert "?token=" in command(read_only, "ui", "--no-browser")
+        assert "?token=" in command(read_only, "ui", "--no-browser", "--no-serve")
         assert "can be read" in asyncio.run(describe_store(schema.Store(url=read_only)))
         assert asyncio.run(contents(url)) == before
 
@@ -148,7 +148,7 @@ class TestAnyDatabase:
     def test_commands_leave_a_store_that_is_too_old_to_a_server(self, url):
         first = restored(url, "1.json")["rows"]["conversations"][0][0]
         before = asyncio.run(contents(url))
-        for arguments in (["show"], ["ui", "--no-browser"], ["forget", first]):
+        for arguments in (["show"], ["ui", "--port", free_port()], ["forget", first]):
             assert "Start a server of this version once" in transom(*arguments, "--store", url, status=2).stderr
         assert asyncio.run(contents(url)) == before
 

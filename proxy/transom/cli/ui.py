@@ -1,4 +1,6 @@
 import os
+import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -6,7 +8,10 @@ from typer import Option
 from transom.cli.options import ConfigFile, Host, Port, Store, settings_from
 
 if TYPE_CHECKING:
+    from transom.config.schema import Server
     from transom.store.tables import Tables
+
+_ASKING_SECONDS = 10
 
 
 def ui(
@@ -15,27 +20,83 @@ def ui(
     config: ConfigFile = None,
     store: Store = None,
     browser: Annotated[bool, Option(help="Open it in a browser, if this is a terminal.")] = True,
+    serve: Annotated[bool, Option(help="Serve it if no server does. Otherwise only print a server's address.")] = True,
 ) -> None:
     """Print the dashboard's address, and open it.
 
-    Without `[keys]` the address holds a token, which only someone who may read the store can get. Give the same
-    `--config`, `--store` and `--port` as to the server.
+    If a server is running, give the same `--config`, `--store` and `--port` as to it. Without `[keys]` the address
+    holds a token, which only someone who may read the store can get.
+
+    If no server at that address has this store, as after `transom run`, the command serves the dashboard itself until
+    you press Ctrl-C. It only reads the store, always needs the token, and listens on 127.0.0.1, on `--port` if you
+    give one and otherwise on any free port.
     """
     settings = settings_from(config, host=host, port=port, store=store).config
 
+    import asyncio
+
     from transom.cli.stored import with_store
-    from transom.server.token import dashboard_token
+    from transom.server.token import dashboard_token, store_mark
 
-    async def token(tables: "Tables") -> str:
-        return dashboard_token(tables)
+    page = f"{_address_of(settings.server)}/ui"
+    served_mark = asyncio.run(_mark_at(page)) if serve else None
+    if settings.keys and (served_mark or not serve):
+        # An admin key opens it, so this user need not be able to read the store.
+        _show(page, browser)
+        return
 
-    name = settings.server.host.strip("[]")
+    async def show(tables: "Tables") -> None:
+        if serve and served_mark != store_mark(tables):
+            await _serve(tables, port or 0, browser)
+        else:
+            _show(f"{page}?token={dashboard_token(tables)}", browser)
+
+    with suppress(KeyboardInterrupt):
+        with_store(settings.store, show)
+
+
+def _address_of(server: "Server") -> str:
+    name = server.host.strip("[]")
     name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(name, name)
     if ":" in name:
         name = f"[{name}]"
-    url = f"http://{name}:{settings.server.port}/ui"
-    if not settings.keys:
-        url += f"?token={with_store(settings.store, token)}"
+    return f"http://{name}:{server.port}"
+
+
+async def _mark_at(page: str) -> str | None:
+    """Which store the server there has. Another program may be listening, so it is not sent the token."""
+    import aiohttp
+
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_ASKING_SECONDS)) as session,
+            session.get(f"{page}/store", allow_redirects=False) as response,
+        ):
+            answer = await response.json()
+    except (aiohttp.ClientError, TimeoutError, ValueError):
+        return None
+    return answer.get("mark") if isinstance(answer, dict) else None
+
+
+async def _serve(tables: "Tables", port: int, browser: bool) -> None:
+    from threading import Thread
+
+    from transom.cli.terminal import plain
+    from transom.server.process import address_of, listen
+    from transom.server.token import dashboard_token
+    from transom.server.viewer import Viewer
+
+    viewer = Viewer(tables)
+    with listen("127.0.0.1", port) as listener:
+        said = f"No server was found for {tables.database.name}, so this command serves the dashboard."
+        print(f"transom: {plain(said)} Press Ctrl-C to stop it.", file=sys.stderr, flush=True)
+        # A text browser returns only when it is closed, and needs the page meanwhile.
+        url = f"{address_of(listener)}/ui?token={dashboard_token(tables)}"
+        Thread(target=_show, args=(url, browser), daemon=True).start()
+        await viewer.serve(listener)
+
+
+def _show(url: str, browser: bool) -> None:
     print(url, flush=True)
     if browser and os.isatty(1):
         _open(url)
@@ -44,7 +105,6 @@ def ui(
 def _open(url: str) -> None:
     """Other accounts can read a browser's command line, so it gets a private page that leads to the address."""
     import webbrowser
-    from contextlib import suppress
     from html import escape
 
     from platformdirs import user_state_path

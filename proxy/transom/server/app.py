@@ -61,7 +61,7 @@ class App:
                     Route("/metrics", self._metrics),
                     *dashboard_routes(self._store),
                 ],
-                exception_handlers={Problem: _problem_page, HTTPException: _problem_page},
+                exception_handlers={Problem: problem_page, HTTPException: problem_page},
             )
             services.handoffs.on_outcome = self._observer.metrics.handoff
             self._start(self._observer.metrics.share_forever())
@@ -127,7 +127,7 @@ class App:
         try:
             origin = guards.check_browser(headers, goes_upstream=not is_own_page)
         except Problem as problem:
-            return _problem_page(Request(scope), problem)
+            return problem_page(Request(scope), problem)
         cors = []
         if origin:
             cors = [
@@ -162,7 +162,7 @@ class App:
         return Response(self._observer.metrics.exposition(by_model), media_type="text/plain; version=0.0.4")
 
 
-def _problem_page(request: Request, error: Exception) -> Response:
+def problem_page(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Problem(error.status_code, "no_such_route", f"{error.detail}.")
     assert isinstance(error, Problem)

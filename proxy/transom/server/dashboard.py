@@ -15,6 +15,7 @@ from transom.overview import documents
 from transom.overview.lines import lines_of
 from transom.overview.texts import search
 from transom.server.signin import SignIn
+from transom.server.token import store_mark
 from transom.store.database import StoreFailure
 from transom.store.rows import Conversation
 from transom.store.store import Store
@@ -81,6 +82,7 @@ def dashboard_routes(store: Store) -> list[BaseRoute]:
     return [
         *(_route(path, partial(guarded, page)) for path, page in pages.items()),
         _route("/ui/", _to_page),
+        _route("/ui/store", partial(_which_store, store)),
         _route("/ui", sign_in.submit, "POST"),
         _route("/ui/sign-out", sign_in.leave, "POST"),
     ]
@@ -104,6 +106,10 @@ async def _to_page(request: Request) -> Response:
     """Relative, like the page's own links, so that it works behind TLS and under a prefix."""
     query = request.scope["query_string"].decode("latin-1")
     return RedirectResponse(f"../ui?{query}" if query else "../ui")
+
+
+async def _which_store(store: Store, _: Request) -> Response:
+    return _json({"mark": store_mark(store.tables)})
 
 
 async def _totals(store: Store, _: Request) -> Response:
