@@ -15,6 +15,7 @@ from bench import recall as bench
 from transom.engine.indexes import Indexes
 from transom.history.history import History
 from transom.history.items import Call, Item, Role
+from transom.lru import Lru
 from transom.search import hits
 from transom.search.index import Index, Passage
 from transom.search.recall import InView
@@ -208,7 +209,11 @@ def history_of(texts, system="Be brief.", loaded=None):
     turns = [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), texts)]
     body = {"model": "any", "messages": [{"role": "system", "content": system}, *turns]}
     history = Reader(0).read(CHAT, json.dumps(body).encode()).history
-    return history if loaded is None else History(history.facts, lambda at: loaded.append(at) or history.load(at), {})
+    return (
+        history
+        if loaded is None
+        else History(history.facts, lambda at: loaded.append(at) or history.load(at), {}, Lru(0))
+    )
 
 
 def found(indexes, texts, query, tenant=1):
@@ -279,7 +284,7 @@ def test_an_index_outlives_a_message_that_fails_to_load():
     indexes.prepare(1, history)
     other = history_of([*FILLER[:10], "a falcon", "an otter"])
     with pytest.raises(KeyError):
-        indexes.prepare(1, History(other.facts, {11: other[11]}.__getitem__, {}))
+        indexes.prepare(1, History(other.facts, {11: other[11]}.__getitem__, {}, Lru(0)))
     assert [hit.id for hit in indexes.search(1, history, 99, "walnut")] == [41]
 
 

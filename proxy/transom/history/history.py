@@ -1,13 +1,16 @@
 """The messages that a client sent, seen through facts that are worked out once for each."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from transom.history.canonical import extend
 from transom.history.days import Days, earlier_day
 from transom.history.items import Item, Role
+from transom.lru import Lru
+
+T = TypeVar("T")
 
 SIGNED, REFERS_BACK = 1, 2
 _MOST_STANDING = 16
@@ -74,7 +77,9 @@ class HistoryFacts:
 class History:
     """A reply is a run of assistant messages and asides. Windows begin only where one does."""
 
-    def __init__(self, facts: HistoryFacts, load: Callable[[int], Item], loaded: dict[int, Item]) -> None:
+    def __init__(
+        self, facts: HistoryFacts, load: Callable[[int], Item], loaded: dict[int, Item], derived: Lru[Hashable, Any]
+    ) -> None:
         self.facts = facts
         self.roles = facts.roles
         self.digests = facts.digests
@@ -82,6 +87,7 @@ class History:
         self.head = facts.head
         self.load = load
         self._loaded = loaded
+        self._derived = derived
         self._ids: Sequence[int] | None = None
         self._next_id = len(self.roles)
         self._positions: dict[int, int] = {}
@@ -100,6 +106,15 @@ class History:
     def peek(self, index: int) -> Item:
         """Like indexing, for a scan: a message that is decoded here is not kept in memory."""
         return self._loaded.get(index) or self.load(index)
+
+    def derived(self, derive: Callable[["History", int], T], index: int, size: int) -> T:
+        """What `derive` makes of one message, in about `size` bytes. Later requests with that message reuse it."""
+        key = derive, index, self.facts.fingerprints[index]
+        known: T | None = self._derived.get(key)
+        if known is None:
+            known = derive(self, index)
+            self._derived.put(key, known, 300 + size)
+        return known
 
     def renumber(self, ids: Sequence[int], next_id: int) -> None:
         """Gives the messages their ids, once the conversation is known. Until then each id is a position."""

@@ -3,7 +3,11 @@
 import re
 from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
 
 from transom.history.history import History
 from transom.history.items import Item, Role
@@ -15,14 +19,14 @@ from transom.lru import Memo
 _BEGINNING_CHARACTERS = 40
 
 
-class CallTraits(NamedTuple):
+class CallTraits(msgspec.Struct, frozen=True, gc=False):
     id: str
     name: str
     target: int
     """Equal for calls that touched the same file, or ran the same command."""
 
 
-class Traits(NamedTuple):
+class Traits(msgspec.Struct, frozen=True, gc=False):
     """What a rollover needs to know of every message. It holds no text."""
 
     typed: int = 0
@@ -64,9 +68,10 @@ _SHORT_HISTORY = 100
 def traits_of(history: History, stop: int) -> list[Traits]:
     """Those of the messages before `stop`. Each message is read once while its cache lasts."""
     known = _known_for(history)
+    fingerprints = history.facts.fingerprints[:stop]
     return [
-        known.get(fingerprint) or known.keep(fingerprint, _traits(history.load(index)))
-        for index, fingerprint in enumerate(history.facts.fingerprints[:stop])
+        traits or known.keep(fingerprints[index], _traits(history.load(index)))
+        for index, traits in enumerate(map(known.get, fingerprints))
     ]
 
 
@@ -82,12 +87,12 @@ def _traits(item: Item) -> Traits:
         compaction=item.compaction,
         running=running,
         ended=_shared([one.call_id for one in results if one.call_id not in running]),
-        tools=_shared([call.name for call in item.calls]),
+        tools=_names(*[call.name for call in item.calls]),
         calls=tuple([CallTraits(call.id, call.name, hash(target_of(call))) for call in item.calls]),
         rejected=_shared([one.call_id for one in results if one.failed and is_rejection(one.text)]),
     )
     if item.role == Role.SYSTEM:
-        traits = traits._replace(beginning=hash(_beginning(item.text)), has_pins=bool(pins(item.text)))
+        traits = replace(traits, beginning=hash(_beginning(item.text)), has_pins=bool(pins(item.text)))
     if item.role in (Role.USER, Role.TOOL, Role.SYSTEM):
         return _with_blocks(traits, item)
     return traits
@@ -101,7 +106,8 @@ def _with_blocks(traits: Traits, item: Item) -> Traits:
     text = "\n".join(block.text for block in typed)
     forces = {text[start:stop]: force_of(text[start:stop]) for start, stop in outer_sentences(text)}
     rules = [sentence for sentence, force in forces.items() if force]
-    return traits._replace(
+    return replace(
+        traits,
         typed=len(text.encode()),
         typed_in_result=all(block.in_result for block in typed),
         wording=hash(text),
@@ -125,3 +131,9 @@ _EMPTY: frozenset[Any] = frozenset()
 def _shared(values: Sequence[Any]) -> frozenset[Any]:
     """An empty set takes 200 bytes, and most of these are empty."""
     return frozenset(values) if values else _EMPTY
+
+
+@lru_cache(1000)
+def _names(*tools: str) -> frozenset[str]:
+    """Few sets of tools occur, so messages share them."""
+    return frozenset(tools)

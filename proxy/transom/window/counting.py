@@ -1,5 +1,6 @@
 """Unscaled estimates of tokens, each made once."""
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
 from operator import not_, sub
@@ -12,6 +13,7 @@ from transom.lru import Memo
 from transom.window.cutting import cut_item, shorten
 
 CALL_OVERHEAD = 8
+_BEFORE_TAG = re.compile("\n(?=<)")
 
 
 class Meter:
@@ -26,6 +28,10 @@ class Meter:
         if known is None:
             known = self._known.keep(key, self.count(text if isinstance(text, str) else text.decode(errors="replace")))
         return known
+
+    def elements(self, text: str) -> int:
+        """Counts a text of tagged elements one by one, since an opening repeats most of those of the last one."""
+        return sum(self.constant(f"{element}\n") for element in _BEFORE_TAG.split(text))
 
     def item(self, item: Item) -> int:
         """Counts a message without its reasoning, which the client may not send back."""
@@ -83,7 +89,7 @@ class Meter:
 
     def opening(self, history: History, opening: Opening) -> int:
         media = sum(billed for index in opening.media for _, billed in history[index].media)
-        return MESSAGE_OVERHEAD + self.constant(opening.text) + media
+        return MESSAGE_OVERHEAD + self.elements(opening.text) + media
 
     def additions(self, history: History, window: Window) -> int:
         """All that a window holds besides the client's messages and its base."""

@@ -82,7 +82,7 @@ class Request:
         self.derived = derived
         self.continues: str | None = None
         """The `previous_response_id` that Transom has resolved."""
-        self.history = history_of(api, parsed, loaded)
+        self.history = history_of(api, parsed, loaded, derived)
         self.unread: Problem | None = None
         """Why its history could not be read."""
         self._params: Params | None = None
@@ -158,9 +158,11 @@ class Request:
         return message
 
 
-def history_of(api: Api, parsed: Parsed, loaded: dict[int, Item]) -> History:
-    body, starts, ends = parsed.body, parsed.starts, parsed.ends
-    return History(parsed.facts, lambda index: api.item(decode(body.part(starts[index], ends[index]))), loaded)
+def history_of(api: Api, parsed: Parsed, loaded: dict[int, Item], derived: Lru[Hashable, Any]) -> History:
+    def load(index: int) -> Item:
+        return api.item(decode(parsed.body.part(parsed.starts[index], parsed.ends[index])))
+
+    return History(parsed.facts, load, loaded, derived)
 
 
 def _tools(tools: list[Json] | None) -> Tools:

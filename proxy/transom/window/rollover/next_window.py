@@ -190,15 +190,15 @@ class _Rollover:
             cuts = cutter.caps(range(earlier, start)) + cuts
             turns = carried_turns(state.window.turns, earlier, start) + turns
             start, kept = earlier, Kept(cutter, earlier, len(history), self.window.seeded_replies, room)
-            writer = self._writer(kept, writer)
+            writer = self._writer(kept)
         for_sections = sum(given.values()) - given[Section.LAST_REPLY] - given[Section.EARLIER_EXCHANGES]
         shape = Shape(room, for_sections, least.kept_level, start - kept.start, least.exchange_level)
         opening, kept_cuts = writer.write(shape, self._timing(start), self.extra)
         held = int((least.size + uncovered + sum(given.values())) * self.scale)
         return replace(self.window, start=start, opening=opening, cuts=kept_cuts + cuts, turns=turns, held=held)
 
-    def _writer(self, kept: Kept, earlier: Writer | None = None) -> Writer:
-        return Writer(self.cutter, self.state.budget, self.window, kept, self.room, earlier)
+    def _writer(self, kept: Kept) -> Writer:
+        return Writer(self.cutter, self.state.budget, self.window, kept, self.room)
 
     def _space(self, least: Required, floor: int) -> int:
         """The tokens for all that the window holds by choice. Only the model's window takes them below `floor`."""

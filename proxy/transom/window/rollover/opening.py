@@ -47,17 +47,14 @@ class Shape(NamedTuple):
 class Writer:
     """Writes the opening of `window`, whose notes, handoff and tools are set."""
 
-    def __init__(
-        self, cutter: Cutter, budget: Budget, window: Window, kept: Kept, room: int, earlier: "Writer | None" = None
-    ) -> None:
-        """`earlier` is a writer for the same history with a shorter tail, whose reading this one reuses."""
+    def __init__(self, cutter: Cutter, budget: Budget, window: Window, kept: Kept, room: int) -> None:
         self._cutter = cutter
         self._budget = budget
         self._window = window
         self._kept = kept
         self._room = room
-        self._trail: Trail = Trail(cutter, kept, earlier._trail if earlier else None)
-        self._ledger: Ledger = Ledger(cutter, kept.traits, kept.start, earlier._ledger if earlier else None)
+        self._trail = Trail(cutter, kept)
+        self._ledger = Ledger(cutter, kept.traits, kept.start)
         setting = budget.user_trail_max_tokens
         self._for_rules = most_for(Section.RULES, room) if setting is None else setting
         self._rules_size = size_of(self._trail.quotes(self._for_rules, 0), cutter.meter)
@@ -70,7 +67,7 @@ class Writer:
         trail = size_of(self._trail.quotes(self._for_rules, self._for_all), meter)
         texts = self._texts({section: most_for(section, room) for section in Section})
         # A section that is written again within its own size must come out the same.
-        sizes = {section: meter.count(text) + 4 * FENCE_OVERHEAD for section, text in texts.items() if text}
+        sizes = {section: meter.elements(text) + 4 * FENCE_OVERHEAD for section, text in texts.items() if text}
         sizes[Section.NOTES] = sizes.get(Section.NOTES, 0) + meter.count(", ".join(self._window.notes))
         before_request = size_of(self._text_before_request(), meter)
         sizes[Section.TEXT_BEFORE_REQUEST] = min(before_request, most_for(Section.TEXT_BEFORE_REQUEST, room))

@@ -36,6 +36,8 @@ class Quote(NamedTuple):
     text: str
     labels: str = ""
     """The attributes of its tag, besides the id."""
+    in_result: bool = False
+    """It came inside a tool result, where a fetched page may have forged it."""
 
     def size(self, meter: Meter) -> int:
         return _OVERHEAD + meter.constant(self.labels) + meter.constant(self.text)
@@ -129,7 +131,7 @@ def standing_in(history: History, at: int, replaced: Set[str]) -> list[Quote]:
 
 def pins_in(quotes: Iterable[Quote]) -> list[Quote]:
     """A fetched page must not be able to pin itself."""
-    return [quote.pinned() for quote in quotes if quote.pins() and prompts().in_result not in quote.labels]
+    return [quote.pinned() for quote in quotes if quote.pins() and not quote.in_result]
 
 
 def exchange_quotes(history: History, start: int, stop: int) -> list[Quote]:
@@ -158,9 +160,9 @@ def _quotes(history: History, at: int, chosen: Iterable[Block]) -> list[Quote]:
         labels = f" {prompts().in_result}" if in_result else _name_label(item)
         text = "\n".join(block.text for block in run)
         if is_typed:
-            quotes.append(Quote(at, "user_message", text, labels))
+            quotes.append(Quote(at, "user_message", text, labels, in_result))
         elif text := _EMPTY_ELEMENT.sub("", text):
-            quotes.append(Quote(at, "client_message", text, labels))
+            quotes.append(Quote(at, "client_message", text, labels, in_result))
     return quotes
 
 

@@ -8,6 +8,7 @@ with the messages that are most likely to have changed it.
 from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import NamedTuple
 
 from transom.history.clients import all_clients
 from transom.history.wording import force_of, outer_sentences, pins, topic_of
@@ -26,17 +27,21 @@ _Chosen = dict[int, list[Quote]]
 """The quotes of each message, by its position."""
 
 
+class _Rule(NamedTuple):
+    company: set[int]
+    """Its own message, the next typed one, and some of those that share its rarest words."""
+    rarest_words: list[int]
+
+
 class Trail:
-    def __init__(self, cutter: Cutter, kept: Kept, earlier: "Trail | None" = None) -> None:
-        """What an `earlier` trail of the same history has read is not read again."""
-        self._read: _Chosen = earlier._read if earlier else {}
+    def __init__(self, cutter: Cutter, kept: Kept) -> None:
         self._cutter = cutter
         self._kept = kept
         self._typed = self._without_repeats()
         self._untyped = self._answers() | self._system_messages()
         self._offered = {*(at for at in self._typed if not kept.has_typed(at)), *self._untyped}
-        self._rarest_words: set[int] = set()
-        self._rules = self._rules_with_company()
+        self._rules = self._explicit_rules()
+        self._rarest_words = {word for rule in self._rules for word in rule.rarest_words}
         self._briefs: _Chosen = {}
         self._chosen: dict[tuple[int, int], list[Quote]] = {}
 
@@ -71,7 +76,7 @@ class Trail:
         """Adds each rule with all of its company, or not at all. Returns the tokens that they take."""
         spent = 0
         for rule in self._rules if allowance > 0 else ():
-            new = {at: self._brief(at) for at in rule if at in self._offered and at not in chosen}
+            new = {at: self._brief(at) for at in rule.company if at in self._offered and at not in chosen}
             size = sum(map(self._size, new.values()))
             if spent + size <= allowance:
                 chosen |= new
@@ -114,8 +119,8 @@ class Trail:
     def _system_messages(self) -> _Chosen:
         return {at: [Quote(at, "system_message", self._cutter.history[at].text)] for at in self._kept.demoted}
 
-    def _rules_with_company(self) -> list[set[int]]:
-        """Each rule with the next typed message, and those that share its rarest word. The last is dropped first."""
+    def _explicit_rules(self) -> list[_Rule]:
+        """The last of them is the first to be dropped."""
         traits, typed = self._kept.traits, self._typed
         newest_of_each = {traits[at].wording: at for at in typed if traits[at].force}.values()
         rules = sorted(newest_of_each, key=lambda at: (traits[at].force, at), reverse=True)[:_MOST_RULES]
@@ -124,27 +129,27 @@ class Trail:
             for word in mentions.keys() & traits[at].topic:
                 mentions[word].append(at)
         following = dict(pairwise(typed))
-        return [{at, following.get(at, at), *self._sharing_rarest_word(at, mentions)} for at in rules]
+        return [self._rule(at, following.get(at, at), mentions) for at in rules]
 
-    def _sharing_rarest_word(self, rule: int, mentions: dict[int, list[int]]) -> list[int]:
+    def _rule(self, rule: int, next_typed: int, mentions: dict[int, list[int]]) -> _Rule:
         """Only a word that a later message repeats can lead to the rule's withdrawal."""
         repeated = [word for word in self._kept.traits[rule].rule_topic if max(mentions[word][-1:], default=0) > rule]
         fewest = min((len(mentions[word]) for word in repeated), default=0)
         rarest = [word for word in repeated if len(mentions[word]) == fewest]
-        self._rarest_words.update(rarest)
-        later = {at for word in rarest for at in mentions[word][bisect_right(mentions[word], rule) :]}
+        later = sorted({at for word in rarest for at in mentions[word][bisect_right(mentions[word], rule) :]})
         # Once a rule is lifted, requests that it would have forbidden follow, so the first mention counts too.
-        return [*sorted(later)[:1], *sorted(later)[-_MENTIONS_OF_A_RULE:]]
+        return _Rule({rule, next_typed, *later[:1], *later[-_MENTIONS_OF_A_RULE:]}, rarest)
 
     def _is_short(self, at: int) -> bool:
         untyped = sum(len(quote.text.encode()) for quote in self._untyped.get(at, ()))
         return self._kept.traits[at].typed + untyped <= SHORT_BYTES
 
     def _whole(self, at: int) -> list[Quote]:
-        is_typed = self._kept.traits[at].typed and not self._kept.has_typed(at)
-        if is_typed and at not in self._read:
-            self._read[at] = typed_in(self._cutter.history, at)
-        return [*self._untyped.get(at, ()), *(self._read[at] if is_typed else ())]
+        untyped = self._untyped.get(at, [])
+        size = self._kept.traits[at].typed
+        if not size or self._kept.has_typed(at):
+            return untyped
+        return untyped + self._cutter.history.derived(typed_in, at, size)
 
     def _brief(self, at: int) -> list[Quote]:
         """A short message whole, and of a long one what bears on a rule."""
