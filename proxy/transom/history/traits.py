@@ -50,7 +50,7 @@ class Traits(msgspec.Struct, frozen=True, gc=False):
     changes_tools: bool = False
     compaction: bool = False
     running: frozenset[str] = frozenset()
-    ended: frozenset[str] = frozenset()
+    ended: tuple[str, ...] = ()
     """The ids of the calls that its results end."""
     tools: frozenset[str] = frozenset()
     calls: tuple[CallTraits, ...] = ()
@@ -86,7 +86,7 @@ def _traits(item: Item) -> Traits:
         changes_tools=item.changes_tools,
         compaction=item.compaction,
         running=running,
-        ended=_shared([one.call_id for one in results if one.call_id not in running]),
+        ended=tuple({one.call_id: None for one in results if one.call_id not in running}),
         tools=_names(*[call.name for call in item.calls]),
         calls=tuple([CallTraits(call.id, call.name, hash(target_of(call))) for call in item.calls]),
         rejected=_shared([one.call_id for one in results if one.failed and is_rejection(one.text)]),

@@ -11,6 +11,7 @@ from transom.history.match import Match
 from transom.history.places import by_ids, by_positions, without_missing
 from transom.history.sources import in_messages, words_in
 from transom.history.steps import Opening, Window
+from transom.history.survey import Survey
 from transom.history.taking_back import after_edits, after_system_change
 from transom.history.words import words_of
 from transom.window.cutter import Cutter
@@ -115,7 +116,8 @@ def _with_new_opening(inputs: Inputs, window: Window, old: Opening) -> Window:
     shape = Shape(*old.allowances)
     shape = shape._replace(exchange=min(shape.exchange, start - history.head))
     cutter = Cutter(history, inputs.meter, Tool.HISTORY.name_in(window.tools), None)
-    kept = Kept(cutter, start - shape.exchange, max(start, old.horizon), window.seeded_replies, shape.room)
+    survey = Survey(history, max(start, old.horizon))
+    kept = Kept(cutter, survey, start - shape.exchange, window.seeded_replies, shape.room)
     opening, cuts = Writer(cutter, inputs.budget, window, kept, shape.room).write(shape, old.record)
     return replace(window, opening=opening, cuts=(*cuts, *(cut for cut in window.cuts if cut.index >= start)))
 

@@ -8,6 +8,8 @@ been seen are read.
 import secrets
 from array import array
 from collections.abc import Generator, Hashable, Iterator
+from itertools import compress, count, repeat
+from operator import not_
 from typing import Any, NamedTuple
 
 import msgspec
@@ -115,30 +117,26 @@ class Reader:
         yield request
 
     def _extend(self, api: Api, split: _Split, loaded: dict[int, Item]) -> Generator[None, None, Parsed]:
-        body, base, text, position, messages, _ = split
-        work, offset = 0, len(body) - len(text)
-        starts, ends, facts = base.starts[:], base.ends[:], []
-        seed, known, newest = len(api.name), self._facts, len(starts) + len(messages) - _KEPT_ITEMS
-        for index, raw in enumerate(messages, len(starts)):
-            fingerprint = xxh3_64_intdigest(raw, seed)
-            fact = known.get(fingerprint)
-            if fact is None:
-                item, marked = _read_message(api, raw, index)
-                signed = SIGNED if item.signed else REFERS_BACK if item.refers_back else 0
-                fact = MessageFacts(item.role, *measure(item), fingerprint, bool(item.calls), signed, marked)
-                known.keep(fingerprint, fact)
-                if index >= newest:
+        base, messages = split.base, split.messages
+        # Messages that have been seen before are looked up with no Python code for each.
+        fingerprints = list(map(xxh3_64_intdigest, messages, repeat(len(api.name))))
+        facts = list(map(self._facts.get, fingerprints))
+        work = 0
+        for number in compress(count(), map(not_, facts)):
+            index, fingerprint = len(base.starts) + number, fingerprints[number]
+            # A message may repeat one that this loop has read.
+            if (known := self._facts.get(fingerprint)) is None:
+                item, known = _read_message(api, messages[number], index, fingerprint)
+                self._facts.keep(fingerprint, known)
+                if number >= len(messages) - _KEPT_ITEMS:
                     loaded[index] = item
-                work += _WORK_OF_A_MESSAGE + len(raw)
-            if (work := work + _WORK_OF_A_MESSAGE // 10) > _WORK_AT_ONCE:
+            facts[number] = known
+            work += _WORK_OF_A_MESSAGE + len(messages[number])
+            if work > _WORK_AT_ONCE:
                 work = 0
                 yield
-            facts.append(fact)
-            position = text.index(b"{", position)
-            starts.append(offset + position)
-            position += len(raw)
-            ends.append(offset + position)
-        return Parsed(body, base.before, starts, ends, base.facts.plus(facts))
+        starts, ends = _places(split)
+        return Parsed(split.body, base.before, starts, ends, base.facts.plus(list(filter(None, facts))))
 
     def _remember(self, api: Api, parsed: Parsed, known: Parsed | None) -> None:
         """The new body takes the place of the one that it began with."""
@@ -193,6 +191,18 @@ def _split_whole(api: Api, body: Rope) -> Generator[None, None, _Split]:
         # A field came twice, or looks like the history. In first place, nothing can be taken for it.
         return (yield from rewritten({name: bytes(history), **before, **_copied(after)}))
     return _Split(body, Parsed(body, before, array("Q"), array("Q"), HistoryFacts()), text, position, messages, after)
+
+
+def _places(split: _Split) -> tuple["array[int]", "array[int]"]:
+    """Where in the body each message starts, and where it ends."""
+    starts, ends = split.base.starts[:], split.base.ends[:]
+    text, position = split.text, split.position
+    offset = len(split.body) - len(text)
+    for length in map(len, split.messages):
+        position = text.index(b"{", position) + length
+        starts.append(offset + position - length)
+        ends.append(offset + position)
+    return starts, ends
 
 
 def _is_a_flood(body: bytes) -> bool:
@@ -271,12 +281,14 @@ def _copied(fields: dict[str, Raw]) -> Fields:
     return {name: bytes(raw) for name, raw in fields.items()}
 
 
-def _read_message(api: Api, raw: Raw, index: int) -> tuple[Item, bool]:
+def _read_message(api: Api, raw: Raw, index: int, fingerprint: int) -> tuple[Item, MessageFacts]:
     try:
         message = decode(raw)
         if not isinstance(message, dict):
             raise ValueError(f"it must be an object, not {encode(message)[:40].decode(errors='replace')}")
-        return api.item(message), bool(api.marker(message))
+        item, marked = api.item(message), bool(api.marker(message))
     except (ValueError, RecursionError) as error:
         param = f"{api.history_field}[{index}]"
         raise invalid(f"Invalid '{param}': {error}.", param) from None
+    signed = SIGNED if item.signed else REFERS_BACK if item.refers_back else 0
+    return item, MessageFacts(item.role, *measure(item), fingerprint, bool(item.calls), signed, marked)

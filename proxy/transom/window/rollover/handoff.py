@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from transom.history.items import Call, Role, open_calls
 from transom.history.steps import Opening, Quirk, Window
+from transom.history.survey import Survey
 from transom.history.targets import parse_arguments
 from transom.window import fragments
 from transom.window.counting import CALL_OVERHEAD
 from transom.window.inputs import Reply
 from transom.window.prompts import escape, prompts, tagged
-from transom.window.rollover.kept import Kept
 from transom.window.rollover.quotes import quotes_of, typed_in
 from transom.window.rollover.sections import Section, most_for
 from transom.window.state import WindowState
@@ -238,8 +238,8 @@ class Asker:
         if first < 0:
             return None
         requests = quotes_of(history, first)
-        newest = Kept(cutter, stop, stop, state.window.seeded_replies, room).newest
-        if newest is not None and newest != first:
+        newest = max(Survey(history, stop).typed, default=first)
+        if newest != first:
             requests += typed_in(history, newest)
         lines = [prompts().opening.trimmed]
         lines += (quote.clipped(cutter, room // 8).written(history) for quote in requests)

@@ -2,7 +2,7 @@
 
 from transom.history.items import Role
 from transom.history.kinds import Kind
-from transom.history.traits import traits_of
+from transom.history.survey import Survey
 from transom.window.cutter import Cutter
 from transom.window.rollover.quotes import Quote, pins_in, quotes_of, size_of, standing_in, typed_in
 from transom.window.rollover.sections import LATER_SYSTEM_MESSAGES, PINS, percent
@@ -11,22 +11,19 @@ _MOST_RUNNING = 32
 
 
 class Kept:
-    """`start` is where the tail begins, and `horizon` the length of the history when the window opens.
+    """`start` is where the tail begins, and `survey` covers the history as it is when the window opens.
 
     The first `seeded` assistant messages came with the first request, and are part of it.
     """
 
-    def __init__(self, cutter: Cutter, start: int, horizon: int, seeded: int, room: int) -> None:
+    def __init__(self, cutter: Cutter, survey: Survey, start: int, seeded: int, room: int) -> None:
         self._cutter = cutter
         self._history = history = cutter.history
         self.start = start
-        self.traits = traits_of(history, horizon)
-        with_blocks = [at for at in range(history.head, len(self.traits)) if self.traits[at].kinds]
-        self.typed = [at for at in with_blocks if self.traits[at].typed]
-        """The messages that hold something which the user typed."""
+        self.survey = survey
+        self.traits = survey.traits
+        self.typed = survey.typed
         self.newest = self.typed[-1] if self.typed else None
-        self._standing = {subject: at for at in with_blocks for subject in self.traits[at].subjects}
-        """Where the newest block on each subject is."""
 
         self.quotes: dict[int, list[Quote]] = {}
         self.pinned: dict[int, list[Quote]] = {}
@@ -65,7 +62,7 @@ class Kept:
 
     def _replaced(self, at: int) -> set[str]:
         """The subjects of this message on which a later one has a block."""
-        return {subject for subject in self.traits[at].subjects if self._standing[subject] != at}
+        return {subject for subject in self.traits[at].subjects if self.survey.standing[subject] != at}
 
     def _first_reply(self, seeded: int) -> int:
         at = -1
@@ -86,7 +83,7 @@ class Kept:
 
     def _quote_standing_and_requests(self, first_reply: int, requests: set[int]) -> None:
         first_standing = (at for at in range(self._history.head, first_reply) if self.traits[at].subjects)
-        for at in {*first_standing, *self._standing.values(), *requests}:
+        for at in {*first_standing, *self.survey.standing.values(), *requests}:
             if at < self.start and at not in self.quotes:
                 standing = standing_in(self._history, at, self._replaced(at)) if self.traits[at].subjects else []
                 typed = typed_in(self._history, at) if at in requests else []
@@ -127,22 +124,28 @@ class Kept:
 
     def _keep_exchanges(self) -> None:
         """A provider gives these force by their form, so they cannot be quoted."""
-        history, running, lasting, compaction = self._history, dict[str, int](), set[int](), None
-        for at, one in enumerate(self.traits[: self.start]):
-            for call_id in one.ended if running else ():
-                running.pop(call_id, None)
-            running = {**dict.fromkeys(one.running, at), **running} if one.running else running
-            if one.changes_tools and at >= history.head:
-                lasting.add(at)
-            compaction = at if one.compaction else compaction
-        lasting.update(sorted(running.values())[-_MOST_RUNNING:])
-        self.before = [] if compaction is None else self._exchange(compaction)
+        unusual = {at: self.traits[at] for at in self.survey.unusual if at < self.start}
+        lasting = {at for at, one in unusual.items() if one.changes_tools and at >= self._history.head}
+        if any(one.running for one in unusual.values()):
+            lasting.update(self._still_running())
+        compactions = [at for at, one in unusual.items() if one.compaction]
+        self.before = self._exchange(compactions[-1]) if compactions else []
         self.after = sorted(
             {*self.after, *(one for at in lasting for one in self._exchange(at))}.difference(self.before)
         )
         for at in (*self.before, *self.after):
             self.quotes.pop(at, None)
             self.pinned.pop(at, None)
+
+    def _still_running(self) -> list[int]:
+        """Where the newest calls began that have no result before the tail."""
+        running: dict[str, int] = {}
+        for at, one in enumerate(self.traits[: self.start]):
+            for call_id in one.ended:
+                running.pop(call_id, None)
+            for call_id in one.running:
+                running.setdefault(call_id, at)
+        return sorted(running.values())[-_MOST_RUNNING:]
 
     def _exchange(self, index: int) -> list[int]:
         """A message, with the calls and results that it cannot be parted from."""

@@ -1,39 +1,27 @@
 """The ledger: one line for each file or command that the tools touched, with its newest calls and their results."""
 
 import re
-from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import islice
-
-import msgspec
 
 from transom.history.clients import any_of
 from transom.history.history import History
 from transom.history.items import Result
+from transom.history.survey import Survey, Use
 from transom.history.targets import TARGET_CHARACTERS, target_of
-from transom.history.traits import CallTraits, Traits
 from transom.window.cutter import Cutter
 from transom.window.prompts import escape, prompts, tagged
-from transom.window.rollover.work import FENCE_OVERHEAD, MOST_CALLS_READ
+from transom.window.rollover.work import FENCE_OVERHEAD
 
 _TOOLS_IN_A_LINE = 2
 _CHANGES = re.compile("edit|write|patch|replace", re.IGNORECASE)
 
 
-class _Use(msgspec.Struct, gc=False):
-    call: CallTraits
-    at: int
-    number: int
-    """Its place among the calls of its message."""
-    answered_at: int | None
-
-
 class Ledger:
     """It reads only the messages of the lines that it shows."""
 
-    def __init__(self, cutter: Cutter, traits: list[Traits], stop: int) -> None:
+    def __init__(self, cutter: Cutter, survey: Survey, stop: int) -> None:
         self._cutter = cutter
-        self._by_rank = _by_rank(islice(_uses(traits, stop), MOST_CALLS_READ))
+        self._by_rank = _by_rank([use for use in survey.uses if use.at < stop])
         self._lines: list[str] = []
         """Those of the first ranks, as far as they have been needed."""
 
@@ -56,15 +44,15 @@ class Ledger:
                 return rank
         return len(self._by_rank)
 
-    def _line(self, uses: list[_Use]) -> str:
-        newest_by_tool: dict[str, _Use] = {}
+    def _line(self, uses: list[Use]) -> str:
+        newest_by_tool: dict[str, Use] = {}
         for use in uses:
             newest_by_tool.setdefault(use.call.name, use)
         calls = map(self._call, reversed(list(newest_by_tool.values())[:_TOOLS_IN_A_LINE]))
         targets = self._cutter.history.derived(_targets, uses[0].at, TARGET_CHARACTERS)
         return f"{', '.join(calls)}: {targets[uses[0].number]}"
 
-    def _call(self, use: _Use) -> str:
+    def _call(self, use: Use) -> str:
         history = self._cutter.history
         called = f"{' '.join(use.call.name.split())} #{history.id_of(use.at)}"
         if use.answered_at is None:
@@ -92,22 +80,9 @@ def _outcome(result: Result) -> str:
     return ""
 
 
-def _uses(traits: list[Traits], stop: int) -> Iterator[_Use]:
-    """The calls before `stop`, newest first. Some servers repeat an id, so each result answers one call."""
-    results: dict[str, list[int]] = {}
-    for at in reversed(range(stop)):
-        one = traits[at]
-        for call_id in one.ended:
-            results.setdefault(call_id, []).append(at)
-        calls = one.calls
-        for number in range(len(calls) - 1, -1, -1):
-            answers = results.get(calls[number].id)
-            yield _Use(calls[number], at, number, answers.pop(0) if answers else None)
-
-
-def _by_rank(uses: Iterable[_Use]) -> list[list[_Use]]:
+def _by_rank(uses: list[Use]) -> list[list[Use]]:
     """The uses of each target. A file that was changed outlasts those that were only read."""
-    by_target: dict[int, list[_Use]] = {}
+    by_target: dict[int, list[Use]] = {}
     changed: set[int] = set()
     for use in uses:
         by_target.setdefault(use.call.target, []).append(use)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from transom.history.history import History
 from transom.history.sources import narrowed, trace, words_in
 from transom.history.steps import Handoff, Round, Source, Window
+from transom.history.survey import Survey
 from transom.history.taking_back import hidden_texts, round_texts
 from transom.history.words import words_of
 from transom.window.actions import NextWindow, RolloverCause
@@ -134,7 +135,8 @@ class _Rollover:
         for start in _grid(history, self.least.start, room):
             tail = range(start, len(history))
             cuts, turns = cutter.caps(tail), carried_turns(state.window.turns, start, len(history))
-            kept = Kept(cutter, start, history.reply_from(start).stop, self.window.seeded_replies, room)
+            survey = Survey(history, history.reply_from(start).stop)
+            kept = Kept(cutter, survey, start, self.window.seeded_replies, room)
             shape = Shape(room, percent(room, _STEADY_SECTIONS))
             if cutter.size(tail, cuts, turns) + sum(kept.sizes()) + shape.space <= percent(self.room, _STEADY_MOST):
                 opening, _ = Writer(cutter, state.budget, self.window, kept, room).write(shape, self._timing(start))
@@ -189,7 +191,7 @@ class _Rollover:
         if earlier < start:
             cuts = cutter.caps(range(earlier, start)) + cuts
             turns = carried_turns(state.window.turns, earlier, start) + turns
-            start, kept = earlier, Kept(cutter, earlier, len(history), self.window.seeded_replies, room)
+            start, kept = earlier, Kept(cutter, kept.survey, earlier, self.window.seeded_replies, room)
             writer = self._writer(kept)
         for_sections = sum(given.values()) - given[Section.LAST_REPLY] - given[Section.EARLIER_EXCHANGES]
         shape = Shape(room, for_sections, least.kept_level, start - kept.start, least.exchange_level)

@@ -54,7 +54,7 @@ class Writer:
         self._kept = kept
         self._room = room
         self._trail = Trail(cutter, kept)
-        self._ledger = Ledger(cutter, kept.traits, kept.start)
+        self._ledger = Ledger(cutter, kept.survey, kept.start)
         setting = budget.user_trail_max_tokens
         self._for_rules = most_for(Section.RULES, room) if setting is None else setting
         self._rules_size = size_of(self._trail.quotes(self._for_rules, 0), cutter.meter)
@@ -140,7 +140,7 @@ class Writer:
     def _texts(self, given: dict[Section, int]) -> dict[Section, str]:
         cutter, kept, window = self._cutter, self._kept, self._window
         state = work.working_state(
-            cutter, kept.traits, kept.start, self._budget.keep_tools, given[Section.WORKING_STATE]
+            cutter, kept.survey, kept.start, self._budget.keep_tools, given[Section.WORKING_STATE]
         )
         return {
             Section.EARLIER_HANDOFF: self._earlier_handoff(given[Section.EARLIER_HANDOFF]),

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from transom.history.history import SIGNED
 from transom.history.steps import Cut, Quirk, Turn
+from transom.history.survey import Survey
 from transom.window.capacity import Fit
 from transom.window.counting import level
 from transom.window.cutter import Cutter
@@ -89,7 +90,7 @@ def _fitted(
     state: WindowState, cutter: Cutter, room: int, capacity: int | None, frame: int, reply: range, quoted: bool
 ) -> Required:
     history, meter, end = state.history, state.meter, len(state.history)
-    kept = Kept(cutter, reply.start, end, state.window.seeded_replies, room)
+    kept = Kept(cutter, Survey(history, end), reply.start, state.window.seeded_replies, room)
     sizes, third, quarter = kept.sizes(), percent(room, CUT_INPUT), percent(room, LEAST_FREE)
     # A reply that ends the history is a prefill.
     answered = range(0) if quoted or reply.stop == end else reply

@@ -9,6 +9,7 @@ from transom.history.clients import all_clients
 from transom.history.history import History
 from transom.history.items import Call, Result, unescaped
 from transom.history.kinds import Kind, text_of, without_reminders
+from transom.history.survey import MOST_CALLS_READ, Survey
 from transom.history.targets import TARGET_CHARACTERS, one_short_line
 from transom.history.traits import Traits
 from transom.window.counting import Meter
@@ -16,7 +17,6 @@ from transom.window.cutter import Cutter
 from transom.window.prompts import escape, prompts, tagged
 
 FENCE_OVERHEAD = 12
-MOST_CALLS_READ = 2000
 _MOST_STATES_OF_A_TOOL = 40
 _REJECTIONS = "rejections"
 """In place of a tool's name, so that all reasons for rejections take their turns as one tool."""
@@ -66,9 +66,10 @@ def _answers_to(history: History, traits: list[Traits], position: int) -> dict[s
     return answers
 
 
-def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: list[str] | None, allowance: int) -> str:
+def working_state(cutter: Cutter, survey: Survey, stop: int, keep_tools: list[str] | None, allowance: int) -> str:
     """Each part whole while there is space, smallest first, and else as one line with its id."""
     history, meter, known = cutter.history, cutter.meter, all_clients()
+    traits = survey.traits
     names = (*known.state_tools, *known.keep_tools) if keep_tools is None else keep_tools
     parts: dict[object, _State] = {}
     for call, at, result, answered_at, failed in islice(
@@ -86,9 +87,9 @@ def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: l
             parts[key] = _State(at, title, whole, call.name)
         elif answered_at and call.id in traits[answered_at].rejected:
             parts[at, call.id] = _State(at, title, f"{title}: {result}", _REJECTIONS)
-    for part in islice(_rejections(history, traits, names), _MOST_STATES_OF_A_TOOL):
+    for part in islice(_rejections(history, survey, names), _MOST_STATES_OF_A_TOOL):
         parts[part] = part
-    for at in reversed([at for at, one in enumerate(traits) if one.kinds and Kind.SKILL in one.kinds]):
+    for at in reversed([at for at in survey.unusual if Kind.SKILL in traits[at].kinds]):
         skill = text_of(history[at], Kind.SKILL)
         title = " ".join(skill[:TARGET_CHARACTERS].split("\n\n")[0].split())
         parts.setdefault(title, _State(at, f"#{history.id_of(at)} {title}", f"#{history.id_of(at)} {skill}"))
@@ -108,9 +109,10 @@ def working_state(cutter: Cutter, traits: list[Traits], stop: int, keep_tools: l
     return tagged("working_state", escape("\n".join(lines[part] for part in sorted(lines)))) if lines else ""
 
 
-def _rejections(history: History, traits: list[Traits], kept: Collection[str]) -> Iterator[_State]:
+def _rejections(history: History, survey: Survey, kept: Collection[str]) -> Iterator[_State]:
     """The reasons that the user gave, newest first. They came in a result, so they stay data."""
-    for at in reversed([at for at, one in enumerate(traits) if one.rejected]):
+    traits = survey.traits
+    for at in reversed([at for at in survey.unusual if traits[at].rejected]):
         results = {one.call_id: without_reminders(one.text) for one in history[at].results}
         for called_at in history.reply_before(at) or ():
             for call in history[called_at].calls:
