@@ -223,6 +223,10 @@ TOO_MUCH = {
         lambda request: sum(message.images for message in request.messages) > 10,
         Error(400, "too much media: 0 document pages + 11 images > 10"),
     ),
+    "images, counted": (
+        lambda request: sum(message.images for message in request.messages) > 10,
+        Error(400, "request contains 11 images, exceeding the maximum of 10 allowed per request"),
+    ),
     "large images": (
         lambda request: sum(message.images for message in request.messages) > 10,
         Error(400, "At least one of the image dimensions exceed max allowed size for many-image requests: 2000 pixels"),

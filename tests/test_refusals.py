@@ -198,6 +198,21 @@ def test_too_many_bytes_are_an_overflow_that_names_no_limit(message):
     assert {read_refusal(400, body) for body in wrapped(message)} == {Refusal(Cause.OVERFLOW)}
 
 
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Upstream request failed: [invalid_request_error] request contains 52 images, exceeding the maximum of 50 "
+        "allowed per request",
+        "too many URL images in request (max 20)",
+        "Too many images in request: 11 images provided, but the model supports a maximum of 10 images.",
+        "At most 5 image(s) may be provided in one request.",
+        "请求中的图像过多",
+    ],
+)
+def test_too_many_images_are_an_overflow_that_names_no_limit(message):
+    assert {read_refusal(400, body) for body in wrapped(message)} == {Refusal(Cause.OVERFLOW)}
+
+
 @pytest.mark.parametrize(("cause", "message"), [(cause, m) for cause, messages in WORDINGS.items() for m in messages])
 def test_a_wording_is_read_by_its_meaning(cause, message):
     assert {read_refusal(400, body) for body in wrapped(message)} == {Refusal(cause)}

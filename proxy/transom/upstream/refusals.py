@@ -16,6 +16,7 @@ _ACCOUNT = (
     r"rate.?limit|\bper.(?:second|min|hour|day|month)|\b[tr]p[mdh]\b|tokens/min|quota|throttl|too many requests"
     r"|please wait|\bcredits?\b|\bbalance\b|billing|\b(?:daily|weekly|monthly)\b|overloaded|budget has been|api.?key"
     r"|authenticat|(?:code|status)=(?:40[123]|429)\b|content.?(?:filter|policy)|moderation|resource.exhausted"
+    r"|\b(?:bad|invalid|incorrect|wrong) key\b|unauthori[sz]ed"
 )
 # Anthropic's refusals of a subscription's request that is not in Claude Code's own form. They only sound like billing.
 _NOT_THE_OWN_CLIENT = r"third-party apps|out of extra usage|only authorized for use with claude code"
@@ -52,10 +53,12 @@ _UNEXPLAINED = r"(?m)^(?:request contains an invalid argument|input validation e
 
 # Only a smaller request cures these: one above the account's tokens a minute, too many bytes, images or messages.
 _ABOVE_THE_RATE = r"request (?:is )?too large[^\n]*(?:tokens per min|\btpm\b)"
+_MEDIA = r"(?:media|image|document|pdf page|video|audio file)"
 _TOO_MANY_MEDIA = (
-    r"too (?:much|many) (?:total )?(?:media|images|documents)|(?:at most|maximum of|more than) \d+ (?:image|pdf pages)"
-    r"|(?:max\w*|total) (?:number of )?(?:images|image size)[^\n]{0,60}exceed"
-    r"|exceed\w* (?:the )?max\w* (?:number of )?images|many-image request|more than \d+ documents"
+    rf"too (?:much|many) (?:\w+ )?{_MEDIA}|(?:at most|max\w* of|more than|up to|limit of) \d+ {_MEDIA}"
+    rf"|(?:\b\d+|number of|max\w*|total) (?:{_MEDIA}s|image size)[^\n]{{0,60}}exceed"
+    rf"|\b{_MEDIA} count[^\n]{{0,60}}exceed"
+    rf"|exceed\w* (?:the )?max\w* (?:number of )?images|many-image request|(?:图像|图片)(?:数量)?(?:过多|超过)"
 )
 _TOO_MANY_MESSAGES = (
     r"too many messages|(?:`(?:messages|input)`|\bmessages): (?:array too long|list should have at most)"
