@@ -93,6 +93,17 @@ class Prepared(Record, frozen=True):
     """The digest of the reply's last message."""
 
 
+class Pause(Record, frozen=True):
+    """What holds if no request follows a reply for a while. The times are in seconds since 1970."""
+
+    prepared: Prepared
+    """The handoff that is asked for in the pause, if that is worth its price."""
+    lapses: float
+    """The time at which the provider's cache expires by itself."""
+    expires: float
+    """The time at which it expires once the ask has renewed it."""
+
+
 class Source(Record, frozen=True):
     """A message of the client's that holds some words of the hidden text."""
 
@@ -308,6 +319,14 @@ class Usage(Struct, frozen=True, array_like=True, gc=False):
         )
 
 
+class Weighed(Struct, frozen=True, array_like=True, gc=False):
+    """A request's costs at its model's prices, in thousandths of the weighted tokens of `cost.py`."""
+
+    spent: int
+    whole: int
+    written: int
+
+
 class Baseline(Struct, frozen=True, array_like=True, gc=False):
     """How a request compares with sending everything."""
 
@@ -323,6 +342,8 @@ class Baseline(Struct, frozen=True, array_like=True, gc=False):
     too_large: bool
     """Sent whole, it would not have fitted the model's window."""
     system_changed: bool
+    weighed: Weighed | None = None
+    """Steps of store format 2 recorded none."""
 
 
 class Reading(Struct, frozen=True, array_like=True, gc=False):
@@ -374,6 +395,7 @@ class Step(Record, frozen=True):
     growth: int = 0
     """The most tokens that one of those requests has added, less a tenth for each later one."""
     prepared: Prepared | None = None
+    pause: Pause | None = None
     rollover_put_off: bool = False
     """A rollover of its window has been put off once, for want of a handoff."""
     rollover_asked: bool = False

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from transom.config.schema import Config
+from transom.config.schema import Config, Model
 from transom.errors import SetupError
 from transom.launcher.clients import CLIENTS, unknown
 from transom.launcher.launch import Launch
@@ -44,7 +44,16 @@ def _with_default_budget(config: Config, compacts_at: int | None) -> Config:
     defaults = {"work_budget": DEFAULT_WORK_BUDGET}
     if compacts_at and "auto_compact_limit" not in chosen:
         defaults["auto_compact_limit"] = int(compacts_at * _SHARE_OF_CLIENTS_LIMIT)
-    return config.model_copy(update={"budget": config.budget.model_copy(update=defaults)})
+    models = config.models
+    if config.budget.avoid_price_rise is None and config.budget.stays_under_price_rise:
+        # Only a size that the user chose may take a window past a rise in its price.
+        defaults["avoid_price_rise"] = True
+        models = {name: _with_own_choice(table) for name, table in models.items()}
+    return config.model_copy(update={"budget": config.budget.model_copy(update=defaults), "models": models})
+
+
+def _with_own_choice(table: Model) -> Model:
+    return table if table.stays_under_price_rise else table.model_copy(update={"avoid_price_rise": False})
 
 
 def _claim(launch: Launch) -> str:

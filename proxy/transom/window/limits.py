@@ -32,7 +32,7 @@ def limits_for(
 ) -> Limits | None:
     """None when nothing bounds the conversation. The room may come out under `MIN_ROOM`."""
     bounds = [budget.auto_compact_limit] if budget.auto_compact_limit else []
-    if price_tier and not (budget.auto_compact_limit or budget.work_budget):
+    if price_tier and budget.stays_under_price_rise:
         bounds.append(price_tier * 90 // 100)
     cap = None
     if window is not None:

@@ -66,6 +66,12 @@ class Budget(Table):
     """Tokens that a window may hold beyond its base. Set it to work in less than the model allows."""
     auto_compact_limit: Positive | None = None
     """Tokens that a window may hold in all."""
+    avoid_price_rise: bool | None = None
+    """Stay under the prompt size at which the price rises. Default: unless you set one of the two keys above."""
+    idle_rollover: bool = False
+    """In a pause, pay for a handoff before the prompt cache expires, and open a smaller window after it has."""
+    cache_seconds: Annotated[int, Field(ge=1, le=86_400)] = 300
+    """How long the provider's prompt cache lasts, where the request's cache markers do not say."""
     reminder_threshold: Positive | None = None
     """The reminder comes when this many tokens remain. Default: 20% of the room."""
     fallback_buffer: Positive | None = None
@@ -118,6 +124,12 @@ class Budget(Table):
     """The embedding model with which recall also finds by meaning, as clients name it. Default: words alone."""
     seed_message: Text = Field(default_factory=lambda: prompts().seed)
     """Ends each opening."""
+
+    @property
+    def stays_under_price_rise(self) -> bool:
+        if self.avoid_price_rise is None:
+            return not (self.auto_compact_limit or self.work_budget)
+        return self.avoid_price_rise
 
     @field_validator("reminder_template", "handoff_prompt")
     @classmethod
