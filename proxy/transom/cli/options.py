@@ -21,6 +21,13 @@ ContextWindow = Annotated[str | None, Option(metavar="N", help="The model's wind
 WorkBudget = Annotated[
     str | None, Option(metavar="N", help="Tokens that a window may hold beyond its base, or `none`.")
 ]
+Archive = Annotated[
+    bool | None,
+    Option(
+        help="Store the text of messages, so that the model can find what the client drops. "
+        "Default: on for `run` with an SQLite store, and otherwise off."
+    ),
+]
 Workers = Annotated[int | None, Option(metavar="N", help="Server processes. Default: 1.")]
 Model = Annotated[str | None, Option(metavar="NAME", help="A model, as clients name it.")]
 ConversationId = Annotated[

@@ -78,8 +78,11 @@ def _outgrown(outcome: RunSummary, answered: list[Record]) -> Iterator[str]:
 
 def _written(flags: Mapping[str, object]) -> Iterator[str]:
     for name, value in flags.items():
-        if value is not None:
-            yield f"--{name.replace('_', '-')}"
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        elif value is not None:
+            yield f"--{flag}"
             yield str(value)
 
 

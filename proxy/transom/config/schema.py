@@ -128,6 +128,14 @@ class Store(Table):
     """Conversations that have been idle for this long are deleted."""
     timeout: Seconds = 10
     """Seconds that a request waits for the store before it is served without it."""
+    archive: bool = False
+    """Store each message's text, so that what a client drops can be found. `transom run` turns it on for SQLite."""
+    remember: Annotated[Literal["off", "user", "tenant"], Lower] = "off"
+    """Let the conversations of one end `user`, or of a one-person `tenant`, read each other. Implies `archive`."""
+
+    @property
+    def archives(self) -> bool:
+        return self.archive or self.remember != "off"
 
 
 class Upstream(Table):

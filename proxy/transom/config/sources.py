@@ -53,16 +53,19 @@ _CODEX_NAMES = {
 }
 _CODEX_TABLES = ("features", "token_budget")
 _LISTS = ("allowed_origins", "allowed_hosts", "passthrough_routes", "session_headers", "keep_tools")
+_STORE_KEYWORDS = ("archive", "remember")
 _BLANK_IS_A_VALUE = ("guidance_message", "fallback_prompt", "seed_message")
 
 
 def variables() -> dict[str, Location]:
     """The `TRANSOM_*` variables. A flag has the rest of the name, in lower case."""
     names: dict[str, Location] = {"upstream": ("upstream", "url"), "store": ("store", "url")}
+    names |= {key: ("store", key) for key in _STORE_KEYWORDS}
     for table in ("server", "budget"):
         names |= {key: (table, key) for key in TABLES[table].model_fields}
+    short = set(names.values())
     for table in ("upstream", "store", "rollout"):
-        names |= {f"{table}_{key}": (table, key) for key in TABLES[table].model_fields if key != "url"}
+        names |= {f"{table}_{key}": (table, key) for key in TABLES[table].model_fields if (table, key) not in short}
     return {f"TRANSOM_{name.upper()}": location for name, location in names.items()}
 
 
@@ -72,6 +75,8 @@ class Settings:
     file: Path | None
     overrides: Mapping[Location, str]
     """The flag or variable behind each value that has one."""
+    project: str = ""
+    """`transom run` names its folder here. With `remember`, that is then the memory of every key and end user."""
 
 
 def library_settings(
@@ -83,8 +88,10 @@ def library_settings(
     """Keywords stand where flags do. A `Config` is taken as it is, whatever the environment says."""
     if isinstance(config, Settings):
         return config
-    for name in budget.keys() - Budget.model_fields.keys():
-        raise SetupError(f"{name}: unknown setting. {_suggest(('budget', name), ['store', 'config'])}")
+    for name in budget.keys() - {*Budget.model_fields, *_STORE_KEYWORDS}:
+        raise SetupError(
+            f"{name}: unknown setting. {_suggest(('budget', name), ['store', 'config', *_STORE_KEYWORDS])}"
+        )
     keywords = {**budget, "store": store and os.fspath(store)}
     if isinstance(config, Config):
         return _settings(config.model_dump(exclude_unset=True, warnings=False), None, keywords, {}, str)
@@ -131,6 +138,8 @@ def _settings(
         config = Config.model_validate(data)
     except ValidationError as error:
         raise explained(error, file, overrides) from None
+    if ("store", "archive") in overrides and config.store.archives and not config.store.archive:
+        raise SetupError(f"{overrides['store', 'archive']}: remember needs the archive. Turn remember off too.")
     origin = file or _IN_CODE
     for name, model in config.models.items():
         if model.upstream not in (None, schema.DEFAULT_UPSTREAM, *config.upstreams):

@@ -10,6 +10,8 @@ These only save space, and cost no hidden state:
 Every other message that has changed or gone was edited.
 """
 
+from itertools import groupby
+
 from transom.history.items import Role
 from transom.history.kinds import is_blanked
 from transom.history.match import Match, core_of
@@ -25,6 +27,22 @@ def edited_messages(match: Match) -> list[OutlineEntry]:
     deleted = [old for old in match.diff.gone if _is_somebodys_words(outline[old])]
     entries = (outline[old] for old in sorted({*edited, *deleted} - trimmed))
     return [entry for entry in entries if entry.id < match.step.lineage.past.first_new_id]
+
+
+def left_to_save_space(match: Match) -> set[int]:
+    """The old positions whose text the archive keeps, although the request has dropped or shortened it.
+
+    Where Transom cannot tell, it keeps the newer text. So a change at a first resend or to the oldest message is left
+    out, and so are the tool messages of an exchange that a person has deleted.
+    """
+    outline = match.outline
+    kept = _front_gap(match).intersection(match.diff.gone)
+    for _, run in groupby(enumerate(sorted(set(match.diff.gone) - kept)), lambda pair: pair[1] - pair[0]):
+        olds = [old for _, old in run]
+        if not any(_is_somebodys_words(outline[old]) for old in olds):
+            kept.update(old for old in olds if outline[old].is_tool_message)
+    changed = (pair for pair in match.diff.changed if _is_shortened(match, outline[pair.old], pair.new))
+    return kept.union(pair.old for pair in changed)
 
 
 def trims_front(match: Match) -> bool:
@@ -65,12 +83,19 @@ def _is_somebodys_words(entry: OutlineEntry) -> bool:
 
 
 def _change_saves_space(match: Match, was: OutlineEntry, position: int) -> bool:
-    history = match.history
-    item = history[position]
-    if was.role == Role.USER and was.core == core_of(item):
+    if was.role == Role.USER and was.core == core_of(match.history[position]):
         return True
     if not was.is_tool_message:
         return not _is_somebodys_words(was)
+    return _is_shortened(match, was, position)
+
+
+def _is_shortened(match: Match, was: OutlineEntry, position: int) -> bool:
+    """Whether a tool message has lost its calls or results, or most of them."""
+    if not was.is_tool_message:
+        return False
+    history = match.history
+    item = history[position]
     is_left_out = not (item.calls or item.results)
     is_halved = 2 * history.weight(position, position + 1) < was.weight
     return is_left_out or is_halved or any(is_blanked(result.text) for result in item.results)

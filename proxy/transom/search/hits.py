@@ -1,7 +1,7 @@
 """What the history tool finds. Messages that hold the query as a string come first, then those that share its words."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from itertools import chain, islice
 
 from transom.search.index import Hit, Index, Passage, encode
@@ -14,7 +14,9 @@ _WIDTH, _LEAD = 280, 70
 _GAP = re.compile(r"\s+")
 
 
-def search(index: Index, query: str, limit: int = 5, before: int | None = None) -> list[Hit]:
+def search(
+    index: Index, query: str, limit: int = 5, before: int | None = None, skipped: Set[int] = frozenset()
+) -> list[Hit]:
     """The best hits, one to a message. The model can mostly still see those from `before` on, so they give way."""
     if not (query := query.strip()):
         return []
@@ -24,11 +26,11 @@ def search(index: Index, query: str, limit: int = 5, before: int | None = None) 
     sharers = _best_passages(index, terms or [Term(query[:QUERY_END])], before)
 
     for string in _readings(query):
-        if holders := _holders(index, string, list(sharers)):
+        if holders := [at for at in _holders(index, string, list(sharers)) if at not in skipped]:
             break
     # A visible message that is little more than the query is the question, not its answer.
     echoes = {at for at in holders if at >= before and len(index.encoded[at]) <= 2 * len(encode(string))}
-    order = (at for at in dict.fromkeys(chain(holders, sharers)) if at not in echoes)
+    order = (at for at in dict.fromkeys(chain(holders, sharers)) if at not in echoes and at not in skipped)
 
     hits = []
     for message in islice(_older_first(order, limit, before, len(index) - 1), limit):

@@ -87,7 +87,8 @@ class Index:
     def extend(self, messages: Iterable[tuple[str, Role]]) -> None:
         """If reading the messages fails, the index is not to be used again."""
         texts = (passage for text, role in messages for passage in self._append(text, role))
-        self._write(_INSERT, len(self.messages), texts)
+        with self._database:
+            self._write(_INSERT, len(self.messages), texts)
 
     def truncate(self, length: int) -> None:
         """Forgets the messages from `length` on."""
@@ -95,10 +96,19 @@ class Index:
             return
         kept = self.firsts[length]
         # The full-text index keeps no text, so it has to be told what to forget.
-        self._write(_DELETE, kept, (text for at in range(length, len(self)) for text in self._passage_texts(at)))
+        with self._database:
+            self._write(_DELETE, kept, (text for at in range(length, len(self)) for text in self._passage_texts(at)))
         self.text_bytes -= sum(map(len, self.encoded[length:]))
         del self.messages[kept:], self._stops[kept:]
         del self.firsts[length + 1 :], self.roles[length:], self.encoded[length:]
+
+    def blank(self, messages: Iterable[int]) -> None:
+        """Forgets the text of these messages. They keep their numbers, and their passages match nothing."""
+        with self._database:
+            for message in messages:
+                self._write(_DELETE, self.firsts[message], self._passage_texts(message))
+                self.text_bytes -= len(self.encoded[message])
+                self.encoded[message] = b""
 
     def text(self, message: int) -> str:
         return self.encoded[message].decode(errors="surrogatepass")
@@ -150,10 +160,9 @@ class Index:
 
     def _write(self, statement: str, first: int, texts: Iterator[str]) -> None:
         """Small batches bound both the memory and the time for which Python runs without a pause."""
-        with self._database:
-            while batch := list(islice(texts, _PASSAGES_AT_ONCE)):
-                self._database.execute(statement, (first, _as_json(map(indexable, batch))))
-                first += len(batch)
+        while batch := list(islice(texts, _PASSAGES_AT_ONCE)):
+            self._database.execute(statement, (first, _as_json(map(indexable, batch))))
+            first += len(batch)
 
     def _value(self, query: str, *arguments: object) -> Any:
         return self._database.execute(query, arguments).fetchone()[0]

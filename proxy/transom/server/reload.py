@@ -19,7 +19,7 @@ log = logging.getLogger("transom")
 _REFUSED = "The settings were not reloaded, and the old ones stay in force. %s"
 _FIXED = {
     "server": ("host", "port", "workers", "cache_bytes", "client_timeout", "drain_seconds", "otlp_endpoint"),
-    "store": ("url", "retention_days", "timeout"),
+    "store": ("url", "retention_days", "timeout", "archive", "remember"),
 }
 
 
