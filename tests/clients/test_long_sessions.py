@@ -163,6 +163,25 @@ def test_a_headless_session_that_has_outgrown_the_model_says_so_and_resumes(home
     check_fits(model.requests)
 
 
+@pytest.mark.parametrize("name", HEADLESS)
+def test_a_session_that_has_outgrown_the_model_says_so_in_a_terminal_and_goes_on_headless(home, model, name):
+    model.window = 60_000
+    model.script = Reader(home, *[2] * 5)
+    flags = ["--context-window", "60000"]
+    with terminal_in(home) as terminal:
+        terminal.start(shlex.join(["transom", "run", *flags, "--", name]))
+        terminal.wait_for(READY[name])
+        terminal.type(TASK)
+        terminal.wait_for("All done.")
+        terminal.type("/exit")
+        assert "and the model takes 60,000. Resume it only through Transom" in terminal.ended()
+    model.script = "Resumed."
+    latest = ["-c"] if name == "claude" else ["resume", "--last"]
+    assert "Resumed." in run(home, *HEADLESS[name], *latest, AGAIN, flags=flags)
+    check_resumed(model, next(request for request in model.requests if request.tools))
+    check_fits(model.requests)
+
+
 def test_claude_codes_resume_command_works_headless_too(home, model):
     run(home, *HEADLESS["claude"], TASK)
     home.run([*shlex.split(resume_command(home.stderr)), "-p", AGAIN])
@@ -213,6 +232,23 @@ def test_claude_code_cannot_move_to_the_background_and_the_user_is_told(home, mo
 
     home.run(["transom", "run", "--", "claude", "--bg", TASK], status=2)
     assert "would outlive the proxy" in home.stderr
+
+
+def test_a_headless_claude_codes_background_agent_works_through_transom_to_its_end(home, model):
+    errand, report = "Count the rakes.", "There are seven rakes."
+
+    def script(request):
+        has_called = any(message.calls for message in request.messages)
+        if TASK not in request.text:
+            return report if has_called else calls("Bash", command="sleep 3")
+        if not has_called:
+            return calls("Agent", description="Count", prompt=errand, run_in_background=True)
+        return "It has reported." if report in request.text else "It runs."
+
+    model.script = script
+    assert "It has reported." in run(home, *HEADLESS["claude"], TASK)
+    assert all(request.identity for request in model.requests)
+    assert "failed" not in home.stderr
 
 
 def test_codex_leaves_no_work_running_when_the_user_exits_in_the_middle_of_a_turn(home, model):

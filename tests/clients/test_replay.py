@@ -6,10 +6,11 @@ import subprocess
 import pytest
 
 from tests.cli import transom
-from tests.harness import Call, Reply, read
+from tests.harness import Call, Reply, calls, read
 
 from .programs import CLAUDE, CLIENTS, NPM, Home
 from .scenario import write_files
+from .test_shapes import INTERJECTION, converse
 
 PROMPTS = FIRST, DROPPED, SECOND, THIRD = "Read three files.", "Forget this.", "Say more.", "Finish."
 SUMMARY = "In short, files were read."
@@ -69,6 +70,16 @@ def test_claude_code(server, model, tmp_path):
 
     assert "lacks" not in check(file, "messages", whole)
     assert first_request(file, "messages").tokens == pytest.approx(model.requests[0].tokens, rel=0.1)
+
+
+def test_a_message_typed_while_claude_code_worked_is_replayed_once(server, model, tmp_path):
+    home = Home(tmp_path, server.url.removesuffix("/v1"), "claude-opus-5-6", model.key)
+    model.queue(calls("Bash", command="touch swept"))
+    converse(home, [FIRST], "--permission-mode", "default")
+    [file] = tmp_path.glob(".claude/projects/*/*.jsonl")
+    assert "queue-operation" in file.read_text()
+    replayed = read("messages", json.loads(transom("replay", file, "--context-window", "200k", "--show", 2).stdout))
+    assert replayed.text.count(INTERJECTION) == model.requests[-1].text.count(INTERJECTION) == 1
 
 
 def test_codex(server, model, tmp_path):
