@@ -109,7 +109,7 @@ def ending_with(**fields):
 ABNORMAL_ENDS = [
     *(("chat", Reply(HALF, finish=finish)) for finish in ("content_filter", "error", "insufficient_system_resource")),
     *(("messages", Reply(HALF, finish=finish)) for finish in ("refusal", "pause_turn", "server_timeout")),
-    ("responses", ending_with(status="incomplete", incomplete_details={"reason": "content_filter"})),
+    ("responses", Reply(HALF, finish="content_filter")),
     ("responses", ending_with(status="incomplete")),
     ("ollama", ending_with(done_reason="unload")),
 ]

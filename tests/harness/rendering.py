@@ -109,7 +109,7 @@ def _responses(request, reply, serial):
         fields = {"call_id": call.id, "name": call.name, "arguments": call.json, "status": "completed"}
         output.append({"type": "function_call", "id": f"fc_{serial}{index}", **fields})
     prompt, completion = reply.usage
-    cut_short = reply.finish == "length"
+    cut_short = {"length": "max_output_tokens", "content_filter": "content_filter"}.get(reply.finish)
     if cut_short and reply.calls:
         output[-1]["status"] = "incomplete"
     return {
@@ -119,7 +119,7 @@ def _responses(request, reply, serial):
         "model": request.body["model"],
         "status": "incomplete" if cut_short else "completed",
         "error": None,
-        "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
+        "incomplete_details": {"reason": cut_short} if cut_short else None,
         "instructions": request.body.get("instructions"),
         "output": output,
         "parallel_tool_calls": True,
@@ -193,6 +193,7 @@ def _messages(request, reply, serial):
             "cache_creation_input_tokens": written,
             "cache_read_input_tokens": reply.cached,
             "output_tokens": completion,
+            "output_tokens_details": {"thinking_tokens": reply.reasoning_tokens},
         },
         **reply.extra,
     }
@@ -209,7 +210,9 @@ def _block_deltas(block, cut_short):
 
 
 def _messages_events(request, whole):
-    begun = {**whole, "content": [], "stop_reason": None, "usage": {**whole["usage"], "output_tokens": 1}}
+    output = {name: value for name, value in whole["usage"].items() if name.startswith("output_")}
+    at_first = {**whole["usage"], "output_tokens": 1, "output_tokens_details": None}
+    begun = {**whole, "content": [], "stop_reason": None, "usage": at_first}
     yield {"type": "message_start", "message": begun}
     yield {"type": "ping"}
     for index, block in enumerate(whole["content"]):
@@ -218,7 +221,7 @@ def _messages_events(request, whole):
         yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
         yield {"type": "content_block_stop", "index": index}
     delta = {"stop_reason": whole["stop_reason"], "stop_sequence": None}
-    yield {"type": "message_delta", "delta": delta, "usage": {"output_tokens": whole["usage"]["output_tokens"]}}
+    yield {"type": "message_delta", "delta": delta, "usage": output}
     yield {"type": "message_stop"}
 
 

@@ -5,8 +5,11 @@ import json
 import re
 from itertools import pairwise
 
+from .features import FEATURES
 from .rendering import error_body, sse
 from .script import Error, Raw
+
+STAND_IN_SIGNATURE = "skip_thought_signature_validator"  # Google documents it for calls whose signature is lost.
 
 
 def ollama_window(request, model):
@@ -100,9 +103,9 @@ def cache_markers(request, model):
 def messages_shape(request, model):
     if request.api != "messages":
         return None
-    if not request.max_tokens:
+    if "max_tokens" not in request.body:
         return Error(400, "max_tokens: Field required")
-    if request.max_tokens <= (request.body.get("thinking") or {}).get("budget_tokens", 0):
+    if 0 < request.body["max_tokens"] <= (request.body.get("thinking") or {}).get("budget_tokens", 0):
         return Error(400, "`max_tokens` must be greater than `thinking.budget_tokens`.")
     for at, item in enumerate(request.items):
         blocks = _blocks(item["content"])
@@ -184,7 +187,7 @@ def thought_signatures(request, model):
     for message in reversed(request.messages):
         if message.role == "user":
             break
-        if message.calls and message.calls[0].signature != digest(message.calls[0].id):
+        if message.calls and message.calls[0].signature not in (digest(message.calls[0].id), STAND_IN_SIGNATURE):
             return Error(400, "Function call is missing a thought_signature in functionCall parts.")
     return None
 
@@ -247,7 +250,7 @@ def bound_thinking(request, model):
     return None
 
 
-ALWAYS = [pairing, tool_list, cache_markers, messages_shape, reasoning_items, ollama_shape]
+ALWAYS = [pairing, tool_list, cache_markers, messages_shape, reasoning_items, ollama_shape, *FEATURES]
 RULES = {
     "gemma": [no_tools, alternation],
     "qwen": [system_first],

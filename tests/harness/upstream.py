@@ -10,6 +10,7 @@ from dataclasses import replace
 from aiohttp import web
 
 from .cache import PromptCache
+from .features import only_warms
 from .reading import APIS, PATHS, Message, read
 from .rendering import EVENTS, WHOLE, error_body, json_line, sse
 from .rules import ALWAYS, RULES, digest, ollama_window, overflow, sign_thinking
@@ -51,6 +52,8 @@ class Model:
             if refusal := rule(request, self):
                 request.refused = rule.__name__
                 return refusal
+        if only_warms(request):
+            return self.complete(request, Reply(finish="length", usage=(self.size(request), 0)))
         answer = self.handoff if request.asks_for_handoff else self.waiting.popleft() if self.waiting else self.script
         answer = answer(request) if callable(answer) else answer
         answer = Reply(answer) if isinstance(answer, str) else answer

@@ -160,7 +160,24 @@ class History:
     def waits_at(self, stop: int) -> bool:
         """Whether the provider would refuse text after this many messages."""
         last = self.roles.rfind(Role.ASSISTANT, 0, stop)
-        return last >= 0 and self[last].waits
+        return last >= 0 and (self[last].waits or self.runs_program_at(stop))
+
+    def runs_program_at(self, stop: int) -> bool:
+        """Whether a program of the model's is paused after this many messages."""
+        reply = self.reply_before(stop)
+        return reply is not None and self.has_calls(reply) and any(self[at].in_program for at in reply)
+
+    def unbroken(self, reply: range) -> range:
+        """A reply with all that it continues: a provider's own tool, or a program, may run across several replies."""
+        start = reply.start
+        while self.waits_at(start) and (earlier := self.reply_before(start)):
+            start = earlier.start
+        return range(start, reply.stop)
+
+    def unbroken_before(self, stop: int) -> range | None:
+        """The newest reply before `stop`, with all that it continues. A window may begin where this does."""
+        reply = self.reply_before(stop)
+        return reply and self.unbroken(reply)
 
     def reply_from(self, start: int) -> range:
         last = start

@@ -29,6 +29,8 @@ class Call(Struct, frozen=True, array_like=True):
     arguments: str
     kind: str = ""
     """The API's name for a call that is not of a function."""
+    toolset: str = ""
+    """The family of tools that it belongs to, which its result must name too."""
 
     @property
     def takes_text(self) -> bool:
@@ -53,7 +55,7 @@ class Item(Struct, frozen=True):
     signed: bool = False
     """Its reasoning is valid only after the very prefix that it followed."""
     refers_back: bool = False
-    """It cites, or completes, what a provider's own tool did in an earlier message."""
+    """It cites what a provider's own tool found in an earlier message."""
     id: str = ""
     """The provider's id for the message, by which a client may refer to it."""
     is_reference: bool = False
@@ -67,6 +69,12 @@ class Item(Struct, frozen=True):
     """The ids of the calls that it leaves open, whose results may come many messages later."""
     waits: bool = False
     """A provider's own tool has yet to answer it. Until the next reply does, only results may follow."""
+    in_program: bool = False
+    """A program that the model wrote makes its calls, and is paused until they have their results."""
+    lapses: bool = False
+    """It is an instruction that the provider shows only until the next user message or result."""
+    stands_apart: bool = False
+    """The provider refuses it right after another message of this kind."""
     name: str = ""
     """Who is speaking, in a chat of several."""
     enclosed: str = ""

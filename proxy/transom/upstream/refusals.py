@@ -70,6 +70,7 @@ _TOO_MANY_BYTES = (
 
 _RULES: tuple[tuple[Cause, *tuple[str, ...]], ...] = (
     (Cause.OVERFLOW, r"(?<![`\w])(?:\w*context_?(?:length|window)?_?exceeded|exceed_context_size)"),
+    (Cause.TURN_TOKEN, r"fallback.credit|credit.token|\bresumption|paused request"),
     (Cause.OTHER, _ACCOUNT),
     # Ollama drops the oldest messages to make room, and the template then misses the user's.
     (Cause.OVERFLOW, r"(?m)^no user query found in messages$", r"api_error|\Ano user"),

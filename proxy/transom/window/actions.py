@@ -73,6 +73,7 @@ class Remedy(Struct, frozen=True):
     disengage: str = ""
     """Transom's tools and fragments leave the window for good, for this reason."""
     drop_reasoning: bool = False
+    drop_turn_token: bool = False
     ceiling: int | None = None
     """A new value for `Capacity.ceiling`."""
     bound: int | None = None

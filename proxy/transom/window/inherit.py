@@ -125,5 +125,5 @@ def _with_new_opening(inputs: Inputs, window: Window, old: Opening) -> Window:
 def _reply_start(history: History, position: int) -> int:
     """A tail begins where a reply does, or it might part a call from its result."""
     assistant = history.roles.find(Role.ASSISTANT, position)
-    reply = history.reply_before(assistant + 1)
+    reply = history.unbroken_before(assistant + 1)
     return reply.start if reply else len(history)

@@ -44,6 +44,10 @@ class Params(Struct, frozen=True):
     """The provider goes on with an open tool exchange whose signed reasoning has been dropped."""
     lacks_usage: bool = False
     """Its stream reports no usage unless Transom asks for that."""
+    only_warms: bool = False
+    """It asks for its prompt to be cached, and for no reply."""
+    has_turn_token: bool = False
+    """It has a token from an earlier answer, which holds only for the request that got that answer."""
 
     def may_lower_to(self, max_tokens: int) -> bool:
         return max(self.thinking + 1, _MIN_MAX_TOKENS) <= max_tokens < (self.max_tokens or 0)
@@ -145,6 +149,8 @@ class Cause(StrEnum):
     """The Responses API's `include: reasoning.encrypted_content` is refused."""
     MESSAGE_FIELD = auto()
     """A message has a field that the server does not take, though it may have written it."""
+    TURN_TOKEN = auto()
+    """A token from an earlier answer does not hold for this request."""
     OTHER = auto()
 
 

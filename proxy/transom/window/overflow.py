@@ -18,11 +18,20 @@ def means_overflow(state: WindowState, reply: Reply | None) -> bool:
         return True
     if reply and (reply.calls or reply.dropped or reply.text.strip() or any(item.reasoning for item in reply.items)):
         return False
+    if state.params.only_warms or (reply and _explains_silence(state, reply)):
+        return False
     if not state.inputs.window_is_guessed or state.used <= max(state.capacity.accepted, TELLING_SIZE):
         return False
     # A model may also end its turn with nothing to say. Far below a guessed window, that is the likelier cause.
     has_run = reply and reply.usage and reply.usage.prompt and reply.usage.completion
     return not has_run or state.used * 2 >= (state.inputs.context_window or 0)
+
+
+def _explains_silence(state: WindowState, reply: Reply) -> bool:
+    """It was filtered or paused, or it spent all its max tokens."""
+    if reply.cut_off:
+        return reply.usage is not None and 0 < state.progress.sent_max_tokens <= reply.usage.completion
+    return not reply.ended_normally and bool(reply.usage and reply.usage.prompt)
 
 
 def stall(state: WindowState, reply: Reply) -> Stall | None:

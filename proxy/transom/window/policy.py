@@ -145,7 +145,9 @@ def _send(state: WindowState, rollout_left: int | None, outlook: Outlook | None)
     if rollout_left is not None and not state.carried.rollout_warned:
         notice = fragments.rollout_notice(rollout_left)
     reminder, fallback = _warnings(state)
-    if not (reminder or fallback) or history.waits_at(len(history)):
+    if (notice or reminder or fallback) and not state.takes_text:
+        return Send()
+    if not (reminder or fallback):
         return Send(rollout_notice=notice)
     if outlook is None:
         return Weigh()

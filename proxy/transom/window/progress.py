@@ -13,6 +13,7 @@ class Progress:
     """The max tokens that a repair has chosen for the next call."""
     last_try: bool = False
     """The form is a last try after a refusal that had no remedy, and no other repair follows it."""
+    turn_token_refused: bool = False
 
     fails_direct: bool = False
     """The request is known to be too large as the client sent it."""
@@ -23,6 +24,8 @@ class Progress:
     """The number of hidden rounds so far."""
     said: tuple[str, ...] = ()
     """The text of each hidden round of this window, which the client already has."""
+    round_waits: bool = False
+    """A provider's own tool has yet to answer the newest hidden round."""
     just_opened: bool = False
     """This request opened the window, and no hidden round has followed."""
     searched: bool = False
@@ -63,7 +66,8 @@ class Progress:
         self.note_untouched(fresh.untouched_because)
         self.note(Event.ROLLOVER)
 
-    def round_answered(self, said: str) -> None:
+    def round_answered(self, said: str, waits: bool) -> None:
+        self.round_waits = waits
         self.max_tokens = None
         self.rounds += 1
         self.said += (said,)

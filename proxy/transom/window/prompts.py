@@ -36,6 +36,7 @@ class OpeningTexts(Struct, frozen=True):
     older_handoff: str
     files: str
     trimmed: str
+    left_out: str
 
 
 class Results(Struct, frozen=True):

@@ -117,7 +117,13 @@ def _without_calls(state: WindowState, _: Refusal) -> Remedy | None:
 
 def _fill_reasoning(state: WindowState, refusal: Refusal) -> Remedy | None:
     quirk = Quirk.FILL_SIGNATURE if refusal.wants_signature else Quirk.FILL_REASONING
-    return Remedy(quirk) if (state.tools or state.window.opening) and quirk not in state.carried.quirks else None
+    # An earlier reply may have lost its signature with a hidden call, in a window that has since lost its tools.
+    may_be_ours = state.tools or state.window.opening or (refusal.wants_signature and state.parent)
+    return Remedy(quirk) if may_be_ours and quirk not in state.carried.quirks else None
+
+
+def _drop_turn_token(state: WindowState, _: Refusal) -> Remedy | None:
+    return Remedy(drop_turn_token=True) if state.sends_turn_token and state.has_additions else None
 
 
 def _drop_reasoning(state: WindowState, _: Refusal) -> Remedy | None:
@@ -147,5 +153,6 @@ _RULES: dict[Cause, tuple[Rule, ...]] = {
         _quirk(Quirk.PLAIN_REPLIES, lambda state: any(turn.rounds or turn.reply for turn in state.window.turns)),
         _inline,
     ),
+    Cause.TURN_TOKEN: (_drop_turn_token,),
     Cause.INCLUDE: (_quirk(Quirk.NO_INCLUDE, lambda state: state.tools),),
 }

@@ -19,7 +19,7 @@ import msgspec
 from msgspec.structs import replace
 
 from transom.history.entries import ends_in_prefill
-from transom.history.items import Role
+from transom.history.items import Item, Role
 from transom.history.lineage import Lineage
 from transom.history.match import Match
 from transom.history.places import by_ids, turn_by_ids
@@ -173,6 +173,15 @@ class WindowState:
         return bool(self.tools) and not (self.progress.rounds or (same_model and not self.draft.rewritten))
 
     @property
+    def takes_text(self) -> bool:
+        """Whether the provider takes a fragment at the end of the next upstream request."""
+        return not (self.progress.round_waits if self.turn.rounds else self.history.waits_at(len(self.history)))
+
+    @property
+    def sends_turn_token(self) -> bool:
+        return self.params.has_turn_token and not (self.progress.rounds or self.progress.turn_token_refused)
+
+    @property
     def bypasses_window(self) -> bool:
         """The whole history goes upstream, so what the upstream says of its size does not hold for the window."""
         return self.progress.form is Form.AS_SENT and self.window.opening is not None
@@ -222,6 +231,7 @@ class WindowState:
             max_tokens=max_tokens,
             forbid_calls=self.is_last_round and bool(tools) and Quirk.NO_TOOL_CHOICE not in quirks,
             quirks=quirks,
+            drops_turn_token=self.params.has_turn_token and not self.sends_turn_token,
             has_rounds=bool(self.window.tools and self.turn.rounds),
         )
 
@@ -342,6 +352,7 @@ class WindowState:
             carried.learn(remedy.quirk)
         carried.pending = remedy.rollover or carried.pending
         progress.form = progress.form.after_remedy(remedy.form)
+        progress.turn_token_refused |= remedy.drop_turn_token
         progress.last_try |= remedy.last_try
         progress.max_tokens = remedy.max_tokens or progress.max_tokens
         self.capacity.narrow(remedy.ceiling, remedy.bound)
@@ -372,6 +383,7 @@ class WindowState:
     def add_round(self, reply: Reply, spoken: int, tools: ToolResults, sources: tuple[Source, ...]) -> None:
         """Keeps a reply that the client will not get as it came, with the results of its hidden calls."""
         said = reply.text.strip()
+        waits = any(item.waits for item in reply.items)
         # The round goes back with its reasoning, so that is now part of the size.
         reasoning = int(self.progress.reasoning / self.gauge.scale)
         self.progress.reasoning = 0
@@ -381,7 +393,7 @@ class WindowState:
             tokens=spoken + reasoning,
             calls=reply.calls,
             results=tools.texts,
-            spoke=bool(said),
+            spoke=bool(said) or waits or self.progress.round_waits,
             signed=any(item.signed for item in reply.items),
         )
         turn = replace(
@@ -393,7 +405,7 @@ class WindowState:
         if tools.rollover_asked:
             self.carried.pending = RolloverCause.ASKED
         if reply.goes_on:
-            self.progress.round_answered(said)
+            self.progress.round_answered(said, waits)
             self.draft.extend(replace(turn, rounds=(*turn.rounds, answered)))
         else:
             self.draft.extend(replace(turn, reply=answered))
@@ -442,7 +454,7 @@ class WindowState:
         history, match, window = self.history, self.match, self.window
         if match and not recount:
             size, start = match.step.size, match.echo.stop
-            if match.step.reasoning and any(history[i].reasoning or history.roles[i] == Role.ASIDE for i in match.echo):
+            if match.step.reasoning and any(_holds_reasoning(history[i]) for i in match.echo):
                 size += int(match.step.reasoning / self.gauge.scale)
         else:
             size, start = self.meter.additions(history, window), window.start or history.head
@@ -467,7 +479,7 @@ class WindowState:
     def _guide_new_model(self) -> None:
         """The preamble cannot change, so a model whose settings have other guidance gets that as a fragment."""
         text = self.budget.guidance_message
-        if self.tools and text != self.window.guidance:
+        if self.tools and text != self.window.guidance and self.takes_text:
             self.draft.extend(replace(self.turn, guidance=text))
             self._add_fragment(fragments.guidance(text, self.tools, self.limits.room if self.limits else None))
 
@@ -554,6 +566,11 @@ class WindowState:
     def _refit(self) -> None:
         self.fit = self._fit_of(self.window)
         self.progress.note_untouched(self.fit.untouched_because)
+
+
+def _holds_reasoning(item: Item) -> bool:
+    """Reasoning that is not shown comes back inside its signature."""
+    return bool(item.reasoning) or item.signed or item.role == Role.ASIDE
 
 
 def reasoning_tokens(reply: Reply, meter: Meter) -> int:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from transom.history.history import History
 from transom.history.items import Call, Role
 from transom.history.steps import Cut, Quirk, Recalled, Round, Turn, Window
+from transom.window.prompts import prompts
 from transom.window.recall import place_of
 
 
@@ -55,6 +56,8 @@ class Answer(Struct, frozen=True):
     theirs: tuple[Edit, ...] = ()
     suffix: str = ""
     marker: int | None = None
+    repeated: tuple[int, ...] = ()
+    """The client's instructions for this turn, which the results would make lapse, and so follow them again."""
 
 
 Part = Keep | Edit | Say | Replay | Answer
@@ -97,6 +100,7 @@ class View(Struct, frozen=True):
     quirks: tuple[Quirk, ...] = ()
     has_rounds: bool = False
     """Hidden rounds follow the client's newest message."""
+    drops_turn_token: bool = False
 
 
 def in_view(history: History, window: Window) -> list[int]:
@@ -137,7 +141,7 @@ class Layout:
         self._changed = sorted({*self._cuts, *self._recalled})
         self._next = window.start or history.head
         if opening := window.opening:
-            self.parts += (Keep(index, index + 1) for index in history.pinned_before(window.start))
+            self._add_pinned()
             marker = self._marker(history.head, window.start)
             self.parts += map(self._carried, opening.before)
             marker = None if marker in (*opening.before, *opening.after) else marker
@@ -175,6 +179,22 @@ class Layout:
             case last:
                 self.parts += [last, Say(text.lstrip())] if last else [Say(text.lstrip())]
 
+    def _add_pinned(self) -> None:
+        history = self._history
+        before = history.head - 1
+        for index in history.pinned_before(self._window.start):
+            if 0 <= before < index - 1 and history[before].stands_apart and history[index].stands_apart:
+                self.parts.append(Say(prompts().opening.left_out))
+            self.parts.append(Keep(index, index + 1))
+            before = index
+
+    def _lapsing_before(self, stop: int) -> tuple[int, ...]:
+        """The instructions among the system messages that end there."""
+        history, start = self._history, stop
+        while start > history.head and history.roles[start - 1] == Role.SYSTEM:
+            start -= 1
+        return tuple(index for index in range(start, stop) if history[index].lapses)
+
     def _carried(self, index: int) -> Edit:
         return Edit(index, self._cuts.get(index), unsigned=self._history.is_reply(index))
 
@@ -187,7 +207,7 @@ class Layout:
         for hidden in (one for one in turn.rounds if not (edited and one.spoke)):
             self.parts += (
                 Replay(hidden.messages, self._unsigned(turn.at, hidden.signed)),
-                Answer(hidden.calls, hidden.results),
+                Answer(hidden.calls, hidden.results, repeated=self._lapsing_before(turn.at)),
             )
             self.add_fragments(hidden.fragments)
         if not (turn.reply and turn.at < echo.stop <= stop):

@@ -28,6 +28,12 @@ _DEEPEST_MEDIA = 4
 _DATA_FIELDS = ("url", "data", "file_data", "image_url", "file_url")
 
 
+def is_from_program(call: Json) -> bool:
+    """Messages and Responses both name a call's `caller`."""
+    caller = call.get("caller")
+    return isinstance(caller, dict) and caller.get("type", "direct") != "direct"
+
+
 def kind_of(part: Json) -> str:
     return as_text(part.get("type"))
 

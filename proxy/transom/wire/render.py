@@ -134,11 +134,12 @@ def _pieces(request: Request, part: Part, view: View) -> Iterator[Piece]:
             for raw in messages:
                 message = api.plain(decode(raw)) if plain else decode(raw)
                 yield encode(_marked(request, _with_reasoning(api, message, unsigned, fill), marker))
-        case Answer(calls, results, theirs, suffix, marker):
+        case Answer(calls, results, theirs, suffix, marker, repeated):
             answers = api.results(calls, results, [one for edit in theirs for one in _edited(request, edit, ())])
             if suffix and (follower := api.append(answers[-1], suffix)):
                 answers.append(follower)
             _marked(request, answers[-1], marker)
+            answers += (one for index in repeated for one in _edited(request, Edit(index, unmarked=True), ()))
             yield from map(encode, answers)
 
 

@@ -165,7 +165,7 @@ class Asker:
     def _takes_text(self, place: _Place) -> bool:
         history = self._state.history
         if self._delivered and place.through > len(history):
-            return not any(item.waits for item in self._delivered.items)
+            return not any(item.waits or item.in_program for item in self._delivered.items)
         return not history.waits_at(place.through)
 
     def _space(self, place: _Place, window: int | None) -> int:
@@ -233,6 +233,7 @@ class Asker:
         """As much of the history's end as fits, behind the first request and the earlier handoff."""
         state, history, meter = self._state, self._state.history, self._state.meter
         stop = self._cut or (state.last_reply.start if state.last_reply else 0)
+        stop = history.unbroken(range(stop, stop)).start
         cutter, room = state.cutter(state.window, state.fit, state.gauge.scale), min(self._room, state.room)
         first, old = history.roles.find(Role.USER, 0, stop), state.window.handoff
         if first < 0:
@@ -246,7 +247,7 @@ class Asker:
         lines += [tagged("handoff", escape(meter.abridged(old.text, most_for(Section.HANDOFF, room))))] if old else []
         opening = Opening(tagged("context_opening", "\n".join(lines)), 0, stop, ())
         size, start, cuts = meter.opening(history, opening), stop, tuple(cutter.cuts((), 0))
-        while reply := history.reply_before(start):
+        while reply := history.unbroken_before(start):
             more_cuts = cutter.cuts(span := range(reply.start, start), room // 3)
             more = cutter.size(span, more_cuts)
             # The estimate of a history that the upstream has never counted gets a wide margin.

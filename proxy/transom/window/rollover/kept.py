@@ -112,6 +112,8 @@ class Kept:
             # What the user typed, and what is left of a message with a replaced block, are quoted.
             if at >= self.start or traits.changes_tools or traits.typed or self._replaced(at):
                 continue
+            if history[at].lapses and not traits.subjects:
+                continue
             must_stay = at < first_reply or bool(traits.subjects)
             if is_newest and not must_stay:
                 left -= self._cutter.meter.message(history, at)
@@ -150,11 +152,11 @@ class Kept:
     def _exchange(self, index: int) -> list[int]:
         """A message, with the calls and results that it cannot be parted from."""
         history, traits = self._history, self.traits
-        reply = history.reply_before(index + 1) if history.is_reply(index) or traits[index].has_results else None
+        reply = history.unbroken_before(index + 1) if history.is_reply(index) or traits[index].has_results else None
         if reply is None:
             return [index]
         stop = reply.stop
-        while stop < self.start and traits[stop].has_results:
+        while stop < self.start and (traits[stop].has_results or history.waits_at(stop)):
             stop += 1
         whole = [at for at in range(reply.start, stop) if history.roles[at] != Role.ASIDE]
         called = {call.id for at in whole for call in history[at].calls}

@@ -223,7 +223,7 @@ class _Rollover:
         while (
             start < len(history)
             and start > until
-            and (reply := history.reply_before(start))
+            and (reply := history.unbroken_before(start))
             and reply.start >= old.start
         ):
             span = range(reply.start, start)
@@ -270,7 +270,7 @@ def _grid(history: History, last: int, room: int) -> Iterator[int]:
     position, tried = history.weight(history.head, last), set()
     for step in (pitch, pitch // 2, pitch // 4):
         line, start = position // step * step, last
-        while (earlier := history.reply_before(start)) and history.weight(history.head, earlier.start) >= line:
+        while (earlier := history.unbroken_before(start)) and history.weight(history.head, earlier.start) >= line:
             start = earlier.start
         if start not in tried:
             tried.add(start)

@@ -10,9 +10,12 @@ Transom's count waits for any of these reasons:
 4. `DROPS_PASTE`: the next window would drop a document that the user has just pasted, and no budget is set.
 5. `NO_HANDOFF`: the model has just failed to write a handoff, and the request and its reply still fit the model's
    window. This reason holds for only one request in each window. The next one asks again.
+6. `MID_TURN`: the provider is in the middle of a turn, which a program of the model's or a token continues. The
+   results of a program's calls take none of the model's window, and a token is void once the request changes.
 
-The first four say that rolling over would do harm. They hold only while the request may work as the client sent it,
-since otherwise going direct would be no better. While one of them holds, the model gets no reminder or fallback.
+All but the fifth say that rolling over would do harm. While one of them holds, the model gets no reminder or fallback.
+The first four hold only while the request may work as the client sent it, since otherwise going direct would be no
+better.
 
 Two other outcomes are no wait:
 - If the request cannot work direct because of new tool results that no window can hold, they are cut in any case. So
@@ -43,6 +46,7 @@ class Wait(Enum):
     FREES_LITTLE = auto()
     DROPS_PASTE = auto()
     NO_HANDOFF = auto()
+    MID_TURN = auto()
 
 
 class Outlook(Struct, frozen=True):
@@ -61,6 +65,8 @@ class Outlook(Struct, frozen=True):
 
 
 def weigh(state: WindowState) -> Outlook:
+    if _is_mid_turn(state):
+        return Outlook(Wait.MID_TURN)
     for_handoff = Wait.NO_HANDOFF if _may_wait_for_handoff(state) else None
     if not may_work_direct(state):
         return Outlook(for_handoff, cuts_instead=_cuts_instead(state))
@@ -71,6 +77,12 @@ def weigh(state: WindowState) -> Outlook:
 def least_window(state: WindowState) -> Required:
     cutter = state.cutter(state.window, state.fit, state.gauge.scale)
     return required(state, cutter, state.fit, _room(state), carried=0)
+
+
+def _is_mid_turn(state: WindowState) -> bool:
+    history = state.history
+    is_continued = state.sends_turn_token and history.is_reply(len(history) - 1)
+    return not state.progress.rounds and (is_continued or history.runs_program_at(len(history)))
 
 
 def _harm(state: WindowState, least: Required) -> Wait | None:

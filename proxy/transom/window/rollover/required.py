@@ -61,10 +61,10 @@ def required(state: WindowState, cutter: Cutter, fit: Fit, room: int, carried: i
     )
     if reply is None:
         return _fitted(state, cutter, room, capacity, frame, range(len(history), len(history)), quoted=True)
-    quoted = quotes_open_exchange(state)
+    reply, quoted = history.unbroken(reply), quotes_open_exchange(state)
     whole = _fitted(state, cutter, room, capacity, frame, reply, quoted)
     # Assistant messages after the last one that Transom delivered are input only while all of it fits.
-    newest = history.reply_before(len(history) - history.is_reply(len(history) - 1))
+    newest = history.unbroken_before(len(history) - history.is_reply(len(history) - 1))
     if whole.is_cut and newest and newest.start > reply.start:
         return _fitted(state, cutter, room, capacity, frame, newest, quoted)
     return whole
@@ -92,8 +92,8 @@ def _fitted(
     history, meter, end = state.history, state.meter, len(state.history)
     kept = Kept(cutter, Survey(history, end), reply.start, state.window.seeded_replies, room)
     sizes, third, quarter = kept.sizes(), percent(room, CUT_INPUT), percent(room, LEAST_FREE)
-    # A reply that ends the history is a prefill.
-    answered = range(0) if quoted or reply.stop == end else reply
+    # A reply that ends the history is a prefill, and a program that still runs may read all its results again.
+    answered = range(0) if quoted or reply.stop == end or history.runs_program_at(end) else reply
     unanswered = range(answered.stop or reply.start, end)
     pieces = sum(max(1, len(history[at].calls)) for at in answered)
     reply_size = min(cutter.size(answered, ()), max(percent(room, LEAST_REPLY), LEAST_QUOTE * pieces))

@@ -105,6 +105,7 @@ class ChatApi(Api):
             structured=structured,
             thinking=as_count(thinking or as_object(request.value("reasoning", Any)).get("max_tokens")),
             lacks_usage=stream and as_object(request.value("stream_options", Any)).get("include_usage") is not True,
+            only_warms=any(request.value(name, float) == 0 for name in _MAX_TOKENS),
         )
 
     def joiner(self, request: Request) -> ChatJoiner:
@@ -120,7 +121,7 @@ class ChatApi(Api):
                 **(request.value("stream_options", dict[str, Any]) or {}),
                 "include_usage": True,
             }
-        names = [name for name in _MAX_TOKENS if request.tokens(name)]
+        names = [name for name in _MAX_TOKENS if request.tokens(name) or request.value(name, float) == 0]
         names = names or [_MAX_TOKENS[0 if is_openai_hosted(request.params.model) else 1]]
         choice = as_object(request.value("tool_choice", Any))
         if allowed := as_object(choice.get("allowed_tools")):

@@ -1,7 +1,6 @@
 """Requests to the Messages API."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 from transom.errors import Problem, invalid
@@ -35,7 +34,7 @@ class Messages(Api):
     name = "messages"
     path = "/messages"
     error_routes = re.compile(r"(?!.*/threads/).*/messages(?:/.*)?")
-    client_tool_types = re.compile(r"custom|(?:bash|computer|computer_toolset|memory|text_editor)_\d+")
+    client_tool_types = re.compile(r"custom|(?:bash|computer|\w+_toolset|memory|text_editor)_\d+")
     hosting_fields = ("mcp_servers",)
 
     def item(self, message: Json) -> Item:
@@ -68,6 +67,7 @@ class Messages(Api):
             blocks=content.blocks(body),
             changes_tools=changes_tools,
             running=tuple(running),
+            lapses=message.get("clear_at") == "next_user_message",
         )
 
     def params(self, request: Request) -> Params:
@@ -91,6 +91,8 @@ class Messages(Api):
             thinking=as_count(thinking.get("budget_tokens")),
             allows_developer=False,
             takes_unsigned="claude" in model.lower() and thinking.get("type") != "enabled",
+            only_warms=request.value("max_tokens", float) == 0,
+            has_turn_token=bool(_resumption(request).get("token") or request.value("fallback_credit_token", Any)),
         )
 
     def is_self_managed(self, request: Request) -> bool:
@@ -114,11 +116,16 @@ class Messages(Api):
 
     def options(self, request: Request, view: View) -> Json:
         changes: Json = {}
+        if view.drops_turn_token or view.handoff:
+            # Without its token, a paused turn can be continued only with `resumption` off.
+            stays_on = view.has_rounds and not view.handoff and _resumption(request).get("type") == "enabled"
+            changes |= {"fallback_credit_token": DROP, "resumption": {"type": "enabled"} if stays_on else DROP}
         if attempt := view.handoff:
             changes |= dict.fromkeys(("output_format", "stop_sequences"), DROP)
             if (output := request.value("output_config", dict[str, Any])) and output.pop("format", None):
                 changes["output_config"] = output or DROP
-            if attempt.less_reasoning:
+            # Other thinking settings void the cached messages, so they wait for a try whose `tool_choice` does too.
+            if attempt.less_reasoning and attempt.forbid_calls:
                 changes |= {"thinking": DROP, "context_management": DROP}
         if view.forbid_calls:
             changes["tool_choice"] = {"type": "none"}
@@ -131,10 +138,7 @@ class Messages(Api):
         return changes
 
     def results(self, calls: tuple[Call, ...], results: tuple[str | None, ...], theirs: list[Json]) -> list[Json]:
-        own = [
-            None if text is None else {"type": "tool_result", "tool_use_id": call.id, "content": text}
-            for call, text in zip(calls, results, strict=True)
-        ]
+        own = [None if text is None else _result(call, text) for call, text in zip(calls, results, strict=True)]
         blocks = [block for message in theirs for block in content.parts_of(message.get("content"))]
         return [{"role": "user", "content": in_call_order(calls, own, blocks, "tool_use_id")}]
 
@@ -158,8 +162,6 @@ class Messages(Api):
         blocks = [block for block in content.parts_of(message.get("content")) if content.kind_of(block) not in THINKING]
         for block in blocks:
             block.pop("citations", None)
-        refers_back = _referring_back(blocks)
-        blocks = [block for block in blocks if not refers_back(block)]
         message["content"] = blocks or [{"type": "text", "text": NO_TEXT}]
 
     def error(self, problem: Problem) -> Json:
@@ -174,25 +176,35 @@ def _blocks(body: Any, *kinds: str) -> list[Json]:
 def _reply(text: str, media: content.Media, blocks: list[Json], of: dict[str, list[Json]]) -> Item:
     """`of` has the blocks by their types."""
     uses = of.get("tool_use", ())
-    calls = tuple([Call(as_text(one.get("id")), as_text(one.get("name")), as_text(one.get("input"))) for one in uses])
-    if of.keys() <= _PLAIN and not any(block.get("citations") for block in blocks):
-        return Item(Role.ASSISTANT, text, calls, (), media)
+    calls, in_program = tuple(map(_call, uses)), any(map(content.is_from_program, uses))
+    cites = any(block.get("citations") for block in blocks)
+    if of.keys() <= _PLAIN and not cites:
+        return Item(Role.ASSISTANT, text, calls, (), media, in_program=in_program)
     thoughts, answered = _blocks(blocks, *THINKING), {as_text(block.get("tool_use_id")) for block in blocks}
     return Item(
         Role.ASSISTANT, text, calls, (), media,
         reasoning="".join(as_text(block.get("thinking")) for block in thoughts),
         signed=any(block.get("signature") or block.get("data") for block in thoughts),
-        refers_back=any(map(_referring_back(blocks), blocks)),
+        refers_back=cites,
+        in_program=in_program,
         changes_tools="tool_search_tool_result" in of,
         waits=any(as_text(one.get("id")) not in answered for one in _blocks(blocks, "server_tool_use", "mcp_tool_use")),
         compaction=any(block.get("content") for block in of.get("compaction", ())),
     )  # fmt: skip
 
 
-def _referring_back(blocks: list[Json]) -> Callable[[Json], bool]:
-    """Tells the blocks that need a server tool's call, or its result, from an earlier message."""
-    made = {as_text(block.get("id")) for block in blocks}
-    return lambda one: bool(one.get("citations")) or ("tool_use_id" in one and as_text(one["tool_use_id"]) not in made)
+def _call(use: Json) -> Call:
+    toolset = as_text(use.get("toolset_name"))
+    return Call(as_text(use.get("id")), as_text(use.get("name")), as_text(use.get("input")), toolset=toolset)
+
+
+def _result(call: Call, text: str) -> Json:
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": text}
+    return {**result, "toolset_name": call.toolset} if call.toolset else result
+
+
+def _resumption(request: Request) -> Json:
+    return as_object(request.value("resumption", Any))
 
 
 def _choice(request: Request) -> Any:

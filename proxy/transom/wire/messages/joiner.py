@@ -223,4 +223,5 @@ class MessagesJoiner(Joiner):
 
 def _usage(usage: Json) -> Usage | None:
     fresh, written, cached = (as_count(usage.get(name)) for name in _INPUTS)
-    return Usage(fresh + written + cached, cached, as_count(usage.get("output_tokens"))) if usage else None
+    thinking = as_count(as_object(usage.get("output_tokens_details")).get("thinking_tokens"))
+    return Usage(fresh + written + cached, cached, as_count(usage.get("output_tokens")), thinking) if usage else None

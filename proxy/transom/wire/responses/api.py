@@ -55,6 +55,7 @@ class Responses(Api):
             forces_tool=isinstance(choice, dict) and choice.get("type") != "allowed_tools",
             requires_call=(mode or choice) == "required",
             structured=structured,
+            only_warms=bool(_cache_options(request).get("prewarm")),
         )
 
     def has_hosted_tools(self, request: Request) -> bool:
@@ -98,6 +99,8 @@ class Responses(Api):
         if attempt := view.handoff:
             if (text := request.value("text", dict[str, Any])) and text.pop("format", None):
                 changes["text"] = text or DROP
+            if request.params.only_warms:
+                changes["prompt_cache_options"] = {**_cache_options(request), "prewarm": False}
             if attempt.less_reasoning:
                 changes["reasoning"] = {**as_object(request.value("reasoning", Any)), "effort": "low"}
         if view.forbid_calls:
@@ -130,3 +133,7 @@ class Responses(Api):
         elif message.get("type") in ("message", "function_call", "custom_tool_call"):
             # By its id the server would look for the reasoning that came before it.
             message.pop("id", None)
+
+
+def _cache_options(request: Request) -> Json:
+    return as_object(request.value("prompt_cache_options", Any))

@@ -41,7 +41,10 @@ def _own_item(message: Json) -> Item:
     if call_id or kind in ("function_call", "mcp_approval_request"):
         arguments = next((as_text(message[field]) for field in _ARGUMENTS if message.get(field) is not None), "")
         call = Call(call_id or name, as_text(message.get("name")) or kind, arguments, kind.replace("function_call", ""))
-        return Item(Role.ASSISTANT, calls=(call,), id=name, running=(call.id,) if message.get("async") else ())
+        running = (call.id,) if message.get("async") else ()
+        return Item(
+            Role.ASSISTANT, calls=(call,), id=name, running=running, in_program=content.is_from_program(message)
+        )
     if kind == "mcp_approval_response":
         return Item(Role.TOOL, results=(Result(as_text(message.get("approval_request_id")), ""),))
     if kind == "item_reference" and not name.startswith("rs_"):
@@ -55,7 +58,8 @@ def _own_item(message: Json) -> Item:
         return Item(Role.USER, read[0])
     # An encrypted message from another of Codex's agents cannot be quoted, only kept.
     if kind in ("additional_tools", "configuration_update", "agent_message"):
-        return Item(Role.STANDING, as_text({key: value for key, value in message.items() if key != "id"}))
+        text = as_text({key: value for key, value in message.items() if key != "id"})
+        return Item(Role.STANDING, text, stands_apart=kind == "configuration_update")
     unseen = "".join(as_text(part.get("text")) for part in objects(message.get("content")))
     # LiteLLM carries Claude's thinking blocks here, as JSON. OpenAI's own reasoning is not bound to a prefix.
     signed = as_text(message.get("encrypted_content")).startswith("[")
