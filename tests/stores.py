@@ -75,7 +75,7 @@ async def contents(url):
         await connection.close()
         return schema, rows
     with closing(sqlite3.connect(url)) as connection:
-        schema = connection.execute("SELECT type, name, sql FROM sqlite_master").fetchall()
+        schema = connection.execute("SELECT type, name, sql FROM sqlite_master ORDER BY name").fetchall()
         names = [name for kind, name, _ in schema if kind == "table"]
         return schema, {name: set(connection.execute(f"SELECT * FROM {name}")) for name in names}
 

@@ -102,7 +102,7 @@ def test_forget_deletes_one_conversation_or_a_tenants_also_from_a_running_server
     assert "Deleted 1 conversation." in transom("forget", conversation(first), *store).stdout
     assert "No conversation's id" in transom("show", conversation(first), *store, status=1).stderr
     assert "Deleted 1 conversation." in transom("forget", "--tenant", tenant, *store).stdout
-    assert "no conversation" in transom("forget", conversation(kept)[:8], *store, status=1).stderr
+    assert "no conversation" in transom("forget", conversation(first)[:8], *store, status=1).stderr
     listed = transom("show", *store, "--limit", 10**6).stdout
     assert (conversation(kept) in listed, tenant in listed) == (True, False)
     wait_for(lambda: "attic" not in first.fork().say("And now?").request.raw.decode())

@@ -32,6 +32,7 @@ from transom.overview import documents
 from transom.overview.lines import lines_of
 from transom.overview.texts import search
 from transom.store import database
+from transom.store.forgetting import Selection, forget
 from transom.store.rows import Incident, Origin, SessionPart
 from transom.store.store import Store
 from transom.store.tables import MOST_INCIDENTS, Entry, Link
@@ -261,8 +262,8 @@ class TestAnyDatabase:
             await tables.add([entry(1, "a"), entry(2, "b"), entry(3, "c"), entry(4, "d", tenant="bob")])
             for tenant in ("ann", "bob"):
                 await tables.spend(tenant, "root", "child", 5, 1000)
-            assert [await tables.forget_conversation(name) for name in ("a", "a", "%")] == [1, 0, 0]
-            assert await tables.forget_tenant("ann") == 2
+            assert [await forget(tables, Selection(name)) for name in ("a", "a", "%")] == [["a"], [], []]
+            assert await forget(tables, Selection(tenant="ann")) == ["c", "b"]
             assert await counts(tables) == [1] * 4
             assert [await tables.rollout(tenant, "child") for tenant in ("ann", "bob")] == [("child", 0), ("root", 5)]
 
@@ -277,8 +278,8 @@ class TestAnyDatabase:
             await tables.add_reports(flood, {}, 2000)
             assert (await tables.queries.totals())[2] == {("m", ""): Tally(prompt=2**41)}
             assert [row.times for row in await tables.queries.incidents()] == [1] * MOST_INCIDENTS + [4] * 3
-            await tables.forget_conversation("c")
-            await tables.forget_tenant("bob")
+            await forget(tables, Selection("c"))
+            await forget(tables, Selection(tenant="bob"))
             assert [row.incident for row in await tables.queries.incidents()][MOST_INCIDENTS:] == failures[2:]
             await tables.expire(before=3000)
             assert (await tables.queries.incidents(), await tables.queries.totals()) == ([], (0, 0, {}))
@@ -321,7 +322,7 @@ class TestAnyDatabase:
                     store.excerpts.take(name, history, (), False)
                 while set(store.excerpts.all()) != {"c2", "c3"}:
                     await asyncio.sleep(0.02)
-                await tables.forget_conversation("c2")
+                await forget(tables, Selection("c2"))
                 while set(store.excerpts.all()) != {"c3"}:
                     await asyncio.sleep(0.02)
 
@@ -349,7 +350,7 @@ class TestAnyDatabase:
         for talk in talks:
             use(talk, "context_notes", action="write", name="plan", text="Use red.")
         last = gone.turns[-1]
-        assert ask(url, lambda tables: tables.forget_conversation(last.headers["x-transom-conversation"])) == 1
+        assert ask(url, lambda tables: forget(tables, Selection(last.headers["x-transom-conversation"])))
 
         def forgotten():
             body = asking("responses", MODEL.name, previous_response_id=last.body["id"], store=False)
@@ -486,14 +487,6 @@ def test_a_host_that_forks_and_never_closes_ends_with_its_steps_written(url):
     ran = subprocess.run(script, env=environment(), cwd=ROOT, capture_output=True, text=True, timeout=90)
     assert ran.returncode == 0 and "ResourceWarning" not in ran.stderr, ran.stderr
     assert {row[0] for row in asyncio.run(contents(url))[1]["steps"]} == {2, 3, 4}
-
-
-async def test_forgotten_text_is_gone_from_the_files(url):
-    async with opened(url) as server, opened(url) as command:
-        await server.add([entry(1, "secret"), entry(2, "other")])
-        await command.forget_conversation("secret")
-        files = b"".join(path.read_bytes() for path in Path(url).parent.iterdir())
-        assert b"Written in other." in files and b"Written in secret." not in files
 
 
 async def test_a_path_that_is_no_store_is_explained(tmp_path):

@@ -1,37 +1,62 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
-from transom.cli.options import ConfigFile, Store, settings_from
+from transom.cli.options import ConfigFile, ConversationId, Store, settings_from
 from transom.cli.terminal import counted, open_console, plain
 from transom.errors import SetupError
 
+if TYPE_CHECKING:
+    from transom.store.tables import Tables
+
 
 def forget(
-    conversation: Annotated[str | None, Argument(metavar="[ID]", help="A conversation's whole id.")] = None,
+    conversation: ConversationId = None,
+    user: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Delete all of this `safety_identifier`, `user` or `metadata.user_id`."),
+    ] = None,
     tenant: Annotated[
-        str | None, Option(metavar="NAME", help="Delete all of this tenant's, as `transom show` names it.")
+        str | None,
+        Option(metavar="NAME", help="Delete all of this tenant's."),
     ] = None,
     config: ConfigFile = None,
     store: Store = None,
 ) -> None:
-    """Delete one conversation, or all of a tenant's, from the store.
+    """Delete a conversation with its side requests and sub-agents, or all of an end user's or a tenant's.
 
-    Running servers drop them from memory within seconds. The status is 1 if there was none.
+    If you give several of ID, --user and --tenant, only what fits them all is deleted. Running servers
+    drop them from memory within seconds. The status is 1 if nothing was deleted.
     """
+    from transom.cli.show import refuse_id
     from transom.cli.stored import with_store
+    from transom.store import forgetting
     from transom.store.database import Access
+    from transom.store.scrubber import Scrubber
 
-    if (conversation is None) == (tenant is None):
-        raise SetupError("Give either a conversation's id or --tenant NAME. `transom show` lists both.")
-    name = plain(tenant or conversation or "")
-    deleted = with_store(
-        settings_from(config, store=store).config.store,
-        lambda tables: tables.forget_tenant(name) if tenant else tables.forget_conversation(name),
-        Access.DELETE,
-    )
-    if not deleted:
-        whose = "of the tenant" if tenant else "with the whole id"
-        open_console(stderr=True).print(f"There is no conversation {whose} {name}. `transom show` lists them.")
+    try:
+        selection = forgetting.Selection(conversation, user, tenant)
+    except ValueError:
+        raise SetupError(
+            "Give either a conversation's id, --user NAME or --tenant NAME, and no empty value. "
+            "`transom show` lists the ids and the tenants."
+        ) from None
+
+    async def run(tables: "Tables") -> bool:
+        try:
+            deleted = await forgetting.forget(tables, selection)
+        except forgetting.AmbiguousId as error:
+            await refuse_id(tables, plain(conversation or ""), await tables.queries.by_id(error.candidates))
+            return False
+        # An earlier run may have deleted the rows, and then failed at this.
+        await Scrubber(tables.database).scrub()
+        if deleted:
+            open_console().print(f"Deleted {counted(len(deleted), 'conversation')}.")
+        else:
+            named = {"whose id begins with": conversation, "of the end user": user, "of the tenant": tenant}
+            which = " ".join(f"{words} {plain(value)}" for words, value in named.items() if value)
+            open_console(stderr=True).print(f"There is no conversation {which}. `transom show` lists them.")
+        return bool(deleted)
+
+    if not with_store(settings_from(config, store=store).config.store, run, Access.DELETE):
         raise Exit(1)
-    open_console().print(f"Deleted {counted(deleted, 'conversation')}.")

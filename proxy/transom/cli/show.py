@@ -10,10 +10,15 @@ if TYPE_CHECKING:
     from transom.store.rows import Conversation
     from transom.store.tables import Tables
 
+_LISTED = 20
+
 
 def show(
     conversation: ConversationId = None,
-    limit: Annotated[int, Option(metavar="N", min=1, max=10**9, help="How many conversations to list.")] = 20,
+    limit: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=10**9, help="How many conversations to list. Default: 20, and all with --json."),
+    ] = None,
     tenant: Tenant = None,
     user: User = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
@@ -26,19 +31,20 @@ def show(
     reminder says why. With no ID, the most recent conversations are listed, and then the failed and unmanaged requests.
     """
     from transom.cli.stored import with_store
+    from transom.history.clients import lasting_user
 
     prefix = plain(conversation or "").strip().lower()
+    most = limit or (None if as_json else _LISTED)
 
     async def run(tables: "Tables") -> bool:
-        # A second match shows that a prefix is ambiguous.
-        most = max(limit, 2) if prefix else limit
-        found = await tables.queries.conversations(most, prefix, tenant or "", user or "")
+        # One more shows that the list is cut, or that a prefix is ambiguous.
+        found = await tables.queries.conversations(most and most + 1, prefix, tenant or "", lasting_user(user or ""))
         if not prefix:
-            await _list(tables, found, tenant, user, as_json)
+            await _list(tables, found[:most], tenant, user, as_json, more=len(found) > (most or len(found)))
         elif len(found) == 1:
             await _tell(tables, found[0], as_json)
         else:
-            await _refuse(tables, prefix, found)
+            await refuse_id(tables, prefix, found[:_LISTED])
         return not prefix or len(found) == 1
 
     if not with_store(settings_from(config, store=store).config.store, run):
@@ -46,7 +52,7 @@ def show(
 
 
 async def _list(
-    tables: "Tables", found: "list[Conversation]", tenant: str | None, user: str | None, as_json: bool
+    tables: "Tables", found: "list[Conversation]", tenant: str | None, user: str | None, as_json: bool, more: bool
 ) -> None:
     from transom.cli import story
     from transom.overview import documents
@@ -60,11 +66,13 @@ async def _list(
     incidents = [row for row in incidents if not user or row.incident.conversation in ids]
     if as_json:
         rows = await documents.listing(tables, lines, {})
-        return _print_json({"conversations": rows, "incidents": documents.incidents(incidents)})
+        return _print_json({"conversations": rows, "more": more, "incidents": documents.incidents(incidents)})
     console = open_console()
     if lines:
         tallies = await tables.queries.tallies([line.main.id for line in lines])
         console.print(story.listing(lines, tallies))
+        if more:
+            console.print("There are older conversations too. A larger --limit lists them.")
     elif tenant or user:
         console.print("No conversation matches.")
     else:
@@ -84,7 +92,7 @@ async def _tell(tables: "Tables", conversation: "Conversation", as_json: bool) -
     return story.tell_incidents(console, await tables.queries.incidents(conversation.id))
 
 
-async def _refuse(tables: "Tables", prefix: str, found: "list[Conversation]") -> None:
+async def refuse_id(tables: "Tables", prefix: str, found: "list[Conversation]") -> None:
     from transom.cli import story
     from transom.overview.lines import Line
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from threading import Thread
+from threading import Thread, current_thread
 from typing import Any, TypeVar
 
 from transom.history.history import History
@@ -34,6 +34,10 @@ class Background:
         self.loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._run, name="transom", daemon=True)
         self._thread.start()
+
+    @property
+    def is_current(self) -> bool:
+        return current_thread() is self._thread
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self.loop)

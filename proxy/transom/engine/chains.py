@@ -1,13 +1,25 @@
 """Chains of responses by `previous_response_id`, whose items the client does not send again."""
 
+import re
+
+from transom.errors import Problem
 from transom.history.canonical import digest
 from transom.history.items import Role
 from transom.history.match import Match
 from transom.lru import Lru
+from transom.store.database import StoreFailure
 from transom.store.store import Store
 from transom.store.tables import Link
 from transom.wire.codec import Json, encode
 from transom.wire.request import Request, join_fields
+
+_ONE_RESPONSE = re.compile(r"/responses/([^/]+)/?\Z")
+
+
+def deleted_response(method: str, path: str) -> str:
+    """The id of the response that a request deletes, or nothing if it is another request."""
+    found = _ONE_RESPONSE.search(path) if method == "DELETE" else None
+    return found[1] if found else ""
 
 
 class Chains:
@@ -19,6 +31,15 @@ class Chains:
     def clear(self) -> None:
         self._items.clear()
         self._linked.clear()
+
+    async def forget(self, tenant: str, response: str) -> bool:
+        """Returns whether the tenant had such a response. Raises Problem if a copy may have stayed."""
+        try:
+            return await self._store.forget_response(_name(tenant, response))
+        except StoreFailure:
+            raise Problem(
+                503, "store_failing", "Transom's store has failed, so nothing was deleted. Ask again."
+            ) from None
 
     async def resolve(self, request: Request, tenant: str, previous: str) -> tuple[int, bytes] | None:
         """The step of that response, and the request with its whole history. None if the id is not Transom's."""

@@ -381,6 +381,8 @@ class Exchange:
         if state.progress.seems_truncated:
             services.models.doubt_window(self._known)
         self._recorded = replace(self.report(200), delivered=True)
+        if not services.store.takes_steps_of(self._conversation):
+            return
         reading = self._recorded.reading(baseline_of(state, self._answers, self._calls.charges, self._calls.billed))
         origin = self._origin()
         numbered = self._recognised.numbered
@@ -411,6 +413,8 @@ class Exchange:
             SessionPart.SUB_AGENT if caller.parent_session or caller.sub_agent else part,
             self._known.listed_as,
             parent is not None and (parent.model != state.inputs.model or new_system),
+            began=int(1000 * (time.time() - time.perf_counter() + caller.began)),
+            new_session="" if parent and parent.lineage.session == self._recognised.sender.session else caller.session,
         )
 
     def _headers(self) -> Headers:

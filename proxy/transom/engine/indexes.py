@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -21,7 +21,9 @@ from transom.threads import in_thread
 from transom.window.recall import Question, as_recalled, passage_tokens
 
 T = TypeVar("T")
-_Key = tuple[int, int]
+Owner = str | int
+"""A conversation's id, or the digest of a sender whose conversations are never recognised."""
+_Key = tuple[Owner, int]
 
 _HITS = 5
 _TYPICAL_INDEX = 256 * 1024
@@ -70,10 +72,7 @@ class _Indexed:
 
 
 class Indexes:
-    """The methods that use an index block: they wait for any other thread on that history, and index what is new.
-
-    An `owner` stands for a conversation.
-    """
+    """The methods that use an index block: they wait for any other thread on that history, and index what is new."""
 
     def __init__(self, cache_bytes: int) -> None:
         self._cache_bytes = cache_bytes
@@ -82,11 +81,22 @@ class Indexes:
         """The newest index that the cache cannot hold, which would otherwise be made again for every message."""
         self._lock = Lock()
 
-    def clear(self) -> None:
-        self._cache.clear()
-        self._oversized.clear()
+    def held(self) -> set[str]:
+        return {owner for owner in self._owners() if isinstance(owner, str)}
 
-    async def run(self, owner: int, history: History, work: Callable[[], T]) -> T:
+    def drop(self, conversations: Iterable[Owner]) -> None:
+        for key in ((owner, fork) for owner in conversations for fork in range(_FORKS_PER_OWNER)):
+            self._cache.pop(key)
+            self._oversized.pop(key)
+
+    def clear(self) -> None:
+        """Drops the indexes that name no conversation. The others wait for `drop`, as their vectors were paid for."""
+        self.drop(self._owners() - self.held())
+
+    def _owners(self) -> set[Owner]:
+        return {owner for owner, _ in (*self._cache.snapshot(), *self._oversized.snapshot())}
+
+    async def run(self, owner: Owner, history: History, work: Callable[[], T]) -> T:
         """Runs work that needs the index: at once if that is small and no thread has it, or else in a thread."""
         indexed = self._entry(self._key(owner, history))
         if indexed.lock.acquire(blocking=False):
@@ -98,15 +108,15 @@ class Indexes:
                 indexed.lock.release()
         return await in_thread(work)
 
-    def prepare_ahead(self, owner: int, history: History) -> None:
+    def prepare_ahead(self, owner: Owner, history: History) -> None:
         """Indexes in a thread, so that the next question does not wait for it."""
         Thread(target=self.prepare, args=(owner, history), daemon=True).start()
 
-    def prepare(self, owner: int, history: History) -> None:
+    def prepare(self, owner: Owner, history: History) -> None:
         with self._index(owner, history):
             pass
 
-    def search(self, owner: int, history: History, window_start: int, query: str) -> list[Hit]:
+    def search(self, owner: Owner, history: History, window_start: int, query: str) -> list[Hit]:
         # What the model can still see ranks low. In a first window, that is said only of the newest request.
         visible = window_start or max(0, history.roles.rfind(Role.USER))
         with self._index(owner, history) as indexed:
@@ -114,7 +124,7 @@ class Indexes:
 
     def recall(
         self,
-        owner: int,
+        owner: Owner,
         history: History,
         asked: Question,
         count: Callable[[str], int],
@@ -127,7 +137,7 @@ class Indexes:
         with self._index(owner, history) as indexed:
             return recall(indexed.index, asked.at, asked.text, asked.in_view, asked.most_tokens, tokens_of, by_meaning)
 
-    def vectors(self, owner: int, history: History, model: str) -> Vectors:
+    def vectors(self, owner: Owner, history: History, model: str) -> Vectors:
         """The index's vectors, in which every passage of the history has one or waits for it."""
         with self._index(owner, history) as indexed:
             if indexed.vectors is None or indexed.vectors.model != model:
@@ -136,7 +146,7 @@ class Indexes:
                 indexed.vectors.read(indexed.index, history.load(at))
             return indexed.vectors
 
-    def _key(self, owner: int, history: History) -> _Key:
+    def _key(self, owner: Owner, history: History) -> _Key:
         """The owner's index that this history goes on from. Failing that a free one, or else the shortest."""
         keys = [(owner, fork) for fork in range(_FORKS_PER_OWNER)]
         held = {key: indexed for key in keys if (indexed := self._oversized.get(key) or self._cache.get(key))}
@@ -152,7 +162,7 @@ class Indexes:
             return indexed
 
     @contextmanager
-    def _index(self, owner: int, history: History) -> Iterator[_Indexed]:
+    def _index(self, owner: Owner, history: History) -> Iterator[_Indexed]:
         indexed = self._entry(key := self._key(owner, history))
         with indexed.lock:
             indexed.follow(history)

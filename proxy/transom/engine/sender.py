@@ -1,26 +1,22 @@
 """Who is asking, as the digests by which conversations are kept apart."""
 
-import re
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 from transom.engine.caller import Caller
 from transom.errors import Problem
 from transom.history.canonical import digest
-from transom.history.clients import all_clients
+from transom.history.clients import lasting_user
 from transom.history.keys import Sender, is_random
 from transom.wire.codec import as_object, as_text
 from transom.wire.request import Request
-
-_LONGEST_NAME = 1000
 
 
 def end_user_of(request: Request) -> str:
     """The field of the request's own API counts first. Gateways also pass on the other APIs' fields."""
     name = request.params.user or _field(request, "safety_identifier") or _field(request, "user")
     name = as_text(name or as_object(_field(request, "metadata")).get("user_id"))
-    return _lasting_part(name) if 0 < len(name) <= _LONGEST_NAME else name
+    return name and lasting_user(name)
 
 
 def senders_of(request: Request, caller: Caller, previous_step: int) -> tuple[Sender, Sender | None]:
@@ -52,9 +48,3 @@ def _field(request: Request, name: str) -> Any:
         with suppress(Problem):
             return request.value(name, Any)
     return None
-
-
-@lru_cache(1000)
-def _lasting_part(name: str) -> str:
-    found = (re.fullmatch(pattern, name) for pattern in all_clients().lasting_users)
-    return next((match[1] for match in found if match), name)

@@ -1,6 +1,7 @@
 """The store and the caches that the exchanges of one process share."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 
@@ -37,6 +38,7 @@ class Services:
         self.models = Models(time.monotonic)
         self.rollouts = Rollouts(config.rollout, self.store)
         self.embeddings = Embeddings(self.indexes, self.store, self.models, self.rollouts)
+        self.store.holders.append(self.indexes)
         self.store.start(on_store_failure, self._forget)
 
     def close(self) -> None:
@@ -46,3 +48,5 @@ class Services:
     def _forget(self) -> None:
         for cache in (self.reader, self.indexes, self.chains, self.handoffs):
             cache.clear()
+        # Search compiles patterns from the words of a query.
+        re.purge()

@@ -20,6 +20,7 @@ from transom.config.sources import Settings, library_settings
 from transom.engine import causes
 from transom.engine.caller import Caller
 from transom.engine.calls import Failure
+from transom.engine.conversations import Conversations
 from transom.engine.downstream import Downstream
 from transom.engine.exchange import Exchange
 from transom.engine.passthrough import pass_through, refuse_stored
@@ -86,6 +87,11 @@ class Transom:
                 self._services = Services(self.config, lambda: self.on_store_failure())
                 atexit.register(self.close)
             return self._services
+
+    @property
+    def conversations(self) -> Conversations:
+        """Lists, reads and forgets the conversations in the store."""
+        return Conversations(lambda: self.services)
 
     def close(self) -> None:
         """Writes what is still unwritten, and closes the store. A later request opens it again."""

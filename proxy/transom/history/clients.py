@@ -8,6 +8,8 @@ from typing import Any
 
 import msgspec
 
+_LONGEST_NAME = 1000
+
 
 class StandingMark(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     subject: str
@@ -54,6 +56,12 @@ def all_clients() -> KnownClient:
     return msgspec.convert(
         {name: [entry for row in rows for entry in row.get(name, ())] for name in names}, KnownClient
     )
+
+
+def lasting_user(name: str) -> str:
+    """An end user's name, without any part that a known client changes with each session."""
+    found = (re.fullmatch(pattern, name) for pattern in all_clients().lasting_users)
+    return next((match[1] for match in found if match), name) if len(name) <= _LONGEST_NAME else name
 
 
 @cache

@@ -57,7 +57,7 @@ class Database(Protocol):
         """Runs the statements in one transaction."""
 
     async def scrub(self) -> None:
-        """Overwrites the copies of deleted rows, where the database leaves that to its user."""
+        """Removes the traces of deleted rows, where the database leaves that to its user. It may take long."""
 
     async def close(self) -> None: ...
 

@@ -41,6 +41,9 @@ class Excerpts:
     def all(self) -> dict[str, Excerpt]:
         return self._held.snapshot()
 
+    def held(self) -> Iterable[str]:
+        return self.all()
+
     def drop(self, conversations: Iterable[str]) -> None:
         for name in conversations:
             self._held.pop(name)

@@ -5,16 +5,14 @@ from hashlib import blake2b
 
 from transom.cost import Tally
 from transom.store.database import Fetch, StoreFailure, among
-from transom.store.rows import Conversation, Incident, Incidents
+from transom.store.rows import CONVERSATION_COLUMNS, Conversation, Incident, Incidents
 
 Tallies = dict[tuple[str, str], Tally]
 """The key is a model and its provider."""
 
 _MOST_IN_SESSIONS = 5000
-_CONVERSATIONS = """
-SELECT id, tenant, model, api, started, seen, requests, windows, used, token_limit, received, forwarded, cached,
-    head, depth, end_user, session, standing
-FROM conversations"""
+_NO_LIMIT = 2**62
+_CONVERSATIONS = f"SELECT {', '.join(CONVERSATION_COLUMNS)} FROM conversations"
 _SUMS = ", ".join(f"CAST(sum({name}) AS BIGINT)" for name in Tally._fields)
 _NAMES = "model || ' ' || tenant"
 _NAMED = f"(id LIKE {{0}} || '%' ESCAPE '!' OR lower({_NAMES}) LIKE '%' || {{0}} || '%' ESCAPE '!')"
@@ -24,6 +22,11 @@ def salted(salt: str, name: str) -> str:
     if not name:
         return ""
     return blake2b(name.encode(errors="replace"), key=salt.encode(), digest_size=8, person=b"name").hexdigest()
+
+
+def storable(name: str) -> str:
+    """No database takes half of a surrogate pair, and PostgreSQL takes no NUL."""
+    return name.encode(errors="replace").decode().replace("\0", "?")
 
 
 class Queries:
@@ -42,7 +45,7 @@ class Queries:
 
     async def conversations(
         self,
-        limit: int,
+        limit: int | None,
         prefix: str = "",
         tenant: str = "",
         user: str = "",
@@ -55,7 +58,7 @@ class Queries:
         filters = [
             # Ids are hexadecimal, so this range is the prefix in any collation.
             ("id >= {0} AND id <= {0} || 'z' AND id LIKE {0} || '%'", prefix),
-            ("tenant = {0}", tenant.encode(errors="replace").decode()),
+            ("tenant = {0}", storable(tenant)),
             ("end_user = {0}", salted(self.salt, user)),
             ("session = {0} AND session <> ''", salted(self.salt, session)),
             *((_NAMED, word.replace("!", "!!").replace("%", "!%").replace("_", "!_")) for word in words),
@@ -63,7 +66,8 @@ class Queries:
         given = [(sql, value) for sql, value in filters if value]
         where = " AND ".join(sql.format(f"${n}") for n, (sql, _) in enumerate(given, 2)) or "1 = 1"
         sql = f"{_CONVERSATIONS} WHERE {where} ORDER BY seen DESC, head DESC LIMIT $1"
-        return [Conversation(*row) for row in await self._fetch(sql, limit, *(value for _, value in given))]
+        rows = await self._fetch(sql, _NO_LIMIT if limit is None else limit, *(value for _, value in given))
+        return [Conversation(*row) for row in rows]
 
     async def named(self, limit: int, words: Sequence[str]) -> list[Conversation]:
         """This is `conversations` for words in any script. It may find more than `limit`."""
@@ -78,6 +82,11 @@ class Queries:
     async def by_id(self, ids: Sequence[str]) -> list[Conversation]:
         rows = await among(self._fetch, _CONVERSATIONS + " WHERE id IN ({})", ids)
         return [Conversation(*row) for row in rows]
+
+    async def in_session(self, tenant: str, session: str) -> list[Conversation]:
+        """All of them, however many. `session` is a salted digest."""
+        sql = f"{_CONVERSATIONS} WHERE tenant = $1 AND session = $2 AND session <> ''"
+        return [Conversation(*row) for row in await self._fetch(sql, tenant, session)]
 
     async def in_sessions_of(self, conversations: Sequence[Conversation]) -> list[Conversation]:
         sessions = list({one.session for one in conversations if one.session})

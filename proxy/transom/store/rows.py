@@ -24,9 +24,15 @@ class Origin(NamedTuple):
     """The model and its provider, as LiteLLM's table names them."""
     departs: bool = False
     """The request has another model or system prompt than the step that it continues."""
+    began: int = 0
+    """The time at which the request began, in milliseconds since 1970."""
+    new_session: str = ""
+    """The request's own session, if the step that it continues had another. A sub-agent's `session` is its parent's."""
 
 
 class Conversation(msgspec.Struct):
+    """A row of the table `conversations`. Every statement takes its columns from these fields."""
+
     id: str
     tenant: str
     model: str
@@ -44,7 +50,15 @@ class Conversation(msgspec.Struct):
     depth: int
     end_user: str
     session: str
-    part: int
+    part: int = msgspec.field(name="standing")
+
+    @property
+    def is_side(self) -> bool:
+        """It is a sub-agent or a single request, so it may have been made for another conversation of its session."""
+        return self.part == SessionPart.SUB_AGENT or self.depth == 1
+
+
+CONVERSATION_COLUMNS = Conversation.__struct_encode_fields__
 
 
 class Incident(NamedTuple):

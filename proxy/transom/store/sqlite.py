@@ -76,7 +76,14 @@ class Sqlite:
         await self._as_writer(transact)
 
     async def scrub(self) -> None:
-        await self._as_writer(lambda: self._writer.execute_fetchall("PRAGMA wal_checkpoint(TRUNCATE)"))
+        async def rewrite() -> None:
+            # `secure_delete` overwrites a row where it is, but not the copies that moving it between pages has left.
+            await self._writer.execute_fetchall("VACUUM")
+            [(is_busy, *_)] = await self._writer.execute_fetchall("PRAGMA wal_checkpoint(TRUNCATE)")
+            if is_busy:
+                raise StoreFailure("another program is reading it")
+
+        await self._as_writer(rewrite)
 
     async def close(self) -> None:
         async with self._writing:

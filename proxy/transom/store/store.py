@@ -5,18 +5,20 @@ import logging
 import random
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from threading import Lock
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from transom.cost import Tally, total
 from transom.history.outline import Outline, StoredOutline, rebuilt
 from transom.history.steps import Step, Window, fold
 from transom.lru import Lru
+from transom.store import forgetting, tombstones
 from transom.store.database import StoreFailure
 from transom.store.excerpts import Excerpts
 from transom.store.rows import Incident
+from transom.store.scrubber import Scrubber
 from transom.store.tables import MOST_INCIDENTS, STEPS_PER_KEY, Entry, Tables, TallyKey
 
 T = TypeVar("T")
@@ -25,12 +27,21 @@ log = logging.getLogger("transom")
 _WRITE_DELAY = 0.2
 _CHECK_SECONDS = 1
 _EXPIRY_SECONDS = 600
+_LONG_REQUEST_MILLISECONDS = 3_600_000
 _MOST_SPENT = 10_000
 _STEP_BYTES = 1200
 _ID_NOISE_BITS = 11
 _OUTLINE_BYTES = 300
 # Where replicas take turns, this process has the outline of a recent ancestor. Otherwise the whole walk is needed.
 _OUTLINES_READ = (8, 2**31 - 1)
+
+
+class Holder(Protocol):
+    """A cache of users' text that knows whose it holds, so that it keeps the rest when conversations are deleted."""
+
+    def held(self) -> Iterable[str]: ...
+
+    def drop(self, conversations: Iterable[str]) -> None: ...
 
 
 class Store:
@@ -52,6 +63,13 @@ class Store:
         self._windows: Lru[int, Window] = Lru(cache_bytes * 3 // 10)
         self._outlines: Lru[int, Outline] = Lru(cache_bytes // 5)
         self.excerpts = Excerpts(cache_bytes // 5)
+        self.holders: list[Holder] = [self.excerpts]
+        self._scrubber = Scrubber(tables.database)
+        self._last_deletion: str | None = None
+        self._forgotten: set[str] = set()
+        """These were forgotten so lately that a request of theirs may still be under way."""
+        self._active: set[str] = set()
+        """A request has ended in these since the watcher last looked."""
         # Incidents and spent tokens wait here for `write_reports`.
         self._incidents = Counter[Incident]()
         self._spent: dict[TallyKey, Tally] = {}
@@ -84,6 +102,7 @@ class Store:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.attempt(self.write_reports)
+        await self._scrubber.catch_up(at_once=True)
         await self.tables.database.close()
 
     def new_id(self) -> int:
@@ -189,18 +208,79 @@ class Store:
         if incidents or spent:
             await self.written()
             await self.tables.add_reports(incidents, spent, int(time.time()))
+            self._active.update([one.conversation for one in incidents], [key[0] for key in spent])
 
-    async def _drop_excerpts(self) -> None:
-        """Drops the excerpts of conversations that are gone, whichever process deleted them."""
-        if held := set(self.excerpts.all()):
-            await self.written()
-            self.excerpts.drop(held - await self.tables.existing(list(held)))
+    async def forget(self, selection: forgetting.Selection, scrub_now: bool = True) -> list[str]:
+        """Returns the ids of the deleted conversations. Raises AmbiguousId and StoreFailure.
+
+        Scrubbing holds up every write, so what a tenant asks for is scrubbed in the background, at a bounded rate.
+        """
+        return await self.run(self._delete(partial(forgetting.forget, self.tables, selection), scrub_now))
+
+    async def forget_response(self, name: str) -> bool:
+        """Returns whether there was a copy of it. Raises StoreFailure."""
+        return await self.run(self._delete(partial(forgetting.forget_response, self.tables, name), scrub_now=False))
+
+    def takes_steps_of(self, conversation: str) -> bool:
+        """False if it has been forgotten under a request, whose copies in memory are then dropped too."""
+        if conversation not in self._forgotten:
+            return True
+        self._loop.call_soon_threadsafe(lambda: self._active.add(conversation))
+        return False
+
+    async def _delete(self, work: Callable[[], Coroutine[Any, Any, T]], scrub_now: bool) -> T:
+        await self.written()
+        await self.write_reports()
+        if deleted := await work():
+            self._scrubber.is_due = True
+            self._last_deletion = await self.tables.last_deletion()
+            await self._drop_copies()
+        if scrub_now:
+            await self._scrubber.scrub()
+        return deleted
+
+    async def _notice_deletions(self) -> None:
+        """Another process may have forgotten something, or a request may have filled the caches with it again."""
+        active, self._active = self._active, set()
+        forgotten = await self.tables.forgotten_among(list(active))
+        deletion = await self.tables.last_deletion()
+        if forgotten or self._last_deletion not in (None, deletion):
+            await self._drop_copies(forgotten)
+        self._last_deletion = deletion
+
+    async def _drop_copies(self, forgotten: Iterable[str] = ()) -> None:
+        await self.written()
+        lately = await self.tables.forgotten_since(tombstones.now() - _LONG_REQUEST_MILLISECONDS)
+        self._forgotten = lately.union(forgotten)
+        self._by_key.clear()
+        self._windows.clear()
+        self._outlines.clear()
+        self._on_deletion()
+        for holder in self.holders:
+            await self._drop_gone(holder)
+
+    async def _drop_gone(self, holder: Holder) -> bool:
+        """Returns whether it held a conversation that is gone, whichever process deleted that."""
+        held = set(holder.held())
+        await self.written()
+        gone = held - await self.tables.existing(list(held))
+        holder.drop(gone)
+        return bool(gone)
+
+    async def _expire(self) -> None:
+        """A busy process has long since evicted what expires, so it keeps its caches unless an excerpt remains."""
+        if await self.tables.expire(int(time.time() - self._retention)):
+            self._scrubber.is_due = True
+        for holder in self.holders:
+            if await self._drop_gone(holder) and holder is self.excerpts:
+                return await self._drop_copies()
+        return None
 
     def _write_later(self) -> None:
         self._timer = self._timer or self._loop.call_later(_WRITE_DELAY, self._wake.set)
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Runs a query of `tables` on the store's loop. It is the one method that raises StoreFailure."""
+        """Runs a query of `tables` on the store's loop. Like the methods that forget, it raises StoreFailure."""
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 
     async def attempt(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T | None:
@@ -238,6 +318,7 @@ class Store:
             try:
                 if batch:
                     await self.tables.add(batch)
+                    self._active.update(entry.step.conversation for entry in batch)
                     self._recovered()
             except StoreFailure as error:
                 # The batch stays unwritten for a later try, and no request waits for that.
@@ -256,19 +337,10 @@ class Store:
                     waiter.set_result(None)
 
     async def _watch(self) -> None:
-        deletion = None
         next_expiry = 0.0
         while True:
             try:
-                before = deletion
-                deletion = await self.tables.last_deletion()
-                if before not in (None, deletion):
-                    await self.written()
-                    self._by_key.clear()
-                    self._windows.clear()
-                    self._outlines.clear()
-                    self._on_deletion()
-                    await self._drop_excerpts()
+                await self._notice_deletions()
                 if self._unwritten:
                     self._wake.set()
                 elif self.failure:
@@ -277,10 +349,10 @@ class Store:
                     self._recovered()
                 if time.monotonic() >= next_expiry and not self.failure:
                     next_expiry = time.monotonic() + min(_EXPIRY_SECONDS, self._retention / 4)
-                    await self.tables.expire(int(time.time() - self._retention))
-                    await self._drop_excerpts()
+                    await self._expire()
                 if not self.failure:
                     await self.write_reports()
+                    await self._scrubber.catch_up()
             except StoreFailure as error:
                 self._failed(error)
             await asyncio.sleep(_CHECK_SECONDS)

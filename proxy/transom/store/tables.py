@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import astuple
 
 from transom.config import schema
 from transom.cost import Tally, tally_of, total
@@ -12,12 +13,12 @@ from transom.errors import SetupError
 from transom.history.canonical import digest
 from transom.history.outline import StoredOutline
 from transom.history.steps import PreparedHandoff, Step
+from transom.store import tombstones
 from transom.store.database import (
     Access,
     Database,
     NoStoreYet,
     Row,
-    Statement,
     StoreFailure,
     among,
     placeholders,
@@ -25,7 +26,7 @@ from transom.store.database import (
 )
 from transom.store.queries import Queries, salted
 from transom.store.records import read_handoff, read_pieces, read_step
-from transom.store.rows import Incident, Origin
+from transom.store.rows import CONVERSATION_COLUMNS, Conversation, Incident, Origin
 from transom.store.sqlite import Sqlite
 
 STEPS_PER_KEY = 16
@@ -60,32 +61,6 @@ class Entry(NamedTuple):
     origin: Origin = Origin()
 
 
-class _ConversationUpdate(NamedTuple):
-    """What one step brings to its conversation's row. The fields before `parent` are the columns of those names."""
-
-    id: str
-    tenant: str
-    model: str
-    api: str
-    started: int
-    seen: int
-    requests: int
-    windows: int
-    used: int
-    token_limit: int | None
-    received: int
-    forwarded: int
-    cached: int
-    head: int
-    depth: int
-    end_user: str
-    session: str
-    standing: int
-    parent: int
-    claimed_depth: int
-    """This is the step's depth, or -1 if the step departs from its parent's model or system prompt."""
-
-
 def _upsert(into: str, rows: str, key: str, changes: Sequence[str]) -> str:
     return f"INSERT INTO {into} {rows} ON CONFLICT ({key}) DO UPDATE SET {', '.join(changes)}"
 
@@ -99,10 +74,10 @@ def _conversation_upsert() -> str:
 
     So a title request leaves the row alone, and an edit or another model takes it over with its second request.
     """
-    fields = _ConversationUpdate._fields
-    columns = fields[: fields.index("parent")]
-    value = {name: f"${number}" for number, name in enumerate(fields, 1)}
-    is_head = f"{value['parent']} > conversations.head OR {value['claimed_depth']} >= conversations.depth"
+    columns = CONVERSATION_COLUMNS
+    # `Tables._update_from` gives these two values after those of the columns.
+    parent, claimed_depth = f"${len(columns) + 1}", f"${len(columns) + 2}"
+    is_head = f"{parent} > conversations.head OR {claimed_depth} >= conversations.depth"
     of_the_head = ("model", "windows", "used", "token_limit", "head", "depth", "end_user", "session", "standing")
     changes = [
         "seen = excluded.seen",
@@ -143,7 +118,6 @@ INSERT INTO rollouts VALUES ($1, $2, $3, $4, $5)
 ON CONFLICT (tenant, id) DO UPDATE
 SET root = excluded.root, tokens = rollouts.tokens + excluded.tokens, seen = excluded.seen"""
 _RENEW = "UPDATE conversations SET seen = $2 WHERE id = (SELECT conversation FROM steps WHERE id = $1)"
-_ANNOUNCE_DELETION = "UPDATE meta SET value = $1 WHERE name = 'deletion'"
 
 
 async def open_tables(settings: schema.Store, access: Access = Access.SERVE) -> "Tables":
@@ -202,6 +176,12 @@ class Tables:
         steps = list(map(_step_row, entries))
         proofs = [(key, entry.step.id) for entry in entries for key in entry.keys]
         links = [(entry.step.id, *entry.link) for entry in entries if entry.link]
+        sessions = [
+            (entry.step.conversation, salted(self.salt, entry.origin.new_session))
+            for entry in entries
+            if entry.origin.new_session
+        ]
+        first_steps = [self._first_step(entry) for entry in in_order if not entry.step.parent]
         await self.database.write(
             [
                 (_ADD_CONVERSATION, updates),
@@ -210,6 +190,9 @@ class Tables:
                 ("INSERT INTO proofs VALUES ($1, $2) ON CONFLICT DO NOTHING", proofs),
                 ("INSERT INTO responses VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING", links),
                 ("INSERT INTO texts VALUES ($1, $2, $3) ON CONFLICT DO NOTHING", texts),
+                ("INSERT INTO sessions VALUES ($1, $2) ON CONFLICT DO NOTHING", sessions),
+                tombstones.inherit(self.salt, first_steps),
+                tombstones.undo("conversations", "id", (entry.step.conversation for entry in entries)),
             ]
         )
 
@@ -223,6 +206,7 @@ class Tables:
                 (_ADD_SPENT, [(*map(_text, key), *spent[key]) for key in sorted(spent)]),
                 (_ADD_INCIDENT, sorted(rows)),
                 (_TRIM_INCIDENTS, sorted({(one.kind,) for one in incidents})),
+                tombstones.undo("incidents", "conversation", (one.conversation for one in incidents)),
             ]
         )
 
@@ -282,6 +266,14 @@ class Tables:
         rows = await among(self.database.fetch, "SELECT id FROM conversations WHERE id IN ({})", ids)
         return {row[0] for row in rows}
 
+    async def forgotten_among(self, ids: Sequence[str]) -> set[str]:
+        rows = await among(self.database.fetch, "SELECT name FROM tombstones WHERE name IN ({})", ids)
+        return {row[0] for row in rows}
+
+    async def forgotten_since(self, milliseconds: int) -> set[str]:
+        rows = await self.database.fetch("SELECT name FROM tombstones WHERE time >= $1", milliseconds)
+        return {row[0] for row in rows}
+
     async def all_steps(self, conversation: str) -> list[Step]:
         sql = "SELECT data FROM steps WHERE conversation = $1 ORDER BY id"
         return _steps_in(await self.database.browse(sql, conversation))
@@ -300,36 +292,34 @@ class Tables:
         sql = f"SELECT data FROM conversations c JOIN steps s ON s.id = ({newest}) WHERE c.id IN ({{}})"
         return _steps_in(await among(self.database.browse, sql, conversations))
 
-    async def forget_conversation(self, conversation: str) -> int:
-        incidents = "DELETE FROM incidents WHERE conversation = $1", [(conversation,)]
-        return await self._forget("id = $1", conversation, [incidents] if conversation else [])
-
-    async def forget_tenant(self, tenant: str) -> int:
-        also: list[Statement] = [(f"DELETE FROM {table} WHERE tenant = $1", [(tenant,)]) for table in _BESIDE]
-        return await self._forget("tenant = $1", tenant, also)
-
     async def expire(self, before: int) -> int:
         """Deletes a few conversations at a time, each of them whole, so that requests can write in between."""
         idle = f"seen < $1 AND id IN (SELECT id FROM conversations WHERE seen < $1 LIMIT {_EXPIRED_AT_ONCE})"
         expired = 0
-        while deleted := await self._delete(idle, before, []):
-            expired += deleted
-        if expired:
-            await self.database.scrub()
-        await self.database.write([(f"DELETE FROM {table} WHERE seen < $1", [(before,)]) for table in _BESIDE])
+        while number := (await self.database.fetch(f"SELECT count(*) FROM conversations WHERE {idle}", before))[0][0]:
+            await self.database.write([(f"DELETE FROM conversations WHERE {idle}", [(before,)])])
+            expired += number
+        beside = [(f"DELETE FROM {table} WHERE seen < $1", [(before,)]) for table in _BESIDE]
+        await self.database.write([*beside, tombstones.expire()])
         return expired
 
     async def last_deletion(self) -> str:
         """This value changes whenever conversations are forgotten, so that running servers drop them too."""
         return str((await self.database.fetch("SELECT value FROM meta WHERE name = 'deletion'"))[0][0])
 
-    def _update_from(self, entry: Entry) -> _ConversationUpdate:
+    def _first_step(self, entry: Entry) -> tuple[str, int, tombstones.Owner]:
+        origin = entry.origin
+        owner = tombstones.Owner(entry.tenant, salted(self.salt, origin.user), salted(self.salt, origin.session))
+        return entry.step.conversation, origin.began or 1000 * entry.time, owner
+
+    def _update_from(self, entry: Entry) -> Row:
+        """What one step brings to its conversation's row, and then the step's parent and the depth that it claims."""
         step = entry.step
         reading = step.reading
         origin = entry.origin
         # A step that made no call is not a request, and adds nothing to the sums.
         requests = 1 if reading.calls else 0
-        return _ConversationUpdate(
+        row = Conversation(
             id=step.conversation,
             tenant=entry.tenant,
             model=_text(step.model),
@@ -347,22 +337,9 @@ class Tables:
             depth=step.lineage.depth,
             end_user=salted(self.salt, origin.user),
             session=salted(self.salt, origin.session),
-            standing=int(origin.part),
-            parent=step.parent,
-            claimed_depth=-1 if origin.departs else step.lineage.depth,
+            part=int(origin.part),
         )
-
-    async def _forget(self, where: str, value: str, also: list[Statement]) -> int:
-        announcement = (_ANNOUNCE_DELETION, [(secrets.token_hex(8),)])
-        number = await self._delete(where, value, [*also, announcement])
-        await self.database.scrub()
-        return number
-
-    async def _delete(self, where: str, value: object, also: list[Statement]) -> int:
-        number: int = (await self.database.fetch(f"SELECT count(*) FROM conversations WHERE {where}", value))[0][0]
-        if number or also:
-            await self.database.write([(f"DELETE FROM conversations WHERE {where}", [(value,)]), *also])
-        return number
+        return *astuple(row), step.parent, -1 if origin.departs else step.lineage.depth
 
     async def _ancestors(self, start: int, **names: str) -> list[bytes]:
         """Returns the data of a row and its ancestors, oldest first, or nothing if one of them is gone."""
