@@ -13,6 +13,7 @@ from transom.engine.embeddings import Embeddings
 from transom.engine.handoffs import Handoffs
 from transom.engine.indexes import Indexes
 from transom.engine.rollouts import Rollouts
+from transom.history.traits import clear_traits
 from transom.store.store import Store
 from transom.store.tables import open_tables
 from transom.upstream.models import Models
@@ -48,5 +49,6 @@ class Services:
     def _forget(self) -> None:
         for cache in (self.reader, self.indexes, self.chains, self.handoffs):
             cache.clear()
+        clear_traits()
         # Search compiles patterns from the words of a query.
         re.purge()

@@ -75,6 +75,12 @@ def traits_of(history: History, stop: int) -> list[Traits]:
     ]
 
 
+def clear_traits() -> None:
+    """A subject may be the path of a user's file, so these go when a conversation is forgotten."""
+    _known.clear()
+    _known_of_short.clear()
+
+
 def _known_for(history: History) -> Memo[int, Traits]:
     return _known if len(history) > _SHORT_HISTORY else _known_of_short
 

@@ -233,6 +233,8 @@ class Store:
         await self.write_reports()
         if deleted := await work():
             self._scrubber.is_due = True
+        # A store that was never started has served no request, and so holds no copies.
+        if deleted and self._tasks:
             self._last_deletion = await self.tables.last_deletion()
             await self._drop_copies()
         if scrub_now:
