@@ -25,11 +25,11 @@ class Postgres:
     def __init__(self, folder):
         self.folder, self.port, self.password, self._bin = folder, free_port(), secrets.token_hex(8), binaries()
         # PostgreSQL refuses to run as root.
-        self._user = "nobody" if os.geteuid() == 0 else None
+        self.user = "nobody" if os.geteuid() == 0 else None
         (folder / "password").write_text(self.password)
-        if self._user:
-            shutil.chown(folder, self._user)
-            shutil.chown(folder / "password", self._user)
+        if self.user:
+            shutil.chown(folder, self.user)
+            shutil.chown(folder / "password", self.user)
         self._run("initdb", "data", "-U", "transom", "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8", "-N")
 
     def start(self):
@@ -49,7 +49,7 @@ class Postgres:
         return f"{server}/{name}"
 
     def _run(self, program, *args):
-        subprocess.run([self._bin / program, *args], cwd=self.folder, user=self._user, env={"LC_ALL": "C"}, check=True)
+        subprocess.run([self._bin / program, *args], cwd=self.folder, user=self.user, env={"LC_ALL": "C"}, check=True)
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 import asyncpg
 
 from transom.store.database import META, VERSION, Access, Row, Statement, StoreFailure, pending_migrations
+from transom.store.postgres_url import for_asyncpg
 
 T = TypeVar("T")
 _User = Literal["requests", "people"]
@@ -39,9 +40,17 @@ class Postgres:
         self._pools: dict[_User, asyncpg.Pool[asyncpg.Record]] = {}
 
     async def open(self, access: Access) -> None:
+        url, connect_seconds = for_asyncpg(self._url)
         for user, most in _CONNECTIONS.items():
             self._pools[user] = await asyncpg.create_pool(
-                self._url, min_size=0, max_size=most, connect=_connect, reset=_nothing_to_reset
+                url,
+                min_size=0,
+                max_size=most,
+                connect=_connect,
+                reset=_nothing_to_reset,
+                timeout=connect_seconds or self._timeout,
+                # A pooler such as PgBouncer may run the next transaction where a prepared statement is unknown.
+                statement_cache_size=0,
             )
         if access is Access.SERVE:
             await self._run(self._migrate)
