@@ -43,7 +43,7 @@ def _header_name(value: str) -> str:
 def _store_url(value: str) -> str:
     if re.match(r"postgres(ql)?://", value, re.IGNORECASE):
         return value
-    if "://" in value or value.strip() in ("", ":memory:"):
+    if "://" in value or not value.strip():
         raise ValueError("write the path of an SQLite file, or a postgresql:// URL")
     return os.path.expanduser(value)
 
@@ -136,6 +136,10 @@ class Store(Table):
     @property
     def archives(self) -> bool:
         return self.archive or self.remember != "off"
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in self.url
 
 
 class Upstream(Table):

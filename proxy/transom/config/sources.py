@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 from transom.config import schema
 from transom.config.schema import Config
 from transom.errors import SetupError
+from transom.store.location import IN_MEMORY
 from transom.window.settings import Budget
 
 Location = tuple[str, ...]
@@ -97,15 +98,24 @@ def library_settings(
         return _settings(config.model_dump(exclude_unset=True, warnings=False), None, keywords, {}, str)
     if not isinstance(config, str | os.PathLike | None):
         raise SetupError("config: give the path of a TOML file, or a transom.Config(...).")
-    return load_settings(Path(config) if config else None, keywords, environment, str)
+    return _with_file(Path(config) if config else None, keywords, environment, str)
 
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def load_settings(
-    file: Path | None, flags: Mapping[str, Any], environment: Mapping[str, str], spell: Callable[[str], str] = _flag
+def load_settings(file: Path | None, flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
+    """For a command. Its workers, the dashboard's token and the other commands all need a store that they can share."""
+    settings = _with_file(file, flags, environment, _flag)
+    if settings.config.store.url == IN_MEMORY:
+        where = settings.overrides.get(("store", "url")) or f"{settings.file}: store.url"
+        raise SetupError(f"{where}: write the path of an SQLite file, or a postgresql:// URL.")
+    return settings
+
+
+def _with_file(
+    file: Path | None, flags: Mapping[str, Any], environment: Mapping[str, str], spell: Callable[[str], str]
 ) -> Settings:
     if file is None and environment.get("TRANSOM_CONFIG"):
         file = Path(environment["TRANSOM_CONFIG"])

@@ -2,6 +2,9 @@
 
 from platformdirs import user_state_path
 
+IN_MEMORY = ":memory:"
+"""The name of a store that lasts only until it is closed."""
+
 
 def default_store() -> str:
     return str(user_state_path("transom") / "transom.db")

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import aiosqlite
 
 from transom.store.database import META, VERSION, Access, NoStoreYet, Row, Statement, StoreFailure, pending_migrations
+from transom.store.location import IN_MEMORY
 
 DIALECT = {"ROW_ID": "INTEGER", "BYTES": "BLOB", "KEY_ONLY": "WITHOUT ROWID"}
 # In WAL mode a NORMAL commit outlives the process. A power cut may lose the newest ones, but never corrupts the file.
@@ -32,19 +34,11 @@ class Sqlite:
 
     async def open(self, access: Access) -> None:
         with _as_store_failure():
-            if not self._path.exists():
-                if access is not Access.SERVE:
-                    raise NoStoreYet(self.name)
-                self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._path.touch(mode=0o600)
-            if not self._path.is_file():
-                raise StoreFailure("it is not a file")
-            if not os.access(self._path, os.R_OK):
-                raise StoreFailure("this user may not read it")
+            self._uri = self._locate(access)
             # Readers never wait for a writer's lock, and a request never waits for a person's query.
-            self._writer = await self._connect(access)
-            self._reader = await self._connect(access)
-            self._browser = await self._connect(access)
+            self._writer = await self._connect()
+            self._reader = await self._connect()
+            self._browser = await self._connect()
             tables = await self._table_names()
             if tables and not {"meta", "steps"} <= tables:
                 raise StoreFailure("it is another program's database")
@@ -89,10 +83,25 @@ class Sqlite:
         async with self._writing:
             await self._connections.aclose()
 
-    async def _connect(self, access: Access) -> aiosqlite.Connection:
+    def _locate(self, access: Access) -> str:
+        """The URI that each connection opens. To serve, the file is created."""
+        if self.name == IN_MEMORY:
+            # Connections to one name in SQLite's `memdb` share a database, which ends with the last of them.
+            return f"file:/{secrets.token_hex(8)}?vfs=memdb"
+        if not self._path.exists():
+            if access is not Access.SERVE:
+                raise NoStoreYet(self.name)
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._path.touch(mode=0o600)
+        if not self._path.is_file():
+            raise StoreFailure("it is not a file")
+        if not os.access(self._path, os.R_OK):
+            raise StoreFailure("this user may not read it")
         mode = "ro" if access is Access.READ else "rw"
-        uri = f"{self._path.resolve().as_uri()}?mode={mode}"
-        connection = aiosqlite.connect(uri, uri=True, timeout=self._timeout, isolation_level=None)
+        return f"{self._path.resolve().as_uri()}?mode={mode}"
+
+    async def _connect(self) -> aiosqlite.Connection:
+        connection = aiosqlite.connect(self._uri, uri=True, timeout=self._timeout, isolation_level=None)
         return await self._connections.enter_async_context(connection)
 
     async def _table_names(self) -> set[str]:
