@@ -13,6 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from transom.engine.calls import Calls, Failure
+from transom.engine.loops import ends
 from transom.errors import Problem
 from transom.history.steps import Handoff, PreparedHandoff, Quirk, Source
 from transom.lru import Lru
@@ -58,9 +59,18 @@ class Job:
     charges: Sequence[Charge] = ()
     refusal: Failure | None = None
     """How its newest try ended, if the upstream gave no answer."""
+    loop: asyncio.AbstractEventLoop | None = None
+    """The loop that asks for it."""
 
     async def wait(self) -> Handoff | None:
-        return await asyncio.wrap_future(self.outcome)
+        """None also if its loop no longer runs it."""
+        return self.outcome.result() if await ends(self.outcome, self.loop) else None
+
+    @property
+    def has_failed(self) -> bool:
+        if self.outcome.done():
+            return not self.outcome.result()
+        return not (self.loop and self.loop.is_running())
 
     def when_done(self, book: Callable[[Sequence[Charge]], None]) -> None:
         """Gives `book` all the calls of this job, at once if it has ended."""
@@ -116,7 +126,7 @@ class Handoffs:
     def live_job(self, key: int) -> Job | None:
         """None if there is no such job, or if it has failed."""
         job = self._jobs.get(key)
-        return None if job is None or (job.outcome.done() and not job.outcome.result()) else job
+        return None if job is None or job.has_failed else job
 
     async def cancel(self) -> None:
         for task in tuple(self._tasks):
@@ -144,11 +154,13 @@ class Handoffs:
                 self._unbilled.put(conversation, [*earlier, *job.charges])
             job.outcome.set_result(handoff)
 
-        job = Job(conversation=conversation)
+        job = Job(conversation=conversation, loop=asyncio.get_running_loop())
         # A running future cannot be cancelled, so a waiter that leaves does not end it for the others.
         job.outcome.set_running_or_notify_cancel()
         self._jobs.put(key, job, _BYTES_PER_JOB)
         task = asyncio.create_task(work(job))
+        # A task whose loop was closed never ends, and would keep its whole history in memory.
+        self._tasks.difference_update([old for old in tuple(self._tasks) if old.get_loop().is_closed()])
         self._tasks.add(task)
         task.add_done_callback(finish)
         return job
