@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from tests.browser.conftest import DESKTOP, PHONE
 from tests.harness import Reply, calls, profile, words
-from tests.test_dashboard import address, table_taken_away
+from tests.test_dashboard import KEYS, SECRETS, address, table_taken_away
 
 SMALL = profile(context_window=6000)
 MARKUP = '<img src=x onerror="alert(1)"><script>alert(2)</script><b>bold</b> &amp;'
@@ -142,3 +142,53 @@ def test_thousands_of_requests(visit, launch, server, snap):
     with page.expect_response(re.compile(r"requests=2500")) as later:
         pass
     assert "requests" not in later.value.json()
+
+
+def test_a_pause_of_the_server_is_shown_and_then_forgotten(visit, launch, start):
+    proxy = launch()
+    start(SMALL, proxy=proxy).say("Hello.")
+    page = visit(address(proxy))
+    expect(page.locator("#list a")).to_have_count(1)
+
+    held = []
+    page.route("**/api/conversations?*", lambda route: held.append(route), times=1)
+    expect(page.get_by_role("status")).to_have_text("Waiting for Transom")
+    page.wait_for_timeout(3000)
+    held[0].continue_()
+    expect(page.get_by_role("status")).to_have_text("Live")
+    start(SMALL, proxy=proxy).say("Someone else.")
+    expect(page.locator("#list a")).to_have_count(2)
+
+
+def test_a_page_that_is_behind_does_not_call_itself_live(visit, proxy):
+    page = visit(address(proxy))
+    page.route("**/api/totals", lambda route: (page.wait_for_timeout(400), route.continue_()))
+    expect(page.get_by_role("status")).to_have_text(re.compile(r"Updated every \d+ s"))
+    page.unroute_all(behavior="wait")
+
+
+@pytest.mark.parametrize("name", [".", "..", "%", "a/windows/1", "é"])
+def test_an_address_that_names_no_conversation(visit, proxy, name):
+    page = visit(f"{address(proxy)}#{name}")
+    expect(page.locator("#gone")).to_contain_text("no such conversation")
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+@pytest.mark.parametrize("with_keys", [False, True], ids=["token", "key"])
+def test_a_cookie_that_was_copied_ends_with_signing_out(visit, launch, with_keys):
+    proxy = launch(KEYS, env=SECRETS) if with_keys else launch()
+    secret = SECRETS["ADMIN_KEY"] if with_keys else address(proxy).partition("=")[2]
+    own, other = pages = [visit(f"{proxy.url}/ui") for _ in range(2)]
+    for page in pages:
+        page.locator("[name=key]").fill(secret)
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("status")).to_have_text("Live")
+    assert secret not in str(own.context.cookies())
+    copy = visit(f"{proxy.url}/ui", storage_state=own.context.storage_state())
+    expect(copy.get_by_role("status")).to_have_text("Live")
+
+    own.get_by_role("button", name="Sign out").click()
+    expect(copy.locator("[name=key]")).to_be_visible()
+    proxy.kill()
+    proxy.start()
+    assert [page.request.get(f"{proxy.url}/ui/api/totals").ok for page in (copy, other)] == [False, True]

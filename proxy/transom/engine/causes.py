@@ -42,6 +42,12 @@ _BY_REFUSAL = {
     Cause.REASONING_INVALID: "it refused earlier reasoning",
     Cause.MESSAGE_FIELD: "it refused a field of a message",
 }
+# These are the usual wordings of troubles that a status does not tell apart.
+_BY_WORDING = {
+    r"credit balance|insufficient (?:credit|balance|funds)": "the account has no credit",
+    r"invalid (?:json )?schema|schema is invalid": "it found a JSON schema invalid",
+    r"out of memory|failed to allocate|requires more system memory": "it is out of memory",
+}
 _TELLING = re.compile(
     r"\b(?:temperature|top_[pk]|max_(?:completion_|output_)?tokens|reasoning_effort|budget_tokens|response_format"
     r"|(?:frequency|presence)_penalty|logprobs|logit_bias|stream_options|service_tier|cache_control|image_url"
@@ -59,6 +65,8 @@ _OWN = {
     "invalid_api_key": "Its API key is missing or was refused.",
     "model_not_allowed": "Its key may not use this model.",
     "model_not_found": "There is no such model.",
+    "origin_not_allowed": "It came from a web page whose Origin is not under [server] allowed_origins.",
+    "host_not_allowed": "Its Host is not under [server] allowed_hosts.",
     "route_not_allowed": "Its key may not use this route, or what the provider stores.",
     "request_too_large": "Its body is over [server] max_body_bytes.",
     "too_many_messages": "Its history has too many messages.",
@@ -75,8 +83,11 @@ _OWN = {
 
 def of_upstream(failure: Failure) -> str:
     status, body = failure
-    what = _BY_REFUSAL.get(read_refusal(status, body).cause) if body else None
-    named = sorted(set(_TELLING.findall(own_words(body))))
+    words = own_words(body)
+    what = next((meaning for wording, meaning in _BY_WORDING.items() if re.search(wording, words)), None)
+    if body and not what:
+        what = _BY_REFUSAL.get(read_refusal(status, body).cause)
+    named = sorted(set(_TELLING.findall(words)))
     return (
         f"The upstream answered {status}: {what or _meaning(status)}."
         + f" Its error names {', '.join(named)}." * bool(named)

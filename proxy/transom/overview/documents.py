@@ -5,17 +5,20 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import asdict
 
+from transom.history.outline import StoredOutline
 from transom.overview.costs import costs_of
-from transom.overview.lines import Line, lines_of
+from transom.overview.lines import Line, lines_of, tallies_of
 from transom.overview.story import Story
 from transom.overview.texts import titles_of
 from transom.store.excerpts import Excerpt
 from transom.store.queries import Tallies
+from transom.store.records import read_pieces
 from transom.store.rows import Conversation, Incidents, SessionPart
 from transom.store.tables import Tables
 from transom.wire.codec import Json
 
 MOST_SIDES = 20
+_FIRST_FORMAT_WITH_OUTLINES = 3
 _SHOWN = ("id", "tenant", "model", "api", "started", "seen", "requests", "windows", "used", "token_limit")
 _COUNTS = ("received", "forwarded", "cached")
 
@@ -28,13 +31,14 @@ async def totals(tables: Tables) -> Json:
 
 async def listing(tables: Tables, lines: Sequence[Line], excerpts: Mapping[str, Excerpt]) -> list[Json]:
     ids = [one.id for line in lines for one in (line.main, *line.sides[:MOST_SIDES])]
-    titles, tallies = await titles_of(tables, ids, excerpts), await tables.queries.tallies(ids)
+    titles = await titles_of(tables, ids, excerpts)
+    tallies = await tallies_of(tables.queries, lines)
 
     def rows() -> list[Json]:
         return [
-            _row(line.main, titles, tallies)
+            _row(line, titles, tallies)
             | {"side_conversations": len(line.sides)}
-            | {"sides": [_row(one, titles, tallies) for one in line.sides[:MOST_SIDES]]}
+            | {"sides": [_row(Line(one, []), titles, tallies) for one in line.sides[:MOST_SIDES]]}
             for line in lines
         ]
 
@@ -68,18 +72,29 @@ def course(story: Story) -> Json:
 
 async def whole(tables: Tables, conversation: Conversation) -> Json:
     story = await story_of(tables, conversation)
-    windows = [asdict(one) | {"contents": story.contents(one.number, {})} for one in story.windows()]
+    outlines = await outlines_of(tables, conversation)
+    windows = [asdict(one) | {"contents": story.contents(one.number, outlines, {})} for one in story.windows()]
     return await heading(tables, conversation, {}) | course(story) | {"windows": windows}
+
+
+async def outlines_of(tables: Tables, conversation: Conversation) -> dict[int, StoredOutline]:
+    """Those of all its steps, by the step's id."""
+    if await tables.database.version() < _FIRST_FORMAT_WITH_OUTLINES:
+        return {}
+    sql = "SELECT id, outline_base, outline FROM steps WHERE conversation = $1 AND outline IS NOT NULL"
+    rows = await tables.database.browse(sql, conversation.id)
+    return {step: StoredOutline(base, pieces) for step, base, data in rows if (pieces := read_pieces(data))}
 
 
 def incidents(rows: Sequence[Incidents]) -> list[Json]:
     return [{**row.incident._asdict(), "seen": row.seen, "times": row.times} for row in rows]
 
 
-def _row(one: Conversation, titles: Mapping[str, str], tallies: Mapping[str, Tallies]) -> Json:
+def _row(line: Line, titles: Mapping[str, str], tallies: Mapping[str, Tallies]) -> Json:
+    one = line.main
     return {
         **{name: getattr(one, name) for name in (*_SHOWN, *_COUNTS)},
         "title": titles.get(one.id) or None,
         "sub_agent": one.part == SessionPart.SUB_AGENT,
-        "costs": costs_of(tallies[one.id], one.requests),
+        "costs": costs_of(tallies[one.id], sum(member.requests for member in line.members)),
     }

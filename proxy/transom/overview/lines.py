@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from transom.store.queries import Queries
+from transom.cost import total
+from transom.store.queries import Queries, Tallies
 from transom.store.rows import Conversation, SessionPart
 
 
@@ -12,9 +13,24 @@ class Line(NamedTuple):
     sides: list[Conversation]
     """Sub-agents, and single requests in the same session, such as for a title."""
 
+    @property
+    def members(self) -> list[Conversation]:
+        return [self.main, *self.sides]
+
 
 async def lines_of(queries: Queries, found: Sequence[Conversation], among_themselves: bool = False) -> list[Line]:
     return fold_sides(found, () if among_themselves else await queries.in_sessions_of(found))
+
+
+async def tallies_of(queries: Queries, lines: Sequence[Line]) -> dict[str, Tallies]:
+    """What each conversation has cost, by its id. A main line's cost includes that of its sides."""
+    tallies = await queries.tallies([one.id for line in lines for one in line.members])
+    for line in lines:
+        together = tallies[line.main.id]
+        for side in line.sides:
+            for model, tally in tallies[side.id].items():
+                together[model] = total([together[model], tally]) if model in together else tally
+    return tallies
 
 
 def fold_sides(found: Sequence[Conversation], others: Sequence[Conversation]) -> list[Line]:

@@ -1,4 +1,4 @@
-"""One conversation, window by window. Messages are named by their place in the client's history, from 0."""
+"""One conversation, window by window. Messages are named by their ids."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +7,10 @@ from itertools import groupby
 from msgspec import Struct
 
 from transom.cost import tally_of
-from transom.history.steps import Cut, Recalled, Step, Window, fold
+from transom.history.items import Call
+from transom.history.outline import StoredOutline
+from transom.history.steps import Cut, Recalled, Step, Turn, Window, fold
+from transom.overview.fates import runs_of, sent_by
 from transom.window.prompts import escape, prompts
 
 _CAUSES = {
@@ -22,6 +25,7 @@ _CAUSES = {
     "unknown": "Its cause is not recorded.",
 }
 _QUOTED = re.compile(r"^<(\w+)[^>\n]*>\n.*?\n</\1>$", re.DOTALL | re.MULTILINE)
+_QUOTED_MESSAGE = re.compile(r'^<(\w+) id="(\d+)"[^>\n]*>\n(.*?)\n</\1>$', re.DOTALL | re.MULTILINE)
 _HANDOFF = re.compile(r'^<handoff window="\d+">\n(.*?)\n</handoff>$', re.DOTALL | re.MULTILINE)
 
 
@@ -34,6 +38,10 @@ class RequestRow(Struct, frozen=True, gc=False):
     history: int
     """The tokens that sending everything would have taken."""
     events: tuple[str, ...]
+    input: int
+    """The input tokens of all its upstream calls."""
+    cached: int | None
+    """Those of them that came from the cache, or None if the upstream did not say."""
 
 
 class Side(Struct, frozen=True):
@@ -79,6 +87,10 @@ class Contents(Struct, frozen=True):
     tail: int | None
     """The message from which on the window holds the history as it is."""
     shortened: list[Shortened]
+    dropped: list[tuple[int, int]]
+    """The runs of messages that the client no longer sent at the window's newest request."""
+    changed: list[tuple[int, int]]
+    """Those that it sent then, but not as it had at first."""
     recalled: list[RecalledPassage]
     calls: list[HiddenCall]
 
@@ -94,6 +106,8 @@ class Summary(Struct, frozen=True):
     handoff: str | None
     """`whole`, `cut`, `older` if no new one was had, or `none`. None in the first window."""
     recalls: int
+    untouched: int
+    """The requests that went upstream as the client sent them."""
     untouched_because: str
     small_because: str
 
@@ -110,15 +124,15 @@ class Story:
         self._windows = {number: list(own) for number, own in groupby(self._line, lambda step: step.reading.window)}
 
     def requests(self) -> list[RequestRow]:
-        return [
-            RequestRow(_time(step), how.window, how.used, how.limit, _history(step), how.events)
-            for step in self._line
-            for how in (step.reading,)
-        ]
+        return list(map(_request_row, self._line))
+
+    def line_to(self, request: int) -> list[Step]:
+        """The main line's steps up to the request with this number. There are none if it has no such request."""
+        return self._line[:request] if 0 < request <= len(self._line) else []
 
     def sides(self) -> list[Side]:
         return [
-            Side(_time(step), step.model, self._numbers.get(step.parent, 0), tally.through_transom or None)
+            Side(time_of(step), step.model, self._numbers.get(step.parent, 0), tally.through_transom or None)
             for step in self._sides
             for tally in (tally_of(step.reading),)
         ]
@@ -130,12 +144,15 @@ class Story:
     def windows(self) -> list[Summary]:
         return [self._summary(number, steps) for number, steps in self._windows.items()]
 
-    def contents(self, number: int, passages: Mapping[Recalled, str]) -> Contents | None:
+    def contents(
+        self, number: int, outlines: Mapping[int, StoredOutline], passages: Mapping[Recalled, str]
+    ) -> Contents | None:
         if (steps := self._windows.get(number)) is None:
             return None
         opened, now = _opened(steps), fold(steps)
         opening = opened.opening if opened else None
         turns = [(self._numbers[step.id], step.turn) for step in steps if step.turn]
+        sent = sent_by(self.line_to(self._numbers[steps[-1].id]), outlines)
         return Contents(
             opening=opening.text if opening else None,
             handoff=opened.handoff.text if opened and opening and opened.handoff else None,
@@ -143,6 +160,8 @@ class Story:
             left_out=list(_gaps(opening.text)) if opening else [],
             tail=opened.start if opened and opening else None,
             shortened=[Shortened(cut.index, ", and ".join(what_stays(cut))) for cut in (now.cuts if now else ())],
+            dropped=runs_of(sent.dropped()) if sent else [],
+            changed=runs_of(sent.changed()) if sent else [],
             recalled=[
                 RecalledPassage(request, one.at, one.start, one.stop, passages.get(one))
                 for request, turn in turns
@@ -151,9 +170,7 @@ class Story:
             calls=[
                 HiddenCall(request, call.name, call.arguments, result)
                 for request, turn in turns
-                for answer in filter(None, (*turn.rounds, turn.reply))
-                for call, result in zip(answer.calls, answer.results, strict=True)
-                if result is not None
+                for call, result in hidden_calls(turn)
             ],
         )
 
@@ -164,15 +181,32 @@ class Story:
             number=number,
             cause=cause,
             explanation=_CAUSES.get(cause, cause),
-            time=_time(steps[0]),
+            time=time_of(steps[0]),
             first_request=self._numbers[steps[0].id],
             requests=len(steps),
             peak=max(step.reading.used for step in steps),
             handoff=_handoff_state(_opened(steps)),
             recalls=sum("recall" in step.reading.events for step in steps),
+            untouched=sum("untouched" in step.reading.events for step in steps),
             untouched_because=steps[-1].reading.untouched_because,
             small_because=steps[-1].reading.small_because,
         )
+
+
+def hidden_calls(turn: Turn) -> Iterator[tuple[Call, str]]:
+    """The calls of Transom's tools, with their results."""
+    for answer in filter(None, (*turn.rounds, turn.reply)):
+        for call, result in zip(answer.calls, answer.results, strict=True):
+            if result is not None:
+                yield call, result
+
+
+def quotes_in(opening: str) -> dict[int, list[str]]:
+    """What an opening quotes of each message, by the message's id."""
+    quotes: dict[int, list[str]] = {}
+    for _, message_id, text in _QUOTED_MESSAGE.findall(opening):
+        quotes.setdefault(int(message_id), []).append(text)
+    return quotes
 
 
 def what_stays(cut: Cut) -> list[str]:
@@ -208,9 +242,21 @@ def _gaps(opening: str) -> Iterator[tuple[int, int]]:
         yield int(found[1]), int(found[2] or found[1])
 
 
-def _history(step: Step) -> int:
-    return step.reading.baseline.whole.prompt if step.reading.baseline else step.reading.received
+def _request_row(step: Step) -> RequestRow:
+    reading, baseline = step.reading, step.reading.baseline
+    usage = baseline.spent if baseline else reading.billed
+    has_cache_figures = baseline.has_cache_figures if baseline else usage.cached > 0
+    return RequestRow(
+        time=time_of(step),
+        window=reading.window,
+        used=reading.used,
+        limit=reading.limit,
+        history=baseline.whole.prompt if baseline else reading.received,
+        events=reading.events,
+        input=usage.prompt,
+        cached=usage.cached if has_cache_figures else None,
+    )
 
 
-def _time(step: Step) -> int:
+def time_of(step: Step) -> int:
     return (step.id >> 11) // 1000

@@ -13,7 +13,19 @@ MOST_SEARCHED = 10_000
 
 _AT_ONCE = 200
 _TITLE_CHARACTERS = 140
+_TERM = re.compile(r'["“„”]([^"“”]*)["“”]?|([^\s"“„”]+)')
 _QUOTE = re.compile(r'^<user_message id="\d+"[^>\n]*>\n((?:[^<]++|<(?!/user_message>))*+)', re.MULTILINE)
+
+
+def comparable(text: str) -> str:
+    """Searches ignore letter case, and how words are spaced."""
+    return " ".join(text.replace("\0", " ").lower().split())
+
+
+def terms_of(query: str) -> list[str]:
+    """A query's words and its phrases. A phrase stands in double quotes, and may lack the last while it is typed."""
+    found = (comparable(phrase or word) for phrase, word in _TERM.findall(query.replace("\0", " ")))
+    return list(dict.fromkeys(filter(None, found)))
 
 
 async def titles_of(tables: Tables, ids: Sequence[str], excerpts: Mapping[str, Excerpt]) -> dict[str, str]:
@@ -28,12 +40,12 @@ async def search(
 ) -> tuple[list[Conversation], bool]:
     """The newest conversations that have every word, and whether older text was left unsearched.
 
-    A word, in lower case, may begin the id, or be part of the model, the tenant or the text.
+    A word or phrase is `comparable`. It may begin the id, or be part of the model, the tenant or the text.
     """
     in_text: dict[str, set[str]] = {}
 
     def read(conversation: str, text: str) -> None:
-        text = text.lower()
+        text = comparable(text)
         if found := {word for word in words if word in text}:
             in_text.setdefault(conversation, set()).update(found)
 

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from transom.asgi.admission import Admission
 from transom.asgi.incoming import read_headers
 from transom.config.sources import Settings
+from transom.engine.report import Report
 from transom.engine.transom import Transom
 from transom.errors import Problem
 from transom.server.connection import clock_of
@@ -127,6 +128,8 @@ class App:
         try:
             origin = guards.check_browser(headers, goes_upstream=not is_own_page)
         except Problem as problem:
+            if not is_own_page:
+                self.transom.note(Report("other", "", problem.status, 0, problem.code))
             return problem_page(Request(scope), problem)
         cors = []
         if origin:

@@ -1,6 +1,5 @@
-"""The dashboard at `/ui`: a page from the package, and the JSON routes that it polls."""
+"""The dashboard at `/ui`: a page from the package, and who may have it. Its JSON is in `dashboard_data.py`."""
 
-import asyncio
 from collections.abc import Callable, Coroutine
 from functools import partial
 from importlib.resources import files
@@ -10,22 +9,15 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from transom.errors import Problem, invalid
-from transom.overview import documents
-from transom.overview.lines import lines_of
-from transom.overview.texts import search
+from transom.errors import Problem
+from transom.server.dashboard_data import DashboardData, json_response
 from transom.server.signin import SignIn
 from transom.server.token import store_mark
 from transom.store.database import StoreFailure
-from transom.store.rows import Conversation
 from transom.store.store import Store
 from transom.wire.apis import CHAT
-from transom.wire.codec import encode
 
-MOST_LISTED = 200
-_MOST_WORDS, _LONGEST_QUERY = 8, 200
-
-_SCRIPTS = ("app", "chart", "costs", "detail", "incidents", "list", "text", "windows")
+_SCRIPTS = ("app", "chart", "costs", "detail", "forget", "incidents", "list", "request", "server", "text", "windows")
 _ASSETS = {
     "/ui/style.css": ("style.css", "text/css"),
     "/ui/icon.svg": ("icon.svg", "image/svg+xml"),
@@ -48,19 +40,13 @@ _Page = Callable[[Request], Coroutine[Any, Any, Response]]
 
 
 def dashboard_routes(store: Store) -> list[BaseRoute]:
-    sign_in = SignIn(store.tables)
+    sign_in = SignIn(store)
+    data = DashboardData(store)
 
     async def guarded(page: _Page, request: Request) -> Response:
         try:
-            sign_in.check(request)
-        except Problem as problem:
-            # A browser must not get the challenge that would make it put up a prompt of its own.
-            if "text/html" in request.headers.get("accept", "") and request.scope["path"] == "/ui":
-                return sign_in.form(request, problem.status)
-            if "x-transom-page" in request.headers:
-                return _json(CHAT.error(Problem(403, "signed_out", problem.message)), 403)
-            raise
-        try:
+            if refusal := await _refusal(sign_in, request):
+                return refusal
             await store.written()
             await store.attempt(store.write_reports)
             return await store.run(page(request))
@@ -73,11 +59,13 @@ def dashboard_routes(store: Store) -> list[BaseRoute]:
     pages: dict[str, _Page] = {
         "/ui": front,
         **{path: partial(_asset, *asset) for path, asset in _ASSETS.items()},
-        "/ui/api/totals": partial(_totals, store),
-        "/ui/api/incidents": partial(_incidents, store),
-        "/ui/api/conversations": partial(_listing, store),
-        "/ui/api/conversations/{id}": partial(_detail, store),
-        "/ui/api/conversations/{id}/windows/{number}": partial(_window, store),
+        "/ui/api/deletion": data.deletion,
+        "/ui/api/totals": data.totals,
+        "/ui/api/incidents": data.incidents,
+        "/ui/api/conversations": data.listing,
+        "/ui/api/conversations/{id}": data.detail,
+        "/ui/api/conversations/{id}/windows/{number}": data.window,
+        "/ui/api/conversations/{id}/requests/{number}": data.request,
     }
     return [
         *(_route(path, partial(guarded, page)) for path, page in pages.items()),
@@ -86,6 +74,19 @@ def dashboard_routes(store: Store) -> list[BaseRoute]:
         _route("/ui", sign_in.submit, "POST"),
         _route("/ui/sign-out", sign_in.leave, "POST"),
     ]
+
+
+async def _refusal(sign_in: SignIn, request: Request) -> Response | None:
+    """A browser must not get the challenge that would make it put up a prompt of its own. A script does get it."""
+    try:
+        await sign_in.check(request)
+    except Problem as problem:
+        if "text/html" in request.headers.get("accept", "") and request.scope["path"] == "/ui":
+            return sign_in.form(request, problem.status)
+        if "x-transom-page" in request.headers:
+            return json_response(CHAT.error(Problem(403, "signed_out", problem.message)), 403)
+        raise
+    return None
 
 
 def _route(path: str, page: _Page, method: str = "GET") -> Route:
@@ -109,55 +110,4 @@ async def _to_page(request: Request) -> Response:
 
 
 async def _which_store(store: Store, _: Request) -> Response:
-    return _json({"mark": store_mark(store.tables)})
-
-
-async def _totals(store: Store, _: Request) -> Response:
-    return _json(await documents.totals(store.tables))
-
-
-async def _incidents(store: Store, _: Request) -> Response:
-    return _json({"incidents": documents.incidents(await store.tables.queries.incidents())})
-
-
-async def _listing(store: Store, request: Request) -> Response:
-    tables, query, excerpts = store.tables, request.query_params.get("q", ""), store.excerpts.all()
-    words = list(dict.fromkeys(query.replace("\0", " ").lower().split()))
-    if len(query) > _LONGEST_QUERY or len(words) > _MOST_WORDS:
-        raise invalid(f"A search may have {_MOST_WORDS} words and {_LONGEST_QUERY} characters at most.", "q")
-    if words:
-        found, unsearched = await search(tables, words, excerpts, MOST_LISTED + 1)
-    else:
-        found, unsearched = await tables.queries.conversations(MOST_LISTED + 1), False
-    rows = await documents.listing(tables, await lines_of(tables.queries, found[:MOST_LISTED]), excerpts)
-    return _json({"conversations": rows, "more": len(found) > MOST_LISTED, "unsearched": unsearched})
-
-
-async def _detail(store: Store, request: Request) -> Response:
-    """A page that already has the conversation's number of `requests` does not get its course again."""
-    conversation = await _named(store, request)
-    detail = await documents.heading(store.tables, conversation, store.excerpts.all())
-    if request.query_params.get("requests") != str(conversation.requests):
-        detail |= await asyncio.to_thread(documents.course, await documents.story_of(store.tables, conversation))
-    return _json(detail)
-
-
-async def _window(store: Store, request: Request) -> Response:
-    conversation, number = await _named(store, request), request.path_params["number"]
-    story, passages = await documents.story_of(store.tables, conversation), store.excerpts.get(conversation.id).passages
-    if not (number.isdecimal() and len(number) < 10 and (contents := story.contents(int(number), passages))):
-        raise Problem(404, "no_such_window", "The conversation's main line has no such window.")
-    return _json(contents)
-
-
-async def _named(store: Store, request: Request) -> Conversation:
-    found = await store.tables.queries.conversations(2, prefix=request.path_params["id"].lower())
-    if len(found) > 1:
-        raise Problem(404, "no_such_conversation", "Several conversations have an id that begins so.")
-    if not found:
-        raise Problem(404, "no_such_conversation", "There is no such conversation. It may have expired.")
-    return found[0]
-
-
-def _json(value: object, status: int = 200) -> Response:
-    return Response(encode(value), status, media_type="application/json")
+    return json_response({"mark": store_mark(store.tables)})

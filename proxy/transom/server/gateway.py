@@ -29,6 +29,7 @@ from transom.wire.request import Request
 log = logging.getLogger("transom")
 
 _NOT_FORWARDED = FRAMING | {"host", "cookie", "origin", "http2-settings"}
+_REFUSED_BY_A_GUARD = (401, 403)
 
 
 class Gateway:
@@ -95,7 +96,8 @@ class Gateway:
         if not is_reported:
             seconds, code = time.perf_counter() - began, problem.code if problem else ""
             report = Report(api.name if api else "other", tenant, downstream.status, seconds, code)
-            self._observer.request(self._transom.note(report) if api and problem else report)
+            is_listed = problem and (api or problem.status in _REFUSED_BY_A_GUARD)
+            self._observer.request(self._transom.note(report) if is_listed else report)
 
     def _admit(self, scope: Scope, headers: Mapping[str, str]) -> Client:
         """The checks that need no body."""

@@ -1,99 +1,112 @@
 // Polls the server, and decides what is on the page.
 
-import { WEIGHTS, costFigures, costRemarks, showFigures, showRemarks } from "./costs.js";
-import { showDetail } from "./detail.js";
+import { WEIGHTS, against, cacheFigure, costFigures, costRemarks, showFigures, showRemarks } from "./costs.js";
+import { clearDetail, reloadDetail, showDetail } from "./detail.js";
+import { offerForgetting } from "./forget.js";
 import { showIncidentCounts, showIncidents } from "./incidents.js";
-import { currentRow, showList } from "./list.js";
+import { currentRow, openFirstRow, showList } from "./list.js";
+import { ask, askPaced, dropAnswers, longestWait, page } from "./server.js";
 import { byId, count, write } from "./text.js";
 
 const POLL_MILLISECONDS = 2000;
+// A tab that nobody is looking at must still lose what has been forgotten.
+const HIDDEN_POLL_MILLISECONDS = 60000;
 const TYPING_MILLISECONDS = 150;
-const TIMEOUT_MILLISECONDS = 20000;
-// A large store is asked less often, so that watching it takes no more than this share of the server's time.
-const BUSY_SHARE = 1 / 20;
+// A page that is further behind than this does not call itself live.
+const LIVE_MILLISECONDS = 3000;
 const INCIDENTS = "incidents";
-// Without any user name and password that the address bar holds, which fetch refuses.
-const page = location.origin + location.pathname;
 const phone = matchMedia("(max-width: 760px)");
 
 // A title that only one of several workers knows must not come and go.
-const titles = new Map();
-const answers = new Map();
+let titles = new Map();
 let open = null;
 let newest = "";
+let deletion = null;
 let listPlace = 0;
 let timer = 0;
 let polls = 0;
+// Enter was pressed in the search field, and the results for what it holds have yet to come.
+let opensFirstResult = false;
 
 const chosen = () => location.hash.slice(1).toLowerCase();
 
-async function get(path) {
-  const options = { signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS), headers: { "x-transom-page": "1" } };
-  const response = await fetch(`${page}/api/${path}`, options).catch(() => null);
-  const body = await response?.json().catch(() => null);
-  if (response?.ok && body) return body;
-  if (body?.error?.code === "signed_out") location.reload();
-  throw Object.assign(new Error(body?.error?.message ?? "Transom does not answer."), { code: body?.error?.code });
-}
-
-// The last answer of this kind, if it is to the same question and not yet due again.
-async function paced(kind, path) {
-  const [last, began] = [answers.get(kind), performance.now()];
-  if (last?.path === path && began < last.due) return last.body;
-  const body = await get(path);
-  answers.set(kind, { path, body, due: began + (performance.now() - began) / BUSY_SHARE });
-  return body;
-}
-
 function titled(conversation) {
-  if (conversation.title) titles.set(conversation.id, conversation.title);
-  conversation.title = titles.get(conversation.id) ?? null;
+  conversation.title ??= titles.get(conversation.id) ?? null;
+}
+
+// Whatever was forgotten, and by whom, no answer from before that is used again.
+async function watchDeletions() {
+  const before = deletion;
+  ({ deletion } = await ask("deletion"));
+  if (before === null || before === deletion) return;
+  dropAnswers();
+  reloadDetail();
 }
 
 async function refreshList(isCurrent) {
-  const query = byId("filter").value.trim().split(/\s+/).slice(0, 8).join(" ");
+  const query = byId("filter").value.trim();
   const [listing, totals, { incidents }] = await Promise.all([
-    paced("listing", `conversations?${new URLSearchParams({ q: query })}`),
-    paced("totals", "totals"),
-    get("incidents"),
+    askPaced("listing", `conversations?${new URLSearchParams({ q: query })}`).catch(refusedSearch),
+    askPaced("totals", "totals"),
+    ask("incidents"),
   ]);
   if (!isCurrent()) return;
   const any = totals.conversations > 0 || listing.conversations.length > 0;
   // With none chosen, the page stays on the one that it first showed.
   newest ||= listing.conversations[0]?.id ?? "";
   listing.conversations.forEach(titled);
+  titles = new Map(listing.conversations.map(({ id, title }) => [id, title]));
   keepingPlace(() => {
     const empty = !any && !incidents.length && !chosen();
     byId("empty").hidden = !empty;
     byId("totals").hidden = document.querySelector("main").hidden = empty;
-    const name = `Cost of ${count(totals.conversations, "conversation")}`;
-    showFigures(byId("total-figures"), totals.conversations ? costFigures(name, totals.costs) : []);
-    showRemarks(byId("total-remarks"), totals.costs ? [WEIGHTS, ...costRemarks(totals.costs)] : []);
+    showTotals(totals);
     showIncidentCounts(incidents);
     showIncidents(byId("all-incidents"), incidents, true);
     showList(listing, chosen() || newest, Boolean(query));
   });
+  if (!opensFirstResult) return;
+  opensFirstResult = false;
+  openFirstRow();
+}
+
+function refusedSearch(error) {
+  if (error.code !== "invalid_request") throw error;
+  return { conversations: [], refusal: error.message };
+}
+
+function showTotals({ conversations, costs }) {
+  const [cost, ...sums] = costFigures(`Cost of ${count(conversations, "conversation")}`, costs);
+  showFigures(byId("total-figures"), conversations ? [cost, ...(costs ? [cacheFigure({ costs })] : [])] : []);
+  showFigures(byId("total-sums"), sums);
+  showRemarks(byId("total-remarks"), costs ? [against(costs), WEIGHTS, ...costRemarks(costs)] : []);
+}
+
+async function askForDetail(id) {
+  // A browser would take "." or ".." for part of the path.
+  if (!/^[0-9a-f]+$/.test(id)) throw Object.assign(new Error("There is no such conversation."), { code: "no_such_conversation" });
+  const known = open?.conversation.id.startsWith(id) ? open : null;
+  return { ...known, ...(await ask(`conversations/${id}?requests=${known?.conversation.requests ?? ""}`)) };
 }
 
 async function refreshPane(isCurrent) {
   const id = chosen() || newest || INCIDENTS;
-  const known = open?.conversation.id.startsWith(id) ? open : null;
-  const path = `conversations/${encodeURIComponent(id)}`;
   let gone = "";
-  const news = id === INCIDENTS ? null : await get(`${path}?requests=${known?.conversation.requests ?? ""}`).catch((error) => {
-    if (!["no_such_conversation", "no_such_route"].includes(error.code)) throw error;
-    [gone, newest] = [error.code === "no_such_route" ? "There is no such conversation." : error.message, ""];
+  const detail = id === INCIDENTS ? null : await askForDetail(id).catch((error) => {
+    if (error.code !== "no_such_conversation") throw error;
+    gone = error.message;
+    newest = "";
     return null;
   });
   if (!isCurrent()) return;
-  open = news && { ...known, ...news };
+  open = detail;
   keepingPlace(() => {
     Object.assign(byId("gone"), { textContent: gone, hidden: !gone });
     byId("incidents").hidden = id !== INCIDENTS;
     byId("detail").hidden = !open;
-    if (!open) return;
+    if (!open) return clearDetail();
     titled(open.conversation);
-    showDetail(open, (number) => get(`${path}/windows/${number}`));
+    showDetail(open);
   });
 }
 
@@ -107,18 +120,33 @@ function keepingPlace(change) {
   if (mark && mark.isConnected && mark.offsetParent) scrollBy(0, mark.getBoundingClientRect().top - before);
 }
 
+async function refresh(isCurrent) {
+  await watchDeletions();
+  if (chosen()) return Promise.all([refreshList(isCurrent), refreshPane(isCurrent)]);
+  // The list says which conversation is the newest.
+  await refreshList(isCurrent);
+  return refreshPane(isCurrent);
+}
+
+function showStatus(text, tone) {
+  write(byId("status"), text);
+  byId("status").className = tone;
+}
+
 async function poll() {
   clearTimeout(timer);
   const number = ++polls;
   const isCurrent = () => number === polls;
-  const all = chosen() ? Promise.all([refreshList(isCurrent), refreshPane(isCurrent)]) : refreshList(isCurrent).then(() => refreshPane(isCurrent));
-  const failure = await all.then(() => "", (error) => error.message);
+  timer = setTimeout(() => byId("failure").hidden && showStatus("Waiting for Transom", "slow"), LIVE_MILLISECONDS);
+  const failure = await refresh(isCurrent).then(() => "", (error) => error.message);
   if (!isCurrent()) return;
+  clearTimeout(timer);
   write(byId("failure"), failure && `${failure} Trying again.`);
-  write(byId("status"), failure ? "Not live" : "Live");
   byId("failure").hidden = !failure;
-  byId("status").className = failure ? "failing" : "live";
-  if (!document.hidden) timer = setTimeout(poll, POLL_MILLISECONDS);
+  if (failure) showStatus("Not live", "failing");
+  else if (longestWait() > LIVE_MILLISECONDS) showStatus(`Updated every ${Math.ceil(longestWait() / 1000)} s`, "slow");
+  else showStatus("Live", "live");
+  timer = setTimeout(poll, document.hidden ? HIDDEN_POLL_MILLISECONDS : POLL_MILLISECONDS);
 }
 
 function navigate() {
@@ -139,12 +167,29 @@ function navigate() {
   poll();
 }
 
+function leaveForgotten() {
+  open = null;
+  newest = "";
+  clearDetail();
+  byId("detail").hidden = true;
+  history.replaceState(null, "", "#");
+  navigate();
+}
+
 history.scrollRestoration = "manual";
 byId("base-url").textContent = `export OPENAI_BASE_URL=${new URL("v1", page)}`;
+for (const smallPrint of document.querySelectorAll(".small-print")) smallPrint.open = !phone.matches;
+offerForgetting(() => open.conversation, leaveForgotten);
 byId("filter").addEventListener("input", () => {
   clearTimeout(timer);
   polls++;
+  opensFirstResult = false;
   timer = setTimeout(poll, TYPING_MILLISECONDS);
+});
+byId("filter").addEventListener("keydown", ({ key, isComposing }) => {
+  if (key !== "Enter" || isComposing) return;
+  opensFirstResult = true;
+  poll();
 });
 // A link to "#" would scroll to the top before the list's place is restored, and one to the open conversation is no change.
 addEventListener("click", (event) => {

@@ -1,6 +1,7 @@
 // Tokens at each request. A few paths hold it all, so that thousands of requests stay cheap to draw.
 
-import { byId, clock, exact, short } from "./text.js";
+import { openRequest } from "./request.js";
+import { byId, clock, exact, percent, short } from "./text.js";
 
 const MARGIN = { left: 44, right: 10, top: 14, bottom: 24 };
 const FIRST_LABEL_WIDTH = 75;
@@ -8,6 +9,7 @@ const MARKS = {
   rollover: (x, _, { top, bottom }) => `M${x} ${top}V${bottom}`,
   reminder: (x, y, { size }) => `M${x - size} ${y}a${size} ${size} 0 1 0 ${2 * size} 0a${size} ${size} 0 1 0 ${-2 * size} 0`,
   fallback: (x, y, { size }) => `M${x} ${y - 1.4 * size}l${1.3 * size} ${2.3 * size}h${-2.6 * size}z`,
+  untouched: (x, _, { bottom }) => `M${x} ${bottom}v-6`,
 };
 
 const chart = byId("chart");
@@ -39,6 +41,8 @@ function draw() {
     });
     return steps.join("") + (requests.length === 1 && steps[0] ? `H${right}` : "");
   };
+  // A request may make several calls, so what came from the cache is drawn as a share of its window.
+  const cached = requests.map((r, index) => `L${x(index)} ${y(r.input ? (r.used * (r.cached ?? 0)) / r.input : 0)}`);
   // Marks shrink as they crowd.
   const windows = requests.filter(({ events }) => events.includes("rollover")).length + 1;
   const frame = { top, bottom, size: Math.max(1.5, Math.min(4, (right - left) / windows / 7)) };
@@ -63,6 +67,7 @@ function draw() {
         : label(at, bottom + 18, at > right - 16 ? "end" : "middle", exact(number));
     }),
     shape("path", { class: "area", d: `${line("used")}V${bottom}H${left}z` }),
+    shape("path", { class: "cached", d: `M${left} ${bottom}${cached.join("")}${requests.length === 1 ? `H${right}` : ""}V${bottom}z` }),
     marks[0],
     shape("path", { class: "limit", d: line("limit") }),
     shape("path", { class: "received", d: whole ? line("history") : "" }),
@@ -78,14 +83,17 @@ function draw() {
 function point(index) {
   if (!chart.lastChild || !requests.length) return;
   const at = Math.max(0, Math.min(index ?? Infinity, requests.length - 1));
-  const { time, window, used, history, events } = requests[at];
+  const { time, window, used, history, events, input, cached } = requests[at];
   pointed = index === null ? null : at;
   chart.lastChild.setAttribute("cx", scales.x(at));
   chart.lastChild.setAttribute("cy", scales.y(used));
   const happened = events.filter((event) => !event.startsWith("rollover:"));
   const sizes = `${exact(used)} tokens in window ${window}, about ${short(history)} in the history`;
-  byId("readout").textContent = [`Request ${exact(at + 1)}`, clock(time), sizes, ...happened].join(" · ");
+  const cache = cached === null ? [] : [`${percent(cached, input)} from the cache`];
+  byId("readout").textContent = [`Request ${exact(at + 1)}`, clock(time), sizes, ...cache, ...happened].join(" · ");
 }
+
+const openPointed = () => openRequest((pointed ?? requests.length - 1) + 1);
 
 const round = (value) => Math.round(value * 10) / 10;
 
@@ -114,7 +122,9 @@ for (const name of ["pointermove", "pointerdown"]) {
   });
 }
 chart.addEventListener("pointerleave", ({ pointerType }) => pointerType === "mouse" && point(null));
+chart.addEventListener("click", openPointed);
 chart.addEventListener("keydown", ({ key }) => {
+  if (key === "Enter") openPointed();
   const move = { ArrowLeft: -1, ArrowRight: 1 }[key];
   if (move) point((pointed ?? requests.length - 1) + move);
 });

@@ -2,8 +2,14 @@
 
 import { count, dollars, element, exact, percent, short, sync } from "./text.js";
 
-// A loss in money outranks a saving in input, as output and dearer models can eat that.
-const isEaten = ({ saving, dollars: money }) => money?.saved < 0 && money.everything > 0 && saving >= 0;
+// A loss in money outranks a saving in input, as output and dearer models can eat that. But dollars speak for all
+// the requests only if most of those have a price.
+function isEaten({ saving, requests, dollars: money }) {
+  return money?.saved < 0 && money.everything > 0 && saving >= 0 && 2 * money.requests > requests;
+}
+
+// One or two misses are usual, after a pause or a rollover.
+const FEWEST_MISSES_TOLD = 3;
 
 export function verdict(costs) {
   if (!costs || costs.saving === null) return ["Not recorded", "unknown"];
@@ -19,8 +25,8 @@ export function costFigures(name, costs) {
   const [value, tone] = verdict(costs);
   if (!costs) return [[name, value, "These requests are from before Transom kept costs.", tone]];
   const money = costs.dollars;
-  const net = money && `about ${dollars(Math.abs(money.saved))} ${money.saved < 0 ? "lost" : "saved"}`;
-  const scope = money?.requests < costs.requests ? " on priced models" : "";
+  const scope = money?.requests < costs.requests ? ` on ${count(money.requests, "priced request")}` : "";
+  const net = money && `about ${dollars(Math.abs(money.saved))} ${money.saved < 0 ? "lost" : "saved"}${scope}`;
   const priced = (part) => `weighted tokens${money ? `, about ${dollars(money[part])}${scope}` : ""}`;
   return [
     [name, value, `${value.endsWith("less") || value.endsWith("more") ? "than" : "as"} sending everything${net ? `; ${net}` : ""}`, tone],
@@ -29,12 +35,18 @@ export function costFigures(name, costs) {
   ];
 }
 
-export function cacheFigure({ costs, cached, forwarded }) {
+export function cacheFigure({ costs, cached, forwarded }, requests = []) {
   if (costs?.cached === null) return ["From the cache", "Not reported", "The upstream gives no cache figures.", "unknown"];
   if (!costs && !cached) return ["From the cache", "Not recorded", "No cache reads are on record.", "unknown"];
   const [part, whole] = costs ? [costs.cached, costs.input] : [cached, forwarded];
-  return ["From the cache", percent(part, whole), `of ${short(whole)} input tokens`];
+  const figure = ["From the cache", percent(part, whole)];
+  const lastHit = requests.findLastIndex((request) => request.cached > 0);
+  const misses = lastHit < 0 ? 0 : requests.length - 1 - lastHit;
+  if (misses < FEWEST_MISSES_TOLD) return [...figure, `of ${short(whole)} input tokens`];
+  return [...figure, `of ${short(whole)} input tokens, but nothing in the last ${count(misses, "request")}`, "loss"];
 }
+
+export const against = (costs) => `${exact(costs.transom)} against ${exact(costs.everything)} weighted tokens.`;
 
 export const WEIGHTS =
   "Sending everything is the whole history on every request, with no Transom. " +
@@ -66,4 +78,5 @@ export function showFigures(holder, figures) {
 
 export function showRemarks(holder, remarks) {
   sync(holder, remarks, (remark) => element("span", "", `${remark} `));
+  holder.parentNode.hidden = !remarks.length;
 }

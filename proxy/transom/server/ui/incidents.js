@@ -22,13 +22,14 @@ export function showIncidentCounts(incidents) {
   write(remark, `${exact(unmanaged)} unmanaged, ${count(handoffs, "failed handoff")}`);
 }
 
-function row({ kind, cause, status, tenant, model, conversation }, linked) {
+function row({ kind, cause, status, tenant, model, conversation, messages = [] }, linked) {
   const about = linked ? [model, tenant && whose(tenant), status >= 400 && `status ${status}`].filter(Boolean) : [];
   const where = linked && conversation ? [" · ", link(conversation, conversation.slice(0, 8))] : [];
   return element(
     "li", "",
     element("div", "heading", element("span", `badge ${kind}`, KINDS[kind] ?? kind), element("time", "quiet")),
     element("p", "", cause),
+    ...messages.map((message) => element("blockquote", "", message)),
     element("p", "quiet", about.join(" · "), ...where),
   );
 }

@@ -6,7 +6,7 @@ import { ago, byId, count, element, link, modelName, short, shortTenant, sync, w
 const list = byId("list");
 const PARTS = ["title", "seen", "model", "id", "size", "verdict"];
 
-export function showList({ conversations, more, unsearched }, selected, isSearch) {
+export function showList({ conversations, more, unsearched, without_text: withoutText, refusal }, selected, isSearch) {
   sync(list, conversations, newRow, ({ id }) => id, (row, conversation) => {
     fill(row.firstChild, conversation);
     const isOpen = selected && [conversation, ...conversation.sides].some(({ id }) => id.startsWith(selected));
@@ -16,14 +16,20 @@ export function showList({ conversations, more, unsearched }, selected, isSearch
   if (stop) makeStop(stop);
   const none = isSearch ? "No conversation matches." : "No conversation has had a reply yet.";
   const notes = [
-    !conversations.length && none,
+    !conversations.length && (refusal ?? none),
     more && "These are the newest. Search to find others.",
     unsearched && !more && "The text of older conversations was not searched.",
   ];
   write(byId("list-note"), notes.filter(Boolean).join(" "));
+  // A search says how many it could not read, and the plain list explains its rows without a title.
+  const unread = isSearch ? withoutText : conversations.filter(({ title, archived }) => !title && !archived).length;
+  byId("list-no-text").hidden = !unread;
+  const consequence = isSearch ? "so only some of their words could be searched" : "so they have no title";
+  write(byId("list-no-text").firstElementChild, `The messages of ${count(unread ?? 0, "conversation")} are not stored, ${consequence}.`);
 }
 
 export const currentRow = () => list.querySelector("[aria-current]");
+export const openFirstRow = () => list.querySelector("a")?.click();
 
 function makeStop(row) {
   for (const other of list.querySelectorAll("[tabindex='0']")) other.tabIndex = -1;
@@ -63,7 +69,6 @@ list.addEventListener("keydown", (event) => {
   (moves[event.key]?.firstChild ?? (event.key === "ArrowUp" ? byId("filter") : null))?.focus();
 });
 byId("filter").addEventListener("keydown", (event) => {
-  if (event.key === "Enter") list.querySelector("a")?.click();
   if (event.key !== "ArrowDown") return;
   event.preventDefault();
   list.querySelector("a")?.focus();

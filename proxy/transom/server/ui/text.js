@@ -13,6 +13,9 @@ export function link(id, ...children) {
   return Object.assign(element("a", "link", ...children), { href: `#${encodeURIComponent(id)}` });
 }
 
+// A text that may scroll, so the keyboard can reach it.
+export const quoted = (text) => Object.assign(element("pre", "", text), { tabIndex: 0 });
+
 // Writing the same text again would end a selection, and a screen reader would announce it.
 export function write(node, text) {
   if (node.textContent !== text) node.textContent = text;

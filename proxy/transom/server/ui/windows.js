@@ -1,6 +1,7 @@
 // A conversation's windows, newest first. What one holds is fetched when it is opened.
 
-import { byId, clock, count, element, exact, short, sync, write } from "./text.js";
+import { ask } from "./server.js";
+import { byId, clock, count, element, exact, quoted, short, sync, write } from "./text.js";
 
 const AT_ONCE = 20;
 const HANDOFFS = { cut: "handoff cut", older: "older handoff", none: "no handoff" };
@@ -8,21 +9,27 @@ const holder = byId("windows");
 
 let shown = { id: null };
 
-// `load` gives the contents of the window with a number.
-export function showWindows(id, windows, load) {
+export function showWindows(id, windows) {
   const isNew = shown.id !== id;
   // Once shown, a window stays, however many come after it.
   const oldest = isNew ? (windows.at(-AT_ONCE)?.number ?? 0) : shown.oldest;
-  shown = { id, windows, load, oldest };
+  shown = { id, windows, oldest };
   const newest = windows.filter(({ number }) => number >= oldest).reverse();
   const make = (summary) => newWindow(summary, isNew && summary === newest[0]);
   sync(holder, newest, make, ({ number }) => `${id} ${number}`, fill);
   byId("older").hidden = newest.length === windows.length;
 }
 
+export function reloadWindows() {
+  for (const details of holder.children) {
+    details.loaded = null;
+    details.open ? refresh(details) : sync(details.lastChild, []);
+  }
+}
+
 byId("older").addEventListener("click", () => {
   shown.oldest = shown.windows.filter(({ number }) => number < shown.oldest).at(-AT_ONCE)?.number ?? 0;
-  showWindows(shown.id, shown.windows, shown.load);
+  showWindows(shown.id, shown.windows);
 });
 
 function newWindow({ number }, open) {
@@ -33,12 +40,16 @@ function newWindow({ number }, open) {
 }
 
 function fill(details, summary) {
-  const { first_request: first, requests, peak, handoff, recalls } = summary;
+  const { first_request: first, requests, peak, handoff, recalls, untouched } = summary;
   const [, cause, badges, size] = details.firstChild.children;
   const span = requests > 1 ? `Requests ${exact(first)}–${exact(first + requests - 1)}` : `Request ${exact(first)}`;
   write(cause, summary.explanation);
   write(size, `${span} · up to ${short(peak)} tokens · ${clock(summary.time)}`);
-  const marks = [[HANDOFFS[handoff], "handoff"], [recalls && count(recalls, "recall"), ""]].filter(([text]) => text);
+  const marks = [
+    [HANDOFFS[handoff], "handoff"],
+    [recalls && count(recalls, "recall"), ""],
+    [untouched && `${exact(untouched)} untouched`, ""],
+  ].filter(([text]) => text);
   sync(badges, marks, ([text, tone]) => element("span", `badge ${tone}`, text));
   details.summary = summary;
   refresh(details);
@@ -49,7 +60,7 @@ async function refresh(details) {
   const version = JSON.stringify(summary);
   if (!details.open || details.loaded === version) return;
   details.loaded = version;
-  const parts = await shown.load(summary.number).then((contents) => partsOf(summary, contents), (error) => {
+  const parts = await ask(`conversations/${shown.id}/windows/${summary.number}`).then((contents) => partsOf(summary, contents), (error) => {
     // The next poll tries again.
     details.loaded = null;
     return details.lastChild.firstChild ? null : [["Not loaded", error.message, []]];
@@ -62,8 +73,7 @@ async function refresh(details) {
 }
 
 // Each part is a name, what that means, and its entries: a line, a text, and whether the text is folded away.
-function partsOf(summary, { opening, handoff, handoff_given: given, left_out: gaps, tail, shortened, recalled, calls }) {
-  const ranges = gaps.map(([first, last]) => (first === last ? `#${first}` : `#${first}–#${last}`));
+function partsOf(summary, { opening, handoff, handoff_given: given, left_out: gaps, tail, shortened, dropped, changed, recalled, calls }) {
   const handoffs = {
     whole: [[null, given]],
     older: [["No new handoff was had, so the model got that of an earlier window.", given]],
@@ -80,11 +90,19 @@ function partsOf(summary, { opening, handoff, handoff_given: given, left_out: ga
     ["Handoff", "The model's own summary of the window before.", handoffs[summary.handoff] ?? []],
     ["Opening", "The message that stands for the earlier history, exactly as the model got it.", opening === null ? [] : [[null, opening]]],
     [
-      "Left out",
+      "Left out by Transom",
       "The model does not see this, though the opening may name it and a search can find it.",
       [
-        ...(ranges.length ? [[`${ranges.join(", ")}. From #${tail} on, the history is in the window.`]] : []),
+        ...(gaps.length ? [[`${ranges(gaps)}. From #${tail} on, the history is in the window.`]] : []),
         ...shortened.map(({ message, kept }) => [`Message #${message} is cut: ${kept}.`]),
+      ],
+    ],
+    [
+      "Left out by the client",
+      "This is how the window's newest request differs from what the client had sent before.",
+      [
+        ...(dropped.length ? [[`It no longer sent ${ranges(dropped)}.`]] : []),
+        ...(changed.length ? [[`It had changed ${ranges(changed)}.`]] : []),
       ],
     ],
     ["Recalled", "Passages from outside the window that Transom put before a question about them.", recalled.map(passage)],
@@ -97,8 +115,10 @@ function partsOf(summary, { opening, handoff, handoff_given: given, left_out: ga
   return parts.length ? parts : [["The whole history", "Nothing is left out of this window, and nothing was recalled.", []]];
 }
 
+const ranges = (runs) => runs.map(([first, last]) => (first === last ? `#${first}` : `#${first}–#${last}`)).join(", ");
+
 function entry([line, text, folded]) {
-  const quoted = text ? [Object.assign(element("pre", "", text), { tabIndex: 0 })] : [];
-  if (folded) return element("details", "", element("summary", "", line), ...quoted);
-  return element("div", "", ...(line ? [element("p", "", line)] : []), ...quoted);
+  const texts = text ? [quoted(text)] : [];
+  if (folded) return element("details", "", element("summary", "", line), ...texts);
+  return element("div", "", ...(line ? [element("p", "", line)] : []), ...texts);
 }
