@@ -38,7 +38,8 @@ ASSETS = [
 ]
 ROUTES = [
     f"/ui/api/{path}"
-    for path in ("totals", "incidents", "conversations", "conversations/a", "conversations/a/windows/1")
+    for path in ("deletion", "totals", "incidents", "conversations")
+    + tuple(f"conversations/a{rest}" for rest in ("", "/windows/1", "/requests/1"))
 ]
 
 
@@ -425,6 +426,9 @@ def test_titles_and_sub_agents_fold_under_their_session(get, detail, start):
         ("/%25", 404),
         ("?q=%00'%ff", 200),
         ("/é/windows/x", 404),
+        ("/é/requests/-1?before=x", 404),
+        ('?q="', 200),
+        ("?q=a b c d e f g h i", 400),
         (f"?q={'a' * 201}", 400),
     ],
 )
@@ -457,9 +461,10 @@ def test_only_an_admin_key_gets_anything_and_a_failing_store_is_named(http, laun
         assert browser.post("/v1/chat/completions", json={}).status_code == 401
         [refusal] = eventually(lambda: browser.get("/ui/api/incidents").json()["incidents"])
         assert (refusal["status"], refusal["cause"]) == (401, "Its API key is missing or was refused.")
-        cookies = dict(browser.cookies)
         browser.post("/ui/sign-out")
         assert browser.get("/ui/api/totals").status_code == 401
+        browser.post("/ui", data={"key": SECRETS["ADMIN_KEY"]})
+        cookies = dict(browser.cookies)
     with table_taken_away(proxy):
         failed = http.get(f"{proxy.url}/ui/api/conversations", auth=("", SECRETS["ADMIN_KEY"]))
     assert (failed.status_code, failed.json()["error"]["code"]) == (503, "store_failing")

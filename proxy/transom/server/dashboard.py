@@ -69,6 +69,7 @@ def dashboard_routes(store: Store) -> list[BaseRoute]:
     }
     return [
         *(_route(path, partial(guarded, page)) for path, page in pages.items()),
+        _route("/ui/api/conversations/{id}", partial(guarded, data.forget), "DELETE"),
         _route("/ui/", _to_page),
         _route("/ui/store", partial(_which_store, store)),
         _route("/ui", sign_in.submit, "POST"),

@@ -11,6 +11,8 @@ from transom.overview.fates import sent_by
 from transom.overview.lines import lines_of
 from transom.overview.sight import Texts, Wanted, sight_of
 from transom.overview.texts import search, terms_of
+from transom.store.database import StoreFailure
+from transom.store.forgetting import Selection
 from transom.store.rows import Conversation
 from transom.store.store import Store
 from transom.wire.codec import encode
@@ -80,6 +82,15 @@ class DashboardData:
             raise Problem(404, "not_recorded", "This request is from before Transom recorded which messages it had.")
         texts = Texts({}, ())
         return json_response(await asyncio.to_thread(sight_of, line, sent, texts, wanted))
+
+    async def forget(self, request: Request) -> Response:
+        """Another site cannot make a browser send a DELETE with its cookie, so this needs no token of its own."""
+        conversation = await self._named(request)
+        try:
+            return json_response({"forgotten": await self._store.forget(Selection(conversation=conversation.id))})
+        except StoreFailure as error:
+            message = f"The store could not finish forgetting it: {error}. Try `transom forget {conversation.id[:8]}`."
+            raise Problem(503, "store_failing", message) from None
 
     async def _named(self, request: Request) -> Conversation:
         found = await self._tables.queries.conversations(2, prefix=request.path_params["id"].lower())
