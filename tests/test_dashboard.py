@@ -37,9 +37,8 @@ ASSETS = [
     *(f"/ui/{file.name}" for file in (files("transom.server") / "ui").iterdir() if file.name != "index.html"),
 ]
 ROUTES = [
-    f"/ui/api/{path}"
-    for path in ("deletion", "totals", "incidents", "conversations")
-    + tuple(f"conversations/a{rest}" for rest in ("", "/windows/1", "/requests/1"))
+    *(f"/ui/api/{path}" for path in ("deletion", "totals", "incidents", "conversations")),
+    *(f"/ui/api/conversations/a{rest}" for rest in ("", "/windows/1", "/requests/1")),
 ]
 
 

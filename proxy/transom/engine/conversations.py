@@ -128,7 +128,7 @@ async def _read(store: Store, id: str, user: str | None, tenant: str | None) -> 
 
 def _handoffs(story: Story) -> list[Handoff]:
     """A window for which no new handoff was had opens with the one before, which is listed once."""
-    opened = ((one.number, story.contents(one.number, {})) for one in story.windows() if one.handoff != "older")
+    opened = ((one.number, story.contents(one.number, {}, {})) for one in story.windows() if one.handoff != "older")
     return [Handoff(number - 1, contents.handoff) for number, contents in opened if contents and contents.handoff]
 
 
