@@ -37,8 +37,8 @@ class Answer:
 class Site:
     """`models` is the [models] table, and `listed` the windows that GET /v1/models tells."""
 
-    def __init__(self, folder, models=None, listed=None):
-        self.transom = transom.Transom(transom.Config(models=models or {}), store=folder / "store.db")
+    def __init__(self, folder, models=None, listed=None, **settings):
+        self.transom = transom.Transom(transom.Config(models=models or {}), store=folder / "store.db", **settings)
         self._app = transom.TransomMiddleware(self._upstream, self.transom, ollama_path=PATHS["ollama"])
         self._listed = listed or {}
         self._runner, self._model = asyncio.Runner(), None

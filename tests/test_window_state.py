@@ -80,7 +80,7 @@ def reply(state, item):
 def call(state, name, /, **arguments):
     made = reply(state, Item(Role.ASSISTANT, calls=(Call("1", name, json.dumps(arguments)),)))
     spoken = state.count_reply(made, None)
-    state.add_round(made, spoken, results := policy.answer_calls(state, made, lambda query: []), ())
+    state.add_round(made, spoken, results := policy.answer_calls(state, made, lambda query: [], Beyond()), ())
     return results.texts[0]
 
 

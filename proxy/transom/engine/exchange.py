@@ -2,13 +2,14 @@
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
 from transom.engine import causes
+from transom.engine.archive import Archivist, left_archive
 from transom.engine.background import HEAVY_TOKENS, is_long, maybe_in_thread
 from transom.engine.baseline import Answered, baseline_of
 from transom.engine.bookkeeper import Bookkeeper
@@ -16,6 +17,7 @@ from transom.engine.caller import Caller
 from transom.engine.calls import Calls, Failure
 from transom.engine.downstream import Downstream
 from transom.engine.embeddings import Embedder
+from transom.engine.finder import Finder
 from transom.engine.handover import Handover
 from transom.engine.recognise import recognise
 from transom.engine.report import Report, report_headers
@@ -23,10 +25,13 @@ from transom.engine.sender import end_user_of
 from transom.engine.services import Services
 from transom.errors import EmptyAnswer
 from transom.history.canonical import digest, measure
-from transom.history.items import Role
+from transom.history.history import History
+from transom.history.items import Item, Role
 from transom.history.match import Proof
 from transom.history.sources import trace
-from transom.history.steps import Prepared, Quirk, Recalled, Usage
+from transom.history.steps import Prepared, Quirk, Step, Usage, Window
+from transom.search.ranking import Scores
+from transom.store.archive import Addition
 from transom.store.rows import Origin, SessionPart
 from transom.store.tables import Entry
 from transom.upstream.backend import JSON, Headers, Target
@@ -38,7 +43,7 @@ from transom.window.actions import CutResults, Remedy, RollOver, Send
 from transom.window.counting import Meter
 from transom.window.inputs import Cause, Inputs, Refusal, Reply
 from transom.window.overflow import means_overflow, stall
-from transom.window.recall import Question, as_recalled
+from transom.window.recall import Question
 from transom.window.repairs import MAX_REPAIRS, last_try, remedy_for
 from transom.window.rollover.ahead import count_at_rollover, will_roll_over
 from transom.window.rollover.next_window import next_window
@@ -85,6 +90,10 @@ class Exchange:
         self._recognised = recognised = await recognise(services.store, request, caller, continues)
         match, window, self._conversation = recognised.match, recognised.window, recognised.conversation
         reply = history.reply_before(len(history)) if match is None or match.echo.stop < len(history) - 1 else None
+        archive = services.archive
+        self._archivist = archivist = Archivist(archive, request, caller, recognised) if archive else None
+        if archivist and window:
+            await archivist.fetch_quoted(window)
         inputs = Inputs(
             history=history,
             outline=recognised.numbered.outline,
@@ -105,12 +114,15 @@ class Exchange:
             rollover_wanted=caller.command == "rollover",
             system_changed=match is not None and match.step.lineage.system != recognised.sender.system,
             compacted=recognised.compacted,
+            archive_has_more=archivist is not None and archivist.has_more,
+            reads_memory=archivist is not None and archivist.reads_memory,
             follows_unknown=reply is not None and history.chain[reply.start] in known.unknown,
             known_quirks=services.models.quirks(known, request),
         )
         counted = match.echo.stop if match and match.exact else 0
         heavy = history.weight(counted, len(history)) > HEAVY_TOKENS
         self._state = await maybe_in_thread(heavy, partial(WindowState, inputs, match, window))
+        self._finder = Finder(services.indexes, self._index_owner, self._state, archivist)
         self._calls = Calls(request, self._target, caller, self._state, services.rollouts)
         self._bookkeeper = Bookkeeper(services.store, caller.tenant, params.model, self._conversation, known.listed_as)
         self._handover = Handover(
@@ -168,13 +180,16 @@ class Exchange:
                     break
         calls.add_handoffs(self._services.handoffs.take_unbilled(self._conversation))
         prepared = await self._plan_ahead(joiner)
+        is_indexed_ahead = state.progress.rollovers and state.budget.recall
+        is_embedded_ahead = self._embedder and (state.window.opening or prepared or state.inputs.archive_has_more)
+        searched = await self._finder.searched() if is_indexed_ahead or is_embedded_ahead else state.history
         await self._record(joiner)
         try:
             return await downstream.end(200, joiner.finish(calls.bill()), joiner.streaming)
         finally:
-            if state.progress.rollovers and state.budget.recall:
-                self._services.indexes.prepare_ahead(self._index_owner, state.history)
-            if self._embedder and (state.window.opening or prepared):
+            if is_indexed_ahead:
+                self._services.indexes.prepare_ahead(self._index_owner, searched)
+            if self._embedder and is_embedded_ahead:
                 self._embedder.catch_up()
             # A client may hang up as soon as it has the last event.
             if prepared:
@@ -267,7 +282,7 @@ class Exchange:
                 case Remedy():
                     state.apply(action)
                 case Question():
-                    state.add_recall(action, await self._recall(action))
+                    state.add_recall(action, *await self._finder.recall(action, self._nearest))
                 case CutResults():
                     state.cut_results(action.cuts)
                 case RollOver():
@@ -291,21 +306,21 @@ class Exchange:
         return await maybe_in_thread(is_long(self._request.history), partial(work, *arguments, **options))
 
     @property
+    def _is_never_recognised(self) -> bool:
+        return self._state.unseen and self._state.inputs.follows_unknown
+
+    @property
     def _index_owner(self) -> int:
         """A client that is never recognised begins a conversation with each request, and still needs only one index."""
-        is_never_recognised = self._state.unseen and self._state.inputs.follows_unknown
-        return self._recognised.sender.tenant if is_never_recognised else digest(self._conversation)
+        return self._recognised.sender.tenant if self._is_never_recognised else digest(self._conversation)
 
-    async def _recall(self, question: Question) -> tuple[Recalled, ...]:
-        state, indexes, owner = self._state, self._services.indexes, self._index_owner
-        history = state.history
+    async def _nearest(self, question: Question, history: History) -> Scores:
+        if history is not self._state.history:
+            return {}
         by_meaning = await self._calls.timed(self._embedder.nearest(question)) if self._embedder else {}
         if by_meaning is None:
-            state.embedding_failed()
-        found = await indexes.run(
-            owner, history, partial(indexes.recall, owner, history, question, state.meter.constant, by_meaning)
-        )
-        return tuple(as_recalled(history, passage) for passage in found)
+            self._state.embedding_failed()
+        return by_meaning or {}
 
     async def _repair(self, refusal: Refusal) -> bool:
         """Returns whether the request is worth sending again."""
@@ -349,10 +364,10 @@ class Exchange:
 
     async def _answer_calls(self, reply: Reply) -> ToolResults:
         state = self._state
-        search = partial(self._services.indexes.search, self._index_owner, state.history, state.window.start)
         searches = reply.calls_tool(Tool.HISTORY.name_in(state.tools))
+        search, beyond = await self._finder.for_tools(searches)
         weighs = reply.calls_tool(Tool.NEW_WINDOW.name_in(state.tools)) and is_long(state.history)
-        return await maybe_in_thread(searches or weighs, partial(policy.answer_calls, state, reply, search))
+        return await maybe_in_thread(searches or weighs, partial(policy.answer_calls, state, reply, search, beyond))
 
     async def _plan_ahead(self, joiner: Joiner) -> Prepared | None:
         """Decides whether a handoff is asked for after this reply."""
@@ -386,20 +401,29 @@ class Exchange:
         reading = self._recorded.reading(baseline_of(state, self._answers, self._calls.charges, self._calls.billed))
         origin = self._origin()
         numbered = self._recognised.numbered
+        now = int(time.time())
         for echo in joiner.echoes():
             lineage, keys = self._recognised.lineage(state.history, echo)
             step, window = state.step(services.store.new_id(), self._conversation, lineage, reading)
+            step, archived = await self._archived(step, echo, window)
             link = None
             if isinstance(joiner, ResponsesJoiner) and joiner.id and request.value("store", bool) is not False:
                 link = await services.chains.link(request, tenant, state.match, step.id, joiner.id, joiner.as_history())
             keys += self._handover.keys
-            entry = Entry(step, numbered.stored, keys, tenant, request.api.name, int(time.time()), link, origin)
+            entry = Entry(step, numbered.stored, keys, tenant, request.api.name, now, link, origin, archived)
             await services.store.add(entry, window, numbered.outline)
             # With several choices, only the first step counts as a request.
             reading = replace(reading, calls=0)
             recalled = state.turn.recall.passages if state.turn.recall else ()
             if not origin.departs:
                 services.store.excerpts.take(self._conversation, state.history, recalled, numbered.past.trimmed)
+
+    async def _archived(self, step: Step, reply: Sequence[Item], window: Window) -> tuple[Step, Addition | None]:
+        """A client that is never recognised would have its whole history stored again with every request."""
+        archivist, parent = self._archivist, self._state.parent
+        if archivist and (parent or not self._is_never_recognised):
+            return replace(step, archive=archivist.extent), await archivist.addition(step, reply, window)
+        return step, left_archive(step) if parent and parent.archive else None
 
     def _origin(self) -> Origin:
         caller, state, parent = self._caller, self._state, self._state.parent

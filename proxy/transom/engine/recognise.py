@@ -29,7 +29,7 @@ log = logging.getLogger("transom")
 
 _TRIMMED = (
     "The client of conversation %s has dropped its oldest messages, which can no longer be searched. "
-    "Have it send its whole history."
+    "Have it send its whole history, or turn the archive on."
 )
 
 
@@ -86,7 +86,7 @@ async def recognise(store: Store, request: Request, caller: Caller, previous_ste
         return Recognised(sender, secrets.token_hex(8), numbered, provisional=0 if search.store_failed else None)
 
     step = found.match.step
-    if numbered.past.trimmed and not step.lineage.past.trimmed and not summary:
+    if numbered.past.trimmed and not (step.lineage.past.trimmed or summary or step.archive):
         log.warning(_TRIMMED, step.conversation)
     taken = step.id if step.lineage.provisional is None else step.lineage.provisional
     return Recognised(sender, step.conversation, numbered, *found, taken if search.store_failed else None)

@@ -31,14 +31,15 @@ def senders_of(request: Request, caller: Caller, previous_step: int) -> tuple[Se
 
 def _sender(request: Request, caller: Caller, previous_step: int, user: str, names: tuple[str, ...]) -> Sender:
     session = digest(*names) if caller.session else 0
+    owner = (user,)
     return Sender(
-        tenant=digest(caller.tenant, user),
+        tenant=digest(caller.tenant, *owner),
         session=session,
         system=digest(request.params.system.strip(), request.history.head_digest),
         session_is_random=bool(session) and caller.session != caller.affinity and is_random(caller.session),
         names_end_user=bool(user),
         previous_step=previous_step,
-        keyless=digest(user, session) if session and caller.key_may_rotate else 0,
+        keyless=digest(*owner, session) if session and caller.key_may_rotate else 0,
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from transom.config.memory import cache_bytes
 from transom.config.schema import Config
+from transom.engine.archive import Archive
 from transom.engine.background import Background
 from transom.engine.chains import Chains
 from transom.engine.embeddings import Embeddings
@@ -32,8 +33,12 @@ class Services:
         share = cache_bytes(config.server) // 100
         shared = config.server.workers > 1
         self.store = Store(tables, self.background.loop, shared, config.store.retention_days, share * 10)
-        self.reader = Reader(share * 53)
-        self.indexes = Indexes(share * 30)
+        # The archive's shares come out of the reader's, and a memory's also out of that of the indexes.
+        for_lines = 8 if config.store.archives else 0
+        for_memories = 34 if config.store.remember != "off" else 0
+        self.archive = Archive(self.store, config.store, share * for_lines, share * for_memories) if for_lines else None
+        self.reader = Reader(share * (53 - for_lines - for_memories // 2))
+        self.indexes = Indexes(share * (30 - for_memories // 2))
         self.chains = Chains(self.store, share * 6)
         self.handoffs = Handoffs(self.store, share)
         self.models = Models(time.monotonic)
@@ -47,8 +52,9 @@ class Services:
         self.background.stop()
 
     def _forget(self) -> None:
-        for cache in (self.reader, self.indexes, self.chains, self.handoffs):
-            cache.clear()
+        for cache in (self.reader, self.indexes, self.chains, self.handoffs, self.archive):
+            if cache:
+                cache.clear()
         clear_traits()
         # Search compiles patterns from the words of a query.
         re.purge()

@@ -44,7 +44,8 @@ _MODEL_SHOWN = 200
 class Transom:
     """Owns the store, the caches and the background work. Any thread and any event loop may use it.
 
-    `config` is a `Config`, or the path of a config file. `store` and the `[budget]` keys override it. `on_report` is
+    `config` is a `Config`, or the path of a config file. `store`, `archive`, `remember` and the `[budget]` keys
+    override it. `on_report` is
     called with the `Report` of each request. It closes by itself when the process ends.
     """
 

@@ -93,6 +93,8 @@ class History:
         self._positions: dict[int, int] = {}
         self.days: Days = ()
         """Like the ids, these are set once the conversation is known."""
+        self.quoted: dict[tuple[str, int], Item] = {}
+        """The archived messages that its window quotes, each under its `Quote.source`."""
 
     def __len__(self) -> int:
         return len(self.roles)

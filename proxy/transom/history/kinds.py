@@ -12,6 +12,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from transom.history.clients import all_clients, any_of
+from transom.history.history import History
 from transom.history.items import Item, Role
 
 # No client puts this many reminders or notices in one text. Any more are left together, as the program's.
@@ -72,6 +73,15 @@ def is_rejection(result: str) -> bool:
 def is_blanked(result: str) -> bool:
     """Whether a known client has put this text in place of an old result."""
     return bool(any_of("blanked_results").match(result))
+
+
+def is_side_request(history: History) -> bool:
+    """Whether a known client has made this request for itself, such as for a title."""
+    marks = any_of("side_requests")
+    newest = history.roles.rfind(Role.USER, history.roles.rfind(Role.ASSISTANT) + 1)
+    first = history.roles.find(Role.USER) if Role.ASSISTANT not in history.roles else -1
+    items = (history[at] for at in {newest, first} if at >= 0)
+    return any(marks.match(text.lstrip()) for item in items for text in item.blocks or (item.text,))
 
 
 def _in_text(item: Item) -> Iterator[Block]:

@@ -58,7 +58,7 @@ def without_missing(window: Window, history: History, outline: Outline) -> Windo
         if turn.recall is None:
             return turn
         passages = tuple(one for one in turn.recall.passages if stands(one.at, one.digest))
-        return replace(turn, recall=replace(turn.recall, passages=passages) if passages else None)
+        return replace(turn, recall=replace(turn.recall, passages=passages) if passages or turn.recall.quotes else None)
 
     turns = tuple(with_standing_passages(turn) for turn in window.turns if has_its_reply(turn))
     return replace(window, turns=turns, cuts=tuple(cut for cut in window.cuts if stands(cut.index, cut.digest)))

@@ -11,6 +11,7 @@ from enum import StrEnum
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from transom.history.archive import Extent, Quote
 from transom.history.items import Call
 from transom.history.lineage import Lineage
 
@@ -68,6 +69,8 @@ class Round(Record, frozen=True):
     fragments: tuple[str, ...] = ()
     spoke: bool = False
     signed: bool = False
+    quotes: tuple[Quote, ...] = ()
+    """The archived messages that its results show."""
 
 
 class Note(Record, frozen=True):
@@ -143,6 +146,8 @@ class Recall(Record, frozen=True):
     behind: int
     """How far before the end of the request's history the message stands that they go in front of."""
     tokens: int
+    quotes: tuple[Quote, ...] = ()
+    """The passages that come from the archive."""
 
 
 class Turn(Record, frozen=True):
@@ -400,6 +405,7 @@ class Step(Record, frozen=True):
     """A rollover of its window has been put off once, for want of a handoff."""
     rollover_asked: bool = False
     rollout_warned: bool = False
+    archive: Extent = Extent.NOTHING
 
     @property
     def holds_something(self) -> bool:

@@ -46,6 +46,11 @@ class Addition(NamedTuple):
     texts: dict[int, bytes]
     head: Head | None
 
+    @property
+    def changes_a_memory(self) -> bool:
+        """Other conversations read such a step from the store, so it cannot wait for a batch."""
+        return self.head is not None and (self.changes is None or bool(self.head.memory))
+
 
 def archive_statements(additions: Sequence[Addition]) -> list[Statement]:
     texts = [(one.conversation, key, data) for one in additions for key, data in one.texts.items()]

@@ -177,12 +177,14 @@ class Store:
         if step.holds_something:
             self._windows.put(step.id, window, size)
         size += len(entry.link.items) if entry.link else 0
+        size += sum(map(len, entry.archived.texts.values())) if entry.archived else 0
         if self.failure and self._unwritten_bytes + size > self._most_unwritten:
             return
         with self._lock:
             self._unwritten.append((entry, size))
             self._unwritten_bytes += size
-        if self.shared or step.holds_something or step.rollover_asked or entry.link:
+        is_read_by_others = entry.archived is not None and entry.archived.changes_a_memory
+        if self.shared or is_read_by_others or step.holds_something or step.rollover_asked or entry.link:
             await self.written()
         elif not (self._write_is_due or self.failure):
             self._write_is_due = True

@@ -14,6 +14,7 @@ from transom.history.canonical import digest
 from transom.history.outline import StoredOutline
 from transom.history.steps import PreparedHandoff, Step
 from transom.store import tombstones
+from transom.store.archive import Addition, archive_statements
 from transom.store.database import (
     Access,
     Database,
@@ -59,6 +60,7 @@ class Entry(NamedTuple):
     time: int
     link: Link | None = None
     origin: Origin = Origin()
+    archived: Addition | None = None
 
 
 def _upsert(into: str, rows: str, key: str, changes: Sequence[str]) -> str:
@@ -190,6 +192,7 @@ class Tables:
                 ("INSERT INTO proofs VALUES ($1, $2) ON CONFLICT DO NOTHING", proofs),
                 ("INSERT INTO responses VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING", links),
                 ("INSERT INTO texts VALUES ($1, $2, $3) ON CONFLICT DO NOTHING", texts),
+                *archive_statements([entry.archived for entry in in_order if entry.archived]),
                 ("INSERT INTO sessions VALUES ($1, $2) ON CONFLICT DO NOTHING", sessions),
                 tombstones.inherit(self.salt, first_steps),
                 tombstones.undo("conversations", "id", (entry.step.conversation for entry in entries)),

@@ -16,6 +16,7 @@ from transom.history.taking_back import after_edits, after_system_change
 from transom.history.words import words_of
 from transom.window.cutter import Cutter
 from transom.window.inputs import Inputs
+from transom.window.quoting import without_lost_quotes
 from transom.window.rollover.kept import Kept
 from transom.window.rollover.opening import Shape, Writer
 from transom.window.tools import Tool, tool_names
@@ -47,6 +48,8 @@ def inherited_window(inputs: Inputs, match: Match, stored: Window) -> Inherited:
     if inputs.system_changed:
         window = after_system_change(window, match, system)
     window = _with_sources_in_reply(window, match)
+    if match.step.archive:
+        window = without_lost_quotes(window, history)
 
     # So far the window has referred to ids. From here on it refers to positions.
     has_other_turns = _changes_a_turn(stored, window)

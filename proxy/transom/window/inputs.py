@@ -83,6 +83,9 @@ class Inputs(Struct, frozen=True):
     system_changed: bool = False
     compacted: bool = False
     """The client has just replaced messages with a summary of its own."""
+    archive_has_more: bool = False
+    """The archive has messages that the client no longer sends."""
+    reads_memory: bool = False
     follows_unknown: bool = False
     """The history is unknown, and so was the one that it extends."""
     known_quirks: tuple[Quirk, ...] = ()

@@ -10,13 +10,9 @@ from transom.window.prompts import escape
 _LONGEST_NAME = 64
 
 
-def label(item: Item, start: int, stop: int, day: int) -> str:
+def label(item: Item, start: int, stop: int, day: int, speaker: str = "") -> str:
     """Such as `user "Ann", 2027-01-02, image left out`, for a piece of the transcript. A `day` of 0 is not shown."""
-    speaker = " and ".join(_speakers(item, start, stop))
-    if item.name:
-        # In quotes, a name cannot pass for another speaker or for the passage.
-        speaker += " " + json.dumps(_one_line(item.name[:_LONGEST_NAME]), ensure_ascii=False)
-    facts = [speaker]
+    facts = [speaker or _named_speakers(item, start, stop)]
     if day:
         facts.append(date.fromordinal(day).isoformat())
     if item.attachments:
@@ -32,6 +28,14 @@ def marked(text: str, cut_before: bool, cut_after: bool) -> str:
 def _one_line(text: str) -> str:
     """So that a passage cannot pass for the next one's label."""
     return escape(" ".join(text.split()))
+
+
+def _named_speakers(item: Item, start: int, stop: int) -> str:
+    speakers = " and ".join(_speakers(item, start, stop))
+    if not item.name:
+        return speakers
+    # In quotes, a name cannot pass for another speaker or for the passage.
+    return f"{speakers} {json.dumps(_one_line(item.name[:_LONGEST_NAME]), ensure_ascii=False)}"
 
 
 def _speakers(item: Item, start: int, stop: int) -> list[str]:

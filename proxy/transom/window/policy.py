@@ -22,7 +22,7 @@ from transom.window.prompts import prompts
 from transom.window.recall import MOST_RECALL_TOKENS, Question, question, recall_tokens
 from transom.window.rollover.outlook import Outlook, weigh
 from transom.window.state import WindowState
-from transom.window.tools import Search, Tool, Toolbox, ToolResults
+from transom.window.tools import Beyond, Search, Tool, Toolbox, ToolResults
 from transom.window.view import View
 
 _MOST_RESULT_TOKENS = 20_000
@@ -103,7 +103,7 @@ def spoilt_by_tools(state: WindowState, reply: Reply) -> Remedy | None:
     return None
 
 
-def answer_calls(state: WindowState, reply: Reply, search: Search) -> ToolResults:
+def answer_calls(state: WindowState, reply: Reply, search: Search, beyond: Beyond) -> ToolResults:
     if state.progress.rounds >= state.budget.max_hidden_rounds:
         exhausted = prompts().results.exhausted
         return ToolResults(tuple(exhausted if call.name in state.tools else None for call in reply.calls))
@@ -117,6 +117,7 @@ def answer_calls(state: WindowState, reply: Reply, search: Search) -> ToolResult
         state.remaining,
         allowance=min(state.room // 5, _MOST_RESULT_TOKENS),
         rollover_refusal=_rollover_refusal(state) if asks_for_window else None,
+        beyond=beyond,
     )
     return toolbox.answer(reply.calls)
 
@@ -169,7 +170,8 @@ def _warnings(state: WindowState) -> tuple[str, str]:
 
 def _question(state: WindowState) -> Question | None:
     window, history, progress = state.window, state.history, state.progress
-    if progress.searched or not (window.opening and state.budget.recall):
+    has_unseen_text = window.opening or state.inputs.archive_has_more or state.inputs.reads_memory
+    if progress.searched or not (has_unseen_text and state.budget.recall):
         return None
     # A window that goes without its tools shows none of its turns, so it would not show the passages.
     if progress.form is Form.AS_SENT or (window.tools and not state.tools):

@@ -46,6 +46,7 @@ class Results(Struct, frozen=True):
     too_soon: str
     exhausted: str
     no_room: str
+    not_kept: str
     waiting: str
 
 
@@ -61,6 +62,8 @@ class Prompts(Struct, frozen=True):
     seed: str
     recall: str
     recalled: str
+    remembered: str
+    memory: str
     window_size: str
     no_window_size: str
     opening: OpeningTexts

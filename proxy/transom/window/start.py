@@ -9,6 +9,7 @@ from transom.history.history import SIGNED
 from transom.history.steps import Quirk, Window
 from transom.window import fragments
 from transom.window.inputs import Inputs
+from transom.window.prompts import prompts
 from transom.window.tools import tool_names
 
 _THREAD_CHARACTERS = 400
@@ -32,7 +33,10 @@ def empty_window(inputs: Inputs, size: int | None, thread: str, number: int, eng
         return window
     tools = tool_names(budget.history_notes, inputs.params.tool_names)
     limits = inputs.limits(size, inputs.client_base())
-    preamble = fragments.guidance(budget.guidance_message, tools, limits.room if limits else None)
+    guidance = budget.guidance_message
+    if guidance and inputs.reads_memory and budget.history_notes:
+        guidance += f" {prompts().memory}"
+    preamble = fragments.guidance(guidance, tools, limits.room if limits else None)
     identity = fragments.identity(budget, thread, number, inputs.agent)
     return replace(window, preamble=preamble, identity=identity, guidance=budget.guidance_message, tools=tools)
 

@@ -18,6 +18,7 @@ Invariants:
 import msgspec
 from msgspec.structs import replace
 
+from transom.history.archive import Quote
 from transom.history.entries import ends_in_prefill
 from transom.history.items import Item, Role
 from transom.history.lineage import Lineage
@@ -164,7 +165,12 @@ class WindowState:
     @property
     def has_additions(self) -> bool:
         """The next upstream request would hold something of Transom's."""
-        return bool(self.tools or self.window.opening) and self.progress.form is not Form.AS_SENT
+        return bool(self.tools or self.window.opening or self._has_recall) and self.progress.form is not Form.AS_SENT
+
+    @property
+    def _has_recall(self) -> bool:
+        """With the archive, recall may be all that a first window adds."""
+        return not self.window.tools and any(turn.recall for turn in self.window.turns)
 
     @property
     def tools_are_new(self) -> bool:
@@ -214,7 +220,7 @@ class WindowState:
         window = self.window
         if self.bypasses_window:
             window = replace(window.without_turns(len(self.history)), start=0, opening=None, cuts=())
-        elif window.tools and not self.tools:
+        elif (window.tools and not self.tools) or (self.progress.form is Form.AS_SENT and self._has_recall):
             window = window.without_turns(len(self.history))
         return Layout(self.history, window, stop, self.carried.developer)
 
@@ -301,11 +307,11 @@ class WindowState:
         if window.cuts:
             self.progress.note(Event.CUT)
 
-    def add_recall(self, question: Question, passages: tuple[Recalled, ...]) -> None:
+    def add_recall(self, question: Question, passages: tuple[Recalled, ...], quotes: tuple[Quote, ...] = ()) -> None:
         self.progress.searched = True
-        if passages:
-            tokens = recall_tokens(self.history, self.meter.constant, passages)
-            recall = Recall(passages, len(self.history) - question.at, tokens)
+        if passages or quotes:
+            tokens = recall_tokens(self.history, self.meter.constant, passages, quotes)
+            recall = Recall(passages, len(self.history) - question.at, tokens, quotes)
             self.size += recall.tokens
             self.draft.extend(replace(self.turn, recall=recall))
             self.progress.note(Event.RECALL)
@@ -372,7 +378,7 @@ class WindowState:
         if not self.bypasses_window:
             self._take_in_usage(usage, spoken, stall, reply.overflowed)
             fitted_only_as_sent = progress.form is Form.AS_SENT and progress.window_refused
-            if fitted_only_as_sent and self.window.tools and not progress.rounds:
+            if fitted_only_as_sent and (self.window.tools or self._has_recall) and not progress.rounds:
                 # The history only grows, so the next request would be refused in the same way.
                 self._disengage(TOO_LARGE_WITH_ADDITIONS)
         if progress.last_try:
@@ -395,6 +401,7 @@ class WindowState:
             results=tools.texts,
             spoke=bool(said) or waits or self.progress.round_waits,
             signed=any(item.signed for item in reply.items),
+            quotes=tools.quotes,
         )
         turn = replace(
             self.turn,
@@ -545,7 +552,7 @@ class WindowState:
     def _learn_from_last_try(self) -> None:
         """The refusal may have been a passing one, so the next window has the tools again."""
         self.progress.note_untouched(REFUSED_WITH_ADDITIONS)
-        if self.window.tools:
+        if self.window.tools or (self._has_recall and not self.window.opening):
             self._disengage(REFUSED_WITH_ADDITIONS)
         elif self.params.lacks_usage and self.gauge.unreported:
             self.carried.learn(Quirk.NO_STREAM_USAGE)

@@ -6,18 +6,22 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import pairwise, takewhile
-from typing import Any, assert_never
+from typing import Any, NamedTuple, Protocol, assert_never
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from transom.history.archive import Quote
 from transom.history.history import History
-from transom.history.items import Call
+from transom.history.items import Call, Item
 from transom.history.steps import Handoff, Note, Turn, Window
 from transom.history.words import words_of
 from transom.search.index import Hit
+from transom.search.memory import Found
 from transom.window.counting import Meter
-from transom.window.labels import label, marked
+from transom.window.labels import marked
 from transom.window.prompts import escape, prompts
+from transom.window.quoting import heading_of, is_memory_id, quote_of
 
 MAX_NOTES = 100
 _NOTE_NAME = re.compile(r'[^<>"\x00-\x1f]{1,80}')
@@ -45,6 +49,20 @@ _DECLINES = re.compile(
 _LONGEST_REFUSAL = 80
 
 Search = Callable[[str], list[Hit]]
+
+
+class OtherConversations(Protocol):
+    def search(self, query: str) -> list[Found]: ...
+
+    def read(self, wanted: int) -> Found | None: ...
+
+
+class Beyond(NamedTuple):
+    """What the history tool reads besides the request."""
+
+    whole: History | None = None
+    """The line's archive, if it has more than the request. A `Search` then gives positions in this."""
+    memory: OtherConversations | None = None
 
 
 class BadArguments(Exception):
@@ -79,6 +97,8 @@ class ToolResults(Struct, frozen=True):
     rollover_asked: bool = False
     shown: tuple[int, ...] = ()
     """The positions of the messages that the results quote from."""
+    quotes: tuple[Quote, ...] = ()
+    """The archived messages that they quote from."""
 
 
 def tool_names(history_notes: bool, taken: Set[str]) -> tuple[str, ...]:
@@ -116,10 +136,12 @@ class Toolbox:
     allowance: int
     """Unscaled tokens for all the results together."""
     rollover_refusal: str | None
+    beyond: Beyond
     notes: tuple[Note, ...] = ()
     handoff: Handoff | None = None
     rollover_asked: bool = False
     shown: tuple[int, ...] = ()
+    quotes: tuple[Quote, ...] = ()
 
     def answer(self, calls: tuple[Call, ...]) -> ToolResults:
         tools = [Tool.named(call.name) if call.name in self.tools else None for call in calls]
@@ -133,7 +155,7 @@ class Toolbox:
             if tool in _MEMORY_TOOLS:
                 left, reads = left - self.meter.count(text or ""), reads - 1
             texts.append(text)
-        return ToolResults(tuple(texts), self.notes, self.handoff, self.rollover_asked, self.shown)
+        return ToolResults(tuple(texts), self.notes, self.handoff, self.rollover_asked, self.shown, self.quotes)
 
     def _run(self, tool: Tool, arguments: str, most: int) -> str:
         match tool:
@@ -199,62 +221,72 @@ class Toolbox:
         return self._find(query, most) if query else self._windows(most)
 
     def _read(self, message_id: int, offset: int, most: int) -> str:
-        position, next_id = self.history.position_of(message_id), self.history.id_of(len(self.history))
-        if not 0 <= message_id < next_id:
-            raise BadArguments(f"id must be from 0 to {next_id - 1}.")
-        if position is None:
+        if (found := self._message(message_id)) is None:
             return f"The client no longer sends message #{message_id}."
-        self.shown += (position,)
-        item = self.history[position]
-        text = item.transcript()
+        text = found.item.transcript()
         if not 0 <= offset <= len(text):
             raise BadArguments(f"offset must be from 0 to {len(text)}.")
         page = self.meter.front(text[offset : offset + most * 8], most - 40) or text[offset : offset + 1]
         stop = offset + len(page)
-        about = label(item, offset, stop, self.history.earlier_day(position))
-        heading = f"#{message_id} {about}, characters {offset} to {stop} of {len(text)}"
+        about = heading_of(replace(found.quote, start=offset, stop=stop), found.item)
+        heading = f"{about}, characters {offset} to {stop} of {len(text)}"
         more = f"; for more, use offset={stop}" if stop < len(text) else ""
         return f"{heading}{more}:\n{page}"
 
+    def _message(self, message_id: int) -> Found | None:
+        whole, memory = self.beyond
+        if memory and is_memory_id(message_id):
+            if (found := memory.read(message_id)) is None:
+                raise BadArguments("no other conversation has a message with this id.")
+            self.quotes += (found.quote,)
+            return found
+        next_id = self.history.id_of(len(self.history))
+        if not 0 <= message_id < next_id:
+            raise BadArguments(f"id must be from 0 to {next_id - 1}.")
+        for history in filter(None, (whole, self.history)):
+            if (position := history.position_of(message_id)) is not None:
+                return Found(self._show(history, position), history[position])
+        return None
+
+    def _show(self, history: History, position: int, start: int = 0, stop: int = 0) -> Quote:
+        """Records that a result quotes a message of the request, or of the line's archive."""
+        quote = quote_of(history, position, start, stop)
+        if (sent_at := self.history.position_of(quote.id)) is not None:
+            self.shown += (sent_at,)
+        if history is not self.history:
+            self.quotes += (quote,)
+        return quote
+
     def _find(self, query: str, most: int) -> str:
-        hits = self.search(query)[: max(1, most // _MIN_RESULT)]
+        places = max(1, most // _MIN_RESULT)
+        hits = self.search(query)
+        others = self.beyond.memory.search(query) if self.beyond.memory else []
+        others = others[: max((places + 1) // 2, places - len(hits))]
+        hits = hits[: places - len(others)]
         lines = self._in_handoffs(query, most // 4)
-        if not (hits or lines):
+        if not (hits or others or lines):
             return "Nothing matches. Try other or fewer words."
         most -= sum(map(self.meter.count, lines))
+        most //= max(1, len(hits) + len(others))
+        history = self.beyond.whole or self.history
         for hit in hits:
-            lines.append(self._line(hit, most // len(hits)))
-            self.shown += (hit.id,)
+            quote = self._show(history, hit.id, hit.offset, hit.stop)
+            lines.append(self._line(quote, history[hit.id], hit.passage, _pair_of(history, hit.id), most))
+        for found in others:
+            self.quotes += (found.quote,)
+            lines.append(self._line(found.quote, found.item, found.line, "", most))
         return "\n".join(lines)
 
-    def _line(self, hit: Hit, most: int) -> str:
-        history, item = self.history, self.history[hit.id]
-        about = label(item, hit.offset, hit.stop, history.earlier_day(hit.id))
-        heading = f"#{history.id_of(hit.id)} {about}, offset {hit.offset}{self._pair_of(hit.id)}"
+    def _line(self, quote: Quote, item: Item, line: str, pair: str, most: int) -> str:
+        heading = f"{heading_of(quote, item)}, offset {quote.start}{pair}"
         share = most - self.meter.count(heading) - _MARK_TOKENS
-        excess = len(hit.passage) - len(self.meter.front(hit.passage, share))
+        excess = len(line) - len(self.meter.front(line, share))
         # The match is in the middle.
-        passage = hit.passage[excess // 2 : len(hit.passage) - excess + excess // 2]
+        passage = line[excess // 2 : len(line) - excess + excess // 2]
         text = item.transcript()
-        cut_before = bool(excess // 2 or text[: hit.offset].strip())
-        cut_after = bool(excess or text[hit.stop :].strip())
+        cut_before = bool(excess // 2 or text[: quote.start].strip())
+        cut_after = bool(excess or text[quote.stop :].strip())
         return f"{heading}: {marked(passage, cut_before, cut_after)}"
-
-    def _pair_of(self, index: int) -> str:
-        """Names the call that made a result, or the results of a call."""
-        history, item = self.history, self.history[index]
-        if not (reply := history.reply_before(index + 1)):
-            return ""
-        if item.calls:
-            answers = takewhile(lambda at: history[at].results, range(reply.stop, len(history)))
-            wanted = {call.id for call in item.calls}
-            answering = (at for at in answers if any(result.call_id in wanted for result in history[at].results))
-            ids = [f"#{history.id_of(at)}" for at in answering]
-            return f", result in {', '.join(ids[:8])}" if ids else ""
-        wanted = {result.call_id for result in item.results}
-        made = [(history.id_of(at), call) for at in reply for call in history[at].calls if call.id in wanted]
-        calls = (f"#{at} {escape(' '.join(f'{call.name}({call.arguments[:80]})'.split()))}" for at, call in made[:2])
-        return f", result of {' and '.join(calls)}" if made else ""
 
     def _in_handoffs(self, query: str, most: int) -> list[str]:
         """The line of the earlier handoffs that has most of the query's words, if it has half of them."""
@@ -283,6 +315,23 @@ class Toolbox:
         return "\n".join(lines) + " (current)"
 
 
+def _pair_of(history: History, index: int) -> str:
+    """Names the call that made a result, or the results of a call."""
+    item = history[index]
+    if not (reply := history.reply_before(index + 1)):
+        return ""
+    if item.calls:
+        answers = takewhile(lambda at: history[at].results, range(reply.stop, len(history)))
+        wanted = {call.id for call in item.calls}
+        answering = (at for at in answers if any(result.call_id in wanted for result in history[at].results))
+        ids = [f"#{history.id_of(at)}" for at in answering]
+        return f", result in {', '.join(ids[:8])}" if ids else ""
+    wanted = {result.call_id for result in item.results}
+    made = [(history.id_of(at), call) for at in reply for call in history[at].calls if call.id in wanted]
+    calls = (f"#{at} {escape(' '.join(f'{call.name}({call.arguments[:80]})'.split()))}" for at, call in made[:2])
+    return f", result of {' and '.join(calls)}" if made else ""
+
+
 def _parse(arguments: str) -> dict[str, Any]:
     try:
         # The round trip through UTF-8 replaces halves of surrogate pairs, which nothing can store.
@@ -305,6 +354,6 @@ def _integer(given: dict[str, Any], name: str) -> int | None:
     value = given.get(name)
     if value is None or value == "":
         return None
-    if not (match := re.fullmatch(r"#?(-?\d{1,12})(?:\.0)?", str(value).strip())):
+    if not (match := re.fullmatch(r"#?(-?\d{1,15})(?:\.0)?", str(value).strip())):
         raise BadArguments(f"{name} must be a whole number.")
     return int(match[1])

@@ -7,6 +7,7 @@ from itertools import compress
 from msgspec import Struct
 from msgspec.structs import replace
 
+from transom.history.archive import Quote
 from transom.history.history import History
 from transom.history.items import Call, Role
 from transom.history.steps import Cut, Quirk, Recalled, Round, Turn, Window
@@ -30,6 +31,8 @@ class Edit(Struct, frozen=True, cache_hash=True):
     recalled: tuple[Recalled, ...] = ()
     unmarked: bool = False
     """It gives up its own cache marker."""
+    quotes: tuple[Quote, ...] = ()
+    """These are recalled too, from the archive."""
 
 
 class Say(Struct, frozen=True):
@@ -107,6 +110,8 @@ def in_view(history: History, window: Window) -> list[int]:
     """The positions of the client's messages that a window shows, whole or in part."""
     start = window.start or history.head
     earlier = {one.at for turn in window.turns if turn.recall for one in turn.recall.passages}
+    quoted = (one.id for turn in window.turns if turn.recall for one in turn.recall.quotes if not one.conversation)
+    earlier.update(at for at in map(history.position_of, quoted) if at is not None)
     if opening := window.opening:
         earlier.update(opening.quoted, opening.whole, opening.before, opening.after)
     return [*sorted(at for at in earlier if at < start), *range(start, len(history))]
@@ -137,7 +142,7 @@ class Layout:
         self._window = window
         self._developer = developer
         self._cuts = {cut.index: cut for cut in window.cuts}
-        self._recalled = {place_of(history, turn): turn.recall.passages for turn in window.turns if turn.recall}
+        self._recalled = {place_of(history, turn): turn.recall for turn in window.turns if turn.recall}
         self._changed = sorted({*self._cuts, *self._recalled})
         self._next = window.start or history.head
         if opening := window.opening:
@@ -247,7 +252,9 @@ class Layout:
 
     def _edit(self, index: int) -> Edit:
         unsigned = self._history.is_reply(index) and self._unsigned(index, self._history.facts.signed[index])
-        return Edit(index, self._cuts.get(index), unsigned, recalled=self._recalled.get(index, ()))
+        if recall := self._recalled.get(index):
+            return Edit(index, self._cuts.get(index), unsigned, recalled=recall.passages, quotes=recall.quotes)
+        return Edit(index, self._cuts.get(index), unsigned)
 
     def _unsigned(self, index: int, signed: int) -> bool:
         return index < self._window.reasoning_from or bool(signed and index < self._window.signed_from)

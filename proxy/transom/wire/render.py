@@ -150,8 +150,9 @@ def _edited(request: Request, edit: Edit, fill: tuple[Quirk, ...]) -> list[Json]
     if edit.cut:
         item = request.history[edit.index]
         api.rewrite(message, item, cut_item(item, edit.cut, request.history.id_of(edit.index)))
-    if edit.recalled:
-        message["content"] = api.prepended(message.get("content"), recall_text(request.history, edit.recalled))
+    if edit.recalled or edit.quotes:
+        recalled = recall_text(request.history, edit.recalled, edit.quotes)
+        message["content"] = api.prepended(message.get("content"), recalled)
     if edit.suffix and (follower := api.append(message, edit.suffix)):
         return [message, follower]
     _marked(request, message, edit.marker)

@@ -15,3 +15,31 @@ CREATE TABLE tombstones (
     name TEXT PRIMARY KEY,
     time BIGINT NOT NULL
 ) {KEY_ONLY};
+
+-- The archive. data is the text of a message, a note or a handoff, as MessagePack, and digest is its hash.
+CREATE TABLE archive_texts (
+    conversation TEXT NOT NULL REFERENCES conversations ON DELETE CASCADE,
+    digest BIGINT NOT NULL,
+    data {BYTES} NOT NULL,
+    PRIMARY KEY (conversation, digest)
+);
+
+-- changes says which texts a step adds to the archive of the step that base names, and which it takes away.
+CREATE TABLE archive_steps (
+    conversation TEXT NOT NULL REFERENCES conversations ON DELETE CASCADE,
+    step BIGINT NOT NULL,
+    base BIGINT NOT NULL,
+    changes {BYTES} NOT NULL,
+    PRIMARY KEY (conversation, step)
+) {KEY_ONLY};
+
+-- The step up to which the other conversations of a memory read this one. memory is a salted digest, or empty.
+CREATE TABLE archive_heads (
+    conversation TEXT PRIMARY KEY REFERENCES conversations ON DELETE CASCADE,
+    step BIGINT NOT NULL,
+    memory TEXT NOT NULL,
+    session BIGINT NOT NULL,
+    claim BIGINT NOT NULL,
+    bytes BIGINT NOT NULL
+) {KEY_ONLY};
+CREATE INDEX archive_heads_memory ON archive_heads (memory, step) WHERE memory <> '';

@@ -239,7 +239,10 @@ class _Rollover:
         last, most = state.turn.rounds[-1] if state.turn.rounds else None, percent(self.room, LEAST_FREE)
         hidden = replace(last, fragments=()) if last and (last.spoke or self.cause is not RolloverCause.ASKED) else None
         if hidden and (hidden.signed or meter.round(hidden) > most):
-            pairs = zip(hidden.calls, hidden.results, strict=True)
+            # An opening is never changed, so it could not give up the text of a conversation that is forgotten.
+            is_borrowed = any(quote.conversation for quote in hidden.quotes)
+            results = [prompts().results.not_kept] * len(hidden.calls) if is_borrowed else hidden.results
+            pairs = zip(hidden.calls, results, strict=True)
             lines = "\n".join(f"{call.name}({call.arguments[:200]}) returned:\n{result}" for call, result in pairs)
             hidden, extra = None, [tagged("tool_output", escape(meter.abridged(lines, most)))]
         if told := "\n".join(filter(None, said[:-1] if hidden else said)):
