@@ -24,7 +24,7 @@ from transom.window.rollover.next_window import next_window
 from transom.window.rollover.outlook import Wait, weigh
 from transom.window.settings import Budget
 from transom.window.state import WindowState
-from transom.window.tools import Tool
+from transom.window.tools import Beyond, Tool
 from transom.window.view import Attempt
 from transom.wire.apis import CHAT
 from transom.wire.reader import Reader
@@ -182,7 +182,7 @@ def test_asking_changes_nothing(used):
     next_action(state, rollout_left=5)
     policy.next_view(state)
     policy.spoilt_by_tools(state, note)
-    policy.answer_calls(state, note, lambda query: [])
+    policy.answer_calls(state, note, lambda query: [], Beyond())
     Asker(state).ask(Attempt(), 10_000)
     next_window(state, RolloverCause.LIMIT, Handoff("Half done.", 1))
     for cause in Cause:
