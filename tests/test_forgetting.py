@@ -178,6 +178,12 @@ class TestAnyDatabase:
             assert await tables.queries.incidents() == []
 
 
+def test_show_lists_every_side_in_json(url):
+    add(url, *(entry(n, f"c{n:02}")._replace(origin=Origin(session="s")) for n in range(1, 26)))
+    [listed] = json.loads(command(url, "show", "--json"))["conversations"]
+    assert len(listed["sides"]) == len(json.loads(command(url, "show", "c01", "--json"))["conversation"]["sides"]) == 24
+
+
 def scattered(seed):
     """Rows of many conversations and sizes, which SQLite moves between pages as their neighbours are deleted."""
     chance = random.Random(seed)

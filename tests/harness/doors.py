@@ -61,7 +61,7 @@ def model_app(upstream_url, prefix="", routes=(), middleware=()):
 
         return StreamingResponse(body(), answer.status, _end_to_end(answer.headers))
 
-    routes = [*routes, Route(prefix + "/v1/{path:path}", relay, methods=["GET", "POST"])]
+    routes = [*routes, Route(prefix + "/v1/{path:path}", relay, methods=["GET", "POST", "DELETE"])]
     routes.append(Route(prefix + "/api/chat", relay, methods=["POST"]))
     return Starlette(routes=routes, middleware=middleware, lifespan=lifespan)
 

@@ -14,6 +14,7 @@ def new(
         list[str] | None, Option(metavar="PATTERN", help="A model that it may use. Repeat it for more. Default: all.")
     ] = None,
     admin: Annotated[bool, Option("--admin", help="Let it read /metrics and the dashboard.")] = False,
+    metrics: Annotated[bool, Option("--metrics", help="Let it read /metrics, and do nothing else.")] = False,
 ) -> None:
     """Make a key for a client.
 
@@ -26,8 +27,10 @@ def new(
 
     if not re.fullmatch(r"\w[\w.@-]{0,63}", name):
         raise SetupError("A key's name is up to 64 letters, digits and any of _ . @ -, such as ci or team-a.")
+    if metrics and (admin or model):
+        raise SetupError("A key with --metrics only reads /metrics. Leave out --admin and --model.")
     key = f"sk-transom-{secrets.token_urlsafe(32)}"
-    entry = {"sha256": key_digest(key), "models": model, "admin": admin}
+    entry = {"sha256": key_digest(key), "models": model, "admin": admin, "metrics": metrics}
     table = tomli_w.dumps({"keys": {name: {field: value for field, value in entry.items() if value}}})
     print(f"\n{plain(table, lines=True)}", end="", flush=True)
     console = open_console(stderr=True)

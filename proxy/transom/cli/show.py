@@ -65,7 +65,7 @@ async def _list(
     incidents = [row for row in everything if tenant in (None, "", row.incident.tenant)]
     incidents = [row for row in incidents if not user or row.incident.conversation in ids]
     if as_json:
-        rows = await documents.listing(tables, lines, {})
+        rows = await documents.listing(tables, lines, {}, most_sides=None)
         return _print_json({"conversations": rows, "more": more, "incidents": documents.incidents(incidents)})
     console = open_console()
     if lines:

@@ -104,7 +104,7 @@ class Server(Table):
     passthrough_routes: list[str] = ["models", "embeddings"]
     """With client keys, the only other `/v1` routes that are passed through."""
     forward_keys: bool = False
-    """Serve clients as without `[keys]`, on their own keys. `[keys]` then holds only admin keys."""
+    """Serve clients as without `[keys]`, on their own keys. `[keys]` then holds only admin and metrics keys."""
     single_tenant: bool = False
     """Without `[keys]`, treat all clients as one tenant. For tokens that rotate."""
     session_headers: list[Annotated[str, Lower]] = []
@@ -212,11 +212,15 @@ class Key(Table):
     """Patterns of the models that it may use. Default: all."""
     admin: bool = False
     """It may read `/metrics` and the dashboard, which shows every tenant's text."""
+    metrics: bool = False
+    """It may read `/metrics`, and do nothing else."""
 
     @model_validator(mode="after")
     def _one_source(self) -> "Key":
         if (self.key_env is None) == (self.sha256 is None):
             raise ValueError("set either key_env or sha256; `transom key new NAME` makes a key")
+        if self.metrics and (self.admin or self.models is not None):
+            raise ValueError("a key with metrics = true only reads /metrics; remove that, or admin and models")
         return self
 
 

@@ -159,10 +159,10 @@ def _settings(
     if schema.DEFAULT_UPSTREAM in config.upstreams:
         raise SetupError(f"{origin}: upstreams.default: that name stands for [upstream]; choose another.")
     for name, entry in config.keys.items():
-        if config.server.forward_keys and not entry.admin:
+        if config.server.forward_keys and not (entry.admin or entry.metrics):
             raise SetupError(
-                f"{origin}: keys.{name}: with forward_keys, anyone is let in, and only admin keys have a use. "
-                "Remove this key, or forward_keys."
+                f"{origin}: keys.{name}: with forward_keys, anyone is let in, and only admin keys and metrics keys "
+                "have a use. Remove this key, or forward_keys."
             )
     return Settings(config, file, overrides)
 

@@ -29,8 +29,10 @@ async def totals(tables: Tables) -> Json:
     return {"conversations": conversations, "requests": requests, "costs": costs}
 
 
-async def listing(tables: Tables, lines: Sequence[Line], excerpts: Mapping[str, Excerpt]) -> list[Json]:
-    ids = [one.id for line in lines for one in (line.main, *line.sides[:MOST_SIDES])]
+async def listing(
+    tables: Tables, lines: Sequence[Line], excerpts: Mapping[str, Excerpt], most_sides: int | None = MOST_SIDES
+) -> list[Json]:
+    ids = [one.id for line in lines for one in (line.main, *line.sides[:most_sides])]
     titles = await titles_of(tables, ids, excerpts)
     tallies = await tallies_of(tables.queries, lines)
 
@@ -38,18 +40,20 @@ async def listing(tables: Tables, lines: Sequence[Line], excerpts: Mapping[str, 
         return [
             _row(line, titles, tallies)
             | {"side_conversations": len(line.sides)}
-            | {"sides": [_row(Line(one, []), titles, tallies) for one in line.sides[:MOST_SIDES]]}
+            | {"sides": [_row(Line(one, []), titles, tallies) for one in line.sides[:most_sides]]}
             for line in lines
         ]
 
     return await asyncio.to_thread(rows)
 
 
-async def heading(tables: Tables, conversation: Conversation, excerpts: Mapping[str, Excerpt]) -> Json:
+async def heading(
+    tables: Tables, conversation: Conversation, excerpts: Mapping[str, Excerpt], most_sides: int | None = MOST_SIDES
+) -> Json:
     """All of a conversation that needs none of its steps."""
     [line] = await lines_of(tables.queries, [conversation])
     is_main = line.main.id == conversation.id
-    [row] = await listing(tables, [Line(conversation, line.sides if is_main else [])], excerpts)
+    [row] = await listing(tables, [Line(conversation, line.sides if is_main else [])], excerpts, most_sides)
     return {
         "conversation": row,
         "side_of": None if is_main else line.main.id,
@@ -74,7 +78,7 @@ async def whole(tables: Tables, conversation: Conversation) -> Json:
     story = await story_of(tables, conversation)
     outlines = await outlines_of(tables, conversation)
     windows = [asdict(one) | {"contents": story.contents(one.number, outlines, {})} for one in story.windows()]
-    return await heading(tables, conversation, {}) | course(story) | {"windows": windows}
+    return await heading(tables, conversation, {}, most_sides=None) | course(story) | {"windows": windows}
 
 
 async def outlines_of(tables: Tables, conversation: Conversation) -> dict[int, StoredOutline]:

@@ -42,7 +42,7 @@ def fold_sides(found: Sequence[Conversation], others: Sequence[Conversation]) ->
     for members in sessions.values():
         main = max(members, key=_claim)
         if main.part != SessionPart.SUB_AGENT:
-            sides = [one for one in members if one is not main and (one.depth == 1 or not one.part)]
+            sides = [one for one in members if one is not main and one.is_side]
             line = Line(main, sorted(sides, key=lambda one: one.head, reverse=True))
             folded |= {one.id: line for one in (main, *sides)}
     lines = (folded.get(one.id) or Line(one, []) for one in found)

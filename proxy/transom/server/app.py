@@ -160,7 +160,7 @@ class App:
         """Without keys it is open, and then only the dashboard's token shows the names of models."""
         guards, headers, token = request.state.guards, request.state.headers, dashboard_token(self._store.tables)
         if guards.has_keys:
-            guards.check_admin(headers)
+            guards.check_admin(headers, or_metrics=True)
         by_model = guards.has_keys or key_digest(token) in map(key_digest, offered_keys(headers))
         return Response(self._observer.metrics.exposition(by_model), media_type="text/plain; version=0.0.4")
 

@@ -11,19 +11,21 @@ from transom.asgi.admission import Admission, Allowance
 from transom.asgi.incoming import arriving, has_left, read_body
 from transom.asgi.streaming import Streaming
 from transom.engine.caller import Caller, make_caller
+from transom.engine.chains import deleted_response
 from transom.engine.report import Report
 from transom.engine.transom import Transom
 from transom.errors import OutOfMemory, Problem
+from transom.server import deleting
 from transom.server.connection import DECLINED_UPGRADE
 from transom.server.guards import Client, Guards
 from transom.server.observer import Observer
 from transom.server.passthrough import UNMANAGED_GENERATE, generating_model, is_upload, pass_other_route, pass_upload
 from transom.server.paths import Address, ModelCall, address_of, model_call_at
-from transom.upstream.backend import FRAMING, KEY_HEADERS, Target, key_headers
+from transom.upstream.backend import FRAMING, KEY_HEADERS, Target, key_headers, offered_keys
 from transom.upstream.defaults import provider_for
 from transom.upstream.router import Router
 from transom.wire.api import Api
-from transom.wire.apis import CHAT, COUNT_TOKENS, api_of_errors, is_model_call
+from transom.wire.apis import CHAT, COUNT_TOKENS, RESPONSES, api_of_errors, is_model_call
 from transom.wire.request import Request
 
 log = logging.getLogger("transom")
@@ -72,7 +74,9 @@ class Gateway:
                 await pass_upload(self.router, caller, self._address(scope), arriving(receive, settings), downstream)
             else:
                 with downstream:
-                    if call and scope["method"] == "POST" and (request := await self._read(call, body)):
+                    if scope["path"].startswith(deleting.PREFIX):
+                        await self._delete_own(scope, client, caller, downstream)
+                    elif call and scope["method"] == "POST" and (request := await self._read(call, body)):
                         api, target = call.api, self._aim(call, request, client, caller)
                         target, is_reported = trace.aimed(target, request) if trace else target, True
                         count_only = call.address.path == COUNT_TOKENS
@@ -148,13 +152,23 @@ class Gateway:
         guards_stored = api is not CHAT and not self.guards.passes(api.path[1:])
         return guards_stored or client.key.models is not None or not self.router.has_one_upstream
 
-    def _address(self, scope: Scope) -> Address:
-        """Where a request is passed through to, if its route is allowed."""
-        self.guards.check_route(scope["method"], address := address_of(scope["path"]))
+    async def _delete_own(self, scope: Scope, client: Client, caller: Caller, downstream: Streaming) -> None:
+        sends_a_key = any(offered_keys(scope["state"]["headers"], key_headers(self.router.config)))
+        has_own_key = bool(client.tenant) or (sends_a_key and not self.router.config.server.single_tenant)
+        answer = await deleting.delete_own(self._transom.services.store, scope, caller.tenant, has_own_key)
+        await downstream.answer(200, answer)
+
+    def _address(self, scope: Scope, is_its_own: bool = False) -> Address:
+        """Where a request is passed through to, if its route is allowed or it is about the tenant's own response."""
+        address = address_of(scope["path"])
+        if not (is_its_own and address.path.rpartition("/")[0] == RESPONSES.path and not address.is_native):
+            self.guards.check_route(scope["method"], address)
         return address._replace(prefix=self.guards.allowed_prefix(address), raw=scope.get("raw_path", b""))
 
     async def _pass(self, scope: Scope, client: Client, caller: Caller, body: bytes, downstream: Streaming) -> None:
-        address = self._address(scope)
+        response = deleted_response(scope["method"], scope["path"])
+        is_its_own = bool(response) and await self._transom.services.chains.forget(caller.tenant, response)
+        address = self._address(scope, is_its_own)
         await pass_other_route(self.router, client, caller, scope["method"], address, body, downstream)
         if downstream.status == 200 and (model := generating_model(address, body)):
             report = Report("other", caller.tenant, downstream.status, time.perf_counter() - caller.began)

@@ -136,9 +136,14 @@ class Guards:
     def identify(self, headers: Mapping[str, str], query: bytes) -> Client:
         """The client of a request that may go upstream."""
         if self._has_client_keys:
-            return self._owner(headers)
+            client = self._owner(headers)
+            if client.key.metrics:
+                raise Problem(403, "metrics_only", "This key only reads /metrics.")
+            return client
         if self._keys and not self._keys.keys().isdisjoint(map(key_digest, self._possible_keys(headers, query))):
-            message = "This is Transom's admin key, which opens only /ui and /metrics. Send your key for the upstream."
+            message = (
+                "This is Transom's metrics key or admin key, which never goes upstream. Send your key for the upstream."
+            )
             raise Problem(403, "admin_key_not_forwarded", message)
         return _ANYONE
 
@@ -165,13 +170,15 @@ class Guards:
             )
         return client
 
-    def check_admin(self, headers: Mapping[str, str]) -> None:
+    def check_admin(self, headers: Mapping[str, str], or_metrics: bool = False) -> None:
         """For a config with `[keys]`."""
         # A login is for these pages only: a browser would send it along with any request.
         login = _login(headers.get("authorization", ""))
-        if not self._owner({"x-api-key": login[1]} if login else headers).key.admin:
+        key = self._owner({"x-api-key": login[1]} if login else headers).key
+        if not (key.admin or (or_metrics and key.metrics)):
+            kinds = "metrics = true or admin = true" if or_metrics else "admin = true"
             # Only a 401 makes a browser ask again.
-            raise Problem(401 if login else 403, "admin_only", "This needs a key with admin = true.")
+            raise Problem(401 if login else 403, "admin_only", f"This needs a key with {kinds}.")
 
     def admin_digests(self) -> list[str]:
         return [digest for digest, client in self._keys.items() if client.key.admin]
