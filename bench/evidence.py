@@ -21,7 +21,7 @@ import httpx2
 from bench.contenders import ROOT
 from bench.recall import CHINESE, ENGLISH, Bm25, beam, conversation, data_options, load, locomo, read_options, realmem
 from tests.harness import Call, Proxy, Reply, Server, count
-from transom.cost import CACHE_READ, CACHE_WRITE
+from transom.cost import Rates
 from transom.history.items import Role
 from transom.tokens import load_tokenizer
 
@@ -91,7 +91,7 @@ class Chat:
         for request in requests:
             keys = list(accumulate(map(repr, request.messages), lambda *pair: hash(pair), initial=tuple(request.tools)))
             new = sum(one.tokens for one, key in zip(request.messages, keys[1:], strict=True) if key not in self.cached)
-            self.cost += CACHE_READ * (request.tokens - new) + CACHE_WRITE * new
+            self.cost += Rates().read * (request.tokens - new) + Rates().write * new
             self.cached.update(keys)
         answered = next(request for request in reversed(requests) if not request.asks_for_handoff)
         self.largest = max(self.largest, answered.tokens)
@@ -158,7 +158,7 @@ def sliding(texts, questions, size, for_bm25=0):
     for at in range(0, len(texts), 2):
         start, found, _ = views[at] = view(at + 1, texts[at])
         tokens, cached = before[at + 1] - before[start], last[1] * (start == last[0])
-        cost += CACHE_READ * cached + CACHE_WRITE * (tokens - cached + sum(sizes[each] for each in found))
+        cost += Rates().read * cached + Rates().write * (tokens - cached + sum(sizes[each] for each in found))
         last = start, tokens
     return Run(cost, [views.get(one.at) or view(len(texts), one.text) for one in questions])
 

@@ -11,8 +11,6 @@ from statistics import median
 from bench.report import Table, at_least, at_most
 from transom.config.routes import route_for
 from transom.config.sources import load_settings
-from transom.cost import cost
-from transom.history.steps import Usage
 from transom.replay.files.forms import chats_in, open_chat
 from transom.replay.player import open_player
 from transom.replay.recording import Recording
@@ -48,7 +46,7 @@ async def waits(options):
             recording = open_chat(chats_in(file)[0], str(file), "scripted").recording
             outcome, _ = await run_replay(recording, _settings(window), len(recording.replies), lambda: None)
             rolled = [turn for turn in outcome.turns if "rollover" in turn.events]
-            gain = cost(sum(outcome.everything, Usage())) / cost(sum(outcome.transom, Usage()))
+            gain = outcome.cost_of(outcome.everything) / outcome.cost_of(outcome.transom)
             target = _LEAST_GAINS.get((file.stem, label))
             counts = len(rolled), sum(map(_waited, rolled)), len(outcome.handoffs)
             table.row(_row(file.stem, label, *counts) | {"Gain": at_least(gain, target) if target else gain})

@@ -235,8 +235,8 @@ def test_conversations_are_found_by_words_in_memory_and_in_the_store(get, proxy,
     assert get(f"conversations/{name_of(young)}")["conversation"]["title"].startswith("Repaint the Ärmelkanal")
 
 
-def weighted(replies):
-    return sum(0.1 * reply.cached + 1.25 * (reply.usage[0] - reply.cached) for reply in replies)
+def weighted(replies, uncached=1.25):
+    return sum(0.1 * reply.cached + uncached * (reply.usage[0] - reply.cached) for reply in replies)
 
 
 @pytest.mark.parametrize(("scale", "marked"), [(1, True), (1.4, False)], ids=["cached", "uncached-other-tokenizer"])
@@ -248,8 +248,10 @@ def test_sending_everything_costs_what_the_upstream_bills_for_it(detail, server,
     billed = [direct.answer(turn.sent) for turn in talk.turns]
 
     costs = detail(talk)["conversation"]["costs"]
-    assert costs["transom"] == round(weighted(request.answer for request in sent))
-    assert costs["everything"] == pytest.approx(weighted(billed), rel=0.03)
+    # A request with no marker writes nothing to the cache, and pays the plain price.
+    uncached = 1.25 if marked else 1
+    assert costs["transom"] == round(weighted((request.answer for request in sent), uncached))
+    assert costs["everything"] == pytest.approx(weighted(billed, uncached), rel=0.03)
     assert costs["saving"] < 0 and 0 < costs["too_large"] < len(talk.turns)
     written = sum(ask.answer.usage[1] for ask in talk.model.asks)
     saved = (costs["everything"] - costs["transom"]) * 3e-6 - written * 15e-6

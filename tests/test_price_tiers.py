@@ -11,6 +11,7 @@ LISTED = {
     "openai/gpt-5.4": {"context_length": 1_050_000},
     "vendor/tiered": {"context_length": 1_000_000, **TIERED},
     "vendor/flat": {"context_length": 400_000},
+    "claude-haiku-5-5": {"context_length": 1_000_000},
     "qwen-flash": {"max_model_len": 1_000_000},
     "copilot": {"capabilities": {"limits": {"max_context_window_tokens": 200_000, "max_prompt_tokens": 100_000}}},
 }
@@ -37,6 +38,7 @@ def talk_to(tmp_path_factory):
         ("vendor/flat", (400_000 - 4096) * 9 // 10),
         ("openai/gpt-5.4", 244_800),
         ("vendor/tiered", 180_000),
+        ("claude-haiku-5-5", 90_000),
         ("set-window", 244_800),
         ("set-limit", 500_000),
         pytest.param("qwen-flash", (1_000_000 - 4096) * 9 // 10, id="another host's price is not this one's"),

@@ -28,6 +28,10 @@ Archive = Annotated[
         "Default: on for `run` with an SQLite store, and otherwise off."
     ),
 ]
+IdleRollover = Annotated[
+    bool | None,
+    Option("--idle-rollover", help="In a pause, pay for a handoff before the cache expires, to go on in a new window."),
+]
 Workers = Annotated[int | None, Option(metavar="N", help="Server processes. Default: 1.")]
 Model = Annotated[str | None, Option(metavar="NAME", help="A model, as clients name it.")]
 ConversationId = Annotated[

@@ -4,13 +4,13 @@ import re
 import signal
 import sys
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from transom.cli.options import ConfigFile, ContextWindow, settings_from
+from transom.cli.options import ConfigFile, ContextWindow, IdleRollover, settings_from
 from transom.cli.terminal import counted, open_console, plain
 from transom.errors import SetupError
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.progress import Progress
 
-    from transom.config.sources import Settings
     from transom.replay.costs import Comparison
     from transom.replay.files.chat import Chat
 
@@ -38,6 +37,7 @@ def replay(
     work_budget: Annotated[
         list[str] | None, Option(metavar="N,...", help="One work budget, or several to compare: 16k,32k,none.")
     ] = None,
+    idle_rollover: IdleRollover = None,
     config: ConfigFile = None,
     model: Annotated[str | None, Option(metavar="NAME", help="The model. Default: the one in the file.")] = None,
     show: Annotated[
@@ -54,7 +54,8 @@ def replay(
     from transom.replay.run import run_replay
 
     names = [name.strip() for value in work_budget or () for name in _BETWEEN_BUDGETS.split(value)]
-    budgets = {name: _settings(config, context_window, name) for name in names or [None]}
+    read = partial(settings_from, config, context_window=context_window, idle_rollover=idle_rollover)
+    budgets = {name: read(work_budget=name) for name in names or [None]}
     if len(budgets) > 1 and (show or svg):
         raise SetupError(f"{'--show' if show else '--svg'}: give one work budget.")
     recording, notes = _pick(file, chat, model)
@@ -122,15 +123,6 @@ async def _demo(keep: bool, port: int, svg: Path | None) -> None:
             await stopped.wait()
         else:
             console.print("\nTo see this in the dashboard, add --keep (make demo ARGS=--keep).")
-
-
-def _settings(config: Path | None, context_window: str | None, budget: str | None) -> "Settings":
-    if budget is None or budget.lower() != "none":
-        return settings_from(config, context_window=context_window, work_budget=budget)
-    # As a flag, it overrides a budget from any other source.
-    settings = settings_from(config, context_window=context_window, work_budget="1")
-    unbounded = settings.config.budget.model_copy(update={"work_budget": None})
-    return replace(settings, config=settings.config.model_copy(update={"budget": unbounded}))
 
 
 def _pick(file: Path, wanted: str | None, model: str | None) -> "Chat":

@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from transom.cli.options import Archive, ConfigFile, ContextWindow, Store, Upstream, WorkBudget, settings_from
+from transom.cli.options import (
+    Archive,
+    ConfigFile,
+    ContextWindow,
+    IdleRollover,
+    Store,
+    Upstream,
+    WorkBudget,
+    settings_from,
+)
 from transom.cli.terminal import open_console, plain
 
 if TYPE_CHECKING:
@@ -20,6 +29,7 @@ def run(
     store: Store = None,
     context_window: ContextWindow = None,
     work_budget: WorkBudget = None,
+    idle_rollover: IdleRollover = None,
     archive: Archive = None,
     remember: Annotated[
         bool, Option("--remember", help="Let the model recall earlier sessions in this folder, of any agent.")
@@ -42,6 +52,7 @@ def run(
         "store": store,
         "context_window": context_window,
         "work_budget": work_budget,
+        "idle_rollover": idle_rollover,
         "archive": archive,
         "rollout_limit_tokens": rollout_limit_tokens,
     }

@@ -8,6 +8,7 @@ from transom.cli.options import (
     ConfigFile,
     ContextWindow,
     Host,
+    IdleRollover,
     Port,
     Store,
     Upstream,
@@ -25,6 +26,7 @@ def serve(
     store: Store = None,
     context_window: ContextWindow = None,
     work_budget: WorkBudget = None,
+    idle_rollover: IdleRollover = None,
     workers: Workers = None,
     archive: Archive = None,
     remember: Annotated[
@@ -42,7 +44,14 @@ def serve(
     """
     flags: dict[str, object] = {"upstream": upstream, "host": host, "port": port, "store": store, "workers": workers}
     flags |= {"archive": archive, "remember": remember}
-    read = partial(settings_from, config, context_window=context_window, work_budget=work_budget, **flags)
+    read = partial(
+        settings_from,
+        config,
+        context_window=context_window,
+        work_budget=work_budget,
+        idle_rollover=idle_rollover,
+        **flags,
+    )
 
     from transom.server import process
 

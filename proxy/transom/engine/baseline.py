@@ -7,12 +7,14 @@ where the cache had expired, or the client sets no cache markers, sending everyt
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from transom.cost import sent_whole
+from msgspec.structs import replace
+
+from transom.cost import Prices, sent_whole, weighed
 from transom.engine.background import HEAVY_TOKENS
 from transom.history.steps import Baseline, Step, Usage
 from transom.window.form import Form
 from transom.window.state import WindowState
-from transom.wire.bill import Charge, has_cache_figures, total_of
+from transom.wire.bill import Charge, has_cache_figures
 
 # A report this near to the estimate differs by the framing of Transom's additions, and not by the tokenizer.
 _SAME_TOKENIZER = 0.02
@@ -29,28 +31,36 @@ class Answered(NamedTuple):
 
 
 def baseline_of(
-    state: WindowState, answers: Sequence[Answered], own: Sequence[Charge], billed: Sequence[Charge]
+    state: WindowState,
+    answers: Sequence[Answered],
+    own: Sequence[Charge],
+    billed: Sequence[Charge],
+    prices: Prices,
 ) -> Baseline:
     """`own` are the request's own calls. `billed` also has those for handoffs, which show whether the cache works."""
     parent = state.parent
     before = parent.reading.baseline if parent and parent.model == state.inputs.model else None
     whole, warm = _whole(state, before, answers, billed)
+    spent = _spent(own, state.progress.sent)
     return Baseline(
-        spent=_spent(own, state.progress.sent * len(answers)),
+        spent=sum(spent[1:], spent[0]),
         whole=whole,
         prompt=state.progress.sent,
         warm=warm,
         has_cache_figures=has_cache_figures(own[-1]),
         too_large=whole.prompt > (state.capacity.context_window or whole.prompt),
         system_changed=state.inputs.system_changed,
+        weighed=weighed(spent, whole, prices),
     )
 
 
-def _spent(own: Sequence[Charge], estimate: int) -> Usage:
+def _spent(own: Sequence[Charge], estimate: int) -> list[Usage]:
     """The last call's output is left out, since the client asked for it. `estimate` stands in for missing usage."""
-    paid = total_of(own)
-    prompt = paid.prompt or estimate
-    return Usage(prompt, min(prompt, paid.cached), paid.completion - own[-1].usage.completion)
+    calls = []
+    for charge in own:
+        prompt = charge.usage.prompt or estimate
+        calls.append(Usage(prompt, min(prompt, charge.usage.cached), charge.usage.completion))
+    return [*calls[:-1], replace(calls[-1], completion=0)]
 
 
 def _whole(
@@ -59,13 +69,16 @@ def _whole(
     """The usage of sending everything, and whether the upstream's cache is at work."""
     first, prompt = answers[0].usage, state.progress.sent
     is_cut = state.window.cuts and state.progress.form is not Form.AS_SENT
-    if len(answers) == 1 and not (state.has_additions or is_cut):
+    if len(answers) == 1 and not (state.has_additions or is_cut or state.progress.outlasted_cache):
         return sent_whole(prompt, first.cached), first.cached > 0
     ratio = prompt / max(1, answers[-1].estimate)
     if abs(ratio - 1) < _SAME_TOKENIZER:
         ratio = 1
     size, new = _size(state, before, ratio, len(answers))
     warm, unchanged = _cached(state, before, first.cached, size - new, charges)
+    if state.progress.outlasted_cache:
+        # Only the ask in the pause has kept the conversation in the cache. Other requests may have kept its base.
+        return sent_whole(size, min(first.cached, int(state.client_base * ratio))), warm
     if first.cached and first.prompt - first.cached <= (_CACHE_BLOCK if state.progress.rollovers else 0):
         # The same request was sent before, as for a reply that is asked for again.
         unchanged = size

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from transom.cost import Tally
+from transom.cost import Prices, tally_of_calls
 from transom.engine import causes
 from transom.engine.calls import Failure
 from transom.store.rows import Incident
 from transom.store.store import Store
-from transom.wire.bill import Charge, total_of
+from transom.wire.bill import Charge
 
 
 class Bookkeeper(NamedTuple):
@@ -17,6 +17,7 @@ class Bookkeeper(NamedTuple):
     model: str
     conversation: str
     listed_as: tuple[str, str]
+    prices: Prices
 
     def note_failed_handoff(self, refusal: Failure | None) -> None:
         cause = causes.of_upstream(refusal) if refusal else causes.NO_USABLE_HANDOFF
@@ -25,7 +26,6 @@ class Bookkeeper(NamedTuple):
 
     def add_cost(self, charges: Sequence[Charge]) -> None:
         """The store drops the cost of a conversation that has no step yet."""
-        usage = total_of(charges)
-        if usage.prompt:
-            spent = Tally(prompt=usage.prompt, cached=usage.cached, written=usage.completion)
+        spent = tally_of_calls([charge.usage for charge in charges], self.prices)
+        if spent.prompt:
             self.store.spend((self.conversation, *self.listed_as), spent)

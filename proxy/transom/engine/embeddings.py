@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from transom.cost import Tally
+from transom.cost import Prices, Rates, tally_of_calls
 from transom.engine.caller import Caller
 from transom.engine.indexes import Indexes
 from transom.engine.rollouts import Account, Rollouts
 from transom.engine.trace import Purpose
 from transom.errors import Problem
+from transom.history.steps import Usage
 from transom.search.meaning import Vector, Vectors
 from transom.search.query import query_of
 from transom.search.ranking import Scores
@@ -127,7 +128,8 @@ class Embedder:
         async with asyncio.timeout(_CALL_SECONDS):
             embedded = await traced
         listed_as = shared.models.facts(caller.tenant, target).listed_as
-        shared.store.spend((self.conversation, *listed_as), Tally(prompt=embedded.tokens))
+        spent = tally_of_calls([Usage(embedded.tokens)], Prices(Rates(write=1)))
+        shared.store.spend((self.conversation, *listed_as), spent)
         if self.account:
             await shared.rollouts.spend(self.account, embedded.tokens)
         return embedded.vectors

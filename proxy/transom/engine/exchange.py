@@ -19,6 +19,7 @@ from transom.engine.downstream import Downstream
 from transom.engine.embeddings import Embedder
 from transom.engine.finder import Finder
 from transom.engine.handover import Handover
+from transom.engine.pauses import Pauses
 from transom.engine.recognise import recognise
 from transom.engine.report import Report, report_headers
 from transom.engine.sender import end_user_of
@@ -79,6 +80,7 @@ class Exchange:
         self._recorded: Report | None = None
         self.embedding_target: Target | None = None
         self._embedder: Embedder | None = None
+        self._pauses: Pauses | None = None
 
     async def prepare(self, meter: Meter, continues: int, writer: Target | None) -> None:
         """`continues` is the step that a `previous_response_id` names, and `writer` the target of `handoff_model`."""
@@ -87,6 +89,7 @@ class Exchange:
         loading = request.api.loading(request)
         self._known = known = services.models.facts(caller.tenant, self._target, loading)
         self._found = found = await services.models.window(known, self._target, caller.headers, loading)
+        self._prices = await services.models.prices(known, request)
         self._recognised = recognised = await recognise(services.store, request, caller, continues)
         match, window, self._conversation = recognised.match, recognised.window, recognised.conversation
         reply = history.reply_before(len(history)) if match is None or match.echo.stop < len(history) - 1 else None
@@ -124,7 +127,9 @@ class Exchange:
         self._state = await maybe_in_thread(heavy, partial(WindowState, inputs, match, window))
         self._finder = Finder(services.indexes, self._index_owner, self._state, archivist)
         self._calls = Calls(request, self._target, caller, self._state, services.rollouts)
-        self._bookkeeper = Bookkeeper(services.store, caller.tenant, params.model, self._conversation, known.listed_as)
+        self._bookkeeper = Bookkeeper(
+            services.store, caller.tenant, params.model, self._conversation, known.listed_as, self._prices
+        )
         self._handover = Handover(
             services.handoffs, self._state, self._calls, recognised.sender, writer, self._bookkeeper
         )
@@ -146,6 +151,9 @@ class Exchange:
                 self._index_owner, self._conversation, account,
             )  # fmt: skip
         before_last_try: tuple[Failure, Joiner] | None = None
+        if state.budget.idle_rollover:
+            self._pauses = Pauses(self._services, state, self._handover, self._caller, self._conversation, self._prices)
+            await self._pauses.resume(self._origin().departs)
         while True:
             if account:
                 account.check()
@@ -180,6 +188,8 @@ class Exchange:
                     break
         calls.add_handoffs(self._services.handoffs.take_unbilled(self._conversation))
         prepared = await self._plan_ahead(joiner)
+        if self._pauses and self._pauses.wants_handoff(outcome):
+            self._pauses.plan(prepared or self._handoff_after(joiner))
         is_indexed_ahead = state.progress.rollovers and state.budget.recall
         is_embedded_ahead = self._embedder and (state.window.opening or prepared or state.inputs.archive_has_more)
         searched = await self._finder.searched() if is_indexed_ahead or is_embedded_ahead else state.history
@@ -194,6 +204,8 @@ class Exchange:
             # A client may hang up as soon as it has the last event.
             if prepared:
                 self._handover.prepare(prepared, outcome)
+            elif self._pauses:
+                self._pauses.wait(outcome, len(request.body))
 
     async def count_tokens(self, downstream: Downstream) -> None:
         """Answers with the upstream's count of the window, or with Transom's own where the upstream has none."""
@@ -377,13 +389,19 @@ class Exchange:
             return None
         if not will_roll_over(state, count, await self._over_history(weigh, state)):
             return None
-        echoes = joiner.echoes()
-        said = [item for item in echoes[0] if item.role == Role.ASSISTANT]
-        if len(echoes) > 1 or not said or not await self._handover.claim_preparing():
+        prepared = self._handoff_after(joiner)
+        if prepared is None or not await self._handover.claim_preparing():
             return None
-        prepared = Prepared(secrets.randbits(63), state.history.id_of(len(state.history)), measure(said[-1])[0])
         state.preparing(prepared)
         return prepared
+
+    def _handoff_after(self, joiner: Joiner) -> Prepared | None:
+        """Names a handoff that follows this reply. None if there are several replies, or if the reply is empty."""
+        history, echoes = self._state.history, joiner.echoes()
+        said = [item for item in echoes[0] if item.role == Role.ASSISTANT]
+        if len(echoes) > 1 or not said:
+            return None
+        return Prepared(secrets.randbits(63), history.id_of(len(history)), measure(said[-1])[0])
 
     async def _record(self, joiner: Joiner) -> None:
         services, state, request, tenant = self._services, self._state, self._request, self._caller.tenant
@@ -398,7 +416,8 @@ class Exchange:
         self._recorded = replace(self.report(200), delivered=True)
         if not services.store.takes_steps_of(self._conversation):
             return
-        reading = self._recorded.reading(baseline_of(state, self._answers, self._calls.charges, self._calls.billed))
+        baseline = baseline_of(state, self._answers, self._calls.charges, self._calls.billed, self._prices)
+        reading = self._recorded.reading(baseline)
         origin = self._origin()
         numbered = self._recognised.numbered
         now = int(time.time())
@@ -410,6 +429,9 @@ class Exchange:
             if isinstance(joiner, ResponsesJoiner) and joiner.id and request.value("store", bool) is not False:
                 link = await services.chains.link(request, tenant, state.match, step.id, joiner.id, joiner.as_history())
             keys += self._handover.keys
+            if self._pauses:
+                step = self._pauses.recording(step)
+                keys += self._pauses.keys
             entry = Entry(step, numbered.stored, keys, tenant, request.api.name, now, link, origin, archived)
             await services.store.add(entry, window, numbered.outline)
             # With several choices, only the first step counts as a request.

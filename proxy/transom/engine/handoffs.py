@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from transom.engine.calls import Calls, Failure
 from transom.engine.loops import ends
+from transom.engine.timers import Timers
 from transom.errors import Problem
 from transom.history.steps import Handoff, PreparedHandoff, Quirk, Source
 from transom.lru import Lru
@@ -78,8 +79,10 @@ class Job:
 
 
 class Handoffs:
-    def __init__(self, store: Store, cache_bytes: int) -> None:
+    def __init__(self, store: Store, cache_bytes: int, waiting_bytes: int) -> None:
         self._store = store
+        self.timers = Timers(waiting_bytes)
+        """Each asks for a handoff in a conversation's pause."""
         self.on_outcome: Callable[[str, Outcome], None] = lambda model, outcome: None
         self._jobs: Lru[int, Job] = Lru(max(cache_bytes, 100 * _BYTES_PER_JOB))
         self._tasks: set[asyncio.Task[Handoff | None]] = set()
@@ -129,6 +132,7 @@ class Handoffs:
         return None if job is None or job.has_failed else job
 
     async def cancel(self) -> None:
+        self.timers.clear()
         for task in tuple(self._tasks):
             task.cancel()
         await self.idle()

@@ -6,6 +6,8 @@ Every handoff is billed in the same way, whether it was prepared, waited for, le
 """
 
 import logging
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from functools import partial
 
 from msgspec.structs import replace
@@ -29,6 +31,9 @@ from transom.window.state import WindowState
 from transom.window.view import in_view
 
 log = logging.getLogger("transom")
+
+Wanted = Callable[[Calls], Awaitable[bool]]
+"""Says whether an ask that was planned earlier is still to be made, with these calls."""
 
 
 class Handover:
@@ -63,10 +68,10 @@ class Handover:
             cut = await maybe_in_thread(heavy, partial(steady_start, state)) or state.last_reply.start
         key = self._key(cut)
         job = self._handoffs.live_job(key)
-        handoff = None if job else await self._stored(key) or await self._prepared(heavy)
+        handoff = None if job else await self._stored(key) or await self.take(state.carried.prepared)
         if handoff is None:
             # Another request may have begun to ask while this one looked.
-            job = self._handoffs.live_job(key) or self._start(key, cut=cut)
+            job = self._handoffs.live_job(key) or self._start(key, self._writer, cut=cut)
             handoff = await self._wait(job)
         self.keys = [key] if handoff else []
         return handoff and replace(handoff, window=state.window.number)
@@ -84,11 +89,17 @@ class Handover:
         return True
 
     def prepare(self, prepared: Prepared, delivered: Reply) -> None:
-        conversation = self._conversation
-        job = self._start(prepared.key, delivered)
-        job.outcome.add_done_callback(
-            lambda done: log.info("%s handoff was prepared for %s.", "A" if done.result() else "No", conversation)
-        )
+        self._start(prepared.key, self._writer, delivered).outcome.add_done_callback(self._log_prepared)
+
+    def prepare_in_pause(self, prepared: Prepared, delivered: Reply, wanted: Wanted) -> None:
+        """The request has long ended. Only the conversation's own model can renew its cache, so it is the one asked."""
+        self._state.preparing(prepared)
+        self._start(prepared.key, None, delivered, wanted=wanted).when_done(self._bookkeeper.add_cost)
+
+    async def has(self, prepared: Prepared) -> bool:
+        """Whether this handoff has been written, by any process."""
+        job = await self._handoffs.prepared(prepared.key)
+        return job is not None and job.outcome.done() and job.outcome.result() is not None
 
     def book_costs(self) -> None:
         """Adds each handoff that this request asked for to the conversation's costs, as soon as it is done.
@@ -97,6 +108,9 @@ class Handover:
         """
         for job in self._started:
             job.when_done(self._bookkeeper.add_cost)
+
+    def _log_prepared(self, done: Future[Handoff | None]) -> None:
+        log.info("%s handoff was prepared for %s.", "A" if done.result() else "No", self._conversation)
 
     def _key(self, cut: int | None) -> int:
         """A digest of all that the model will have seen when it writes the handoff."""
@@ -107,24 +121,34 @@ class Handover:
         parent = state.parent.id if state.parent else 0
         return digest(sender.tenant, sender.system, state.window.number, parent, seen, state.turn.rounds)
 
-    def _writers_cut(self) -> int | None:
+    def _writers_cut(self) -> int:
         """Where the view of `handoff_model` ends. It has no cache to keep, and cannot take signed reasoning."""
         state = self._state
-        if self._writer is None:
-            return None
         return (
             state.last_reply.start if state.last_reply and not state.progress.prepares_handoff else len(state.history)
         )
 
-    def _start(self, key: int, delivered: Reply | None = None, cut: int | None = None) -> Job:
-        state, writer, number = self._state, self._writer, self._state.window.number
+    def _start(
+        self,
+        key: int,
+        writer: Target | None,
+        delivered: Reply | None = None,
+        cut: int | None = None,
+        wanted: Wanted | None = None,
+    ) -> Job:
+        state, number = self._state, self._state.window.number
         is_ahead = state.progress.prepares_handoff
         calls = self._calls.beside(f"{key:x}", writer)
         writers_window = writer.route.settings.context_window if writer else None
-        asker = Asker(state, delivered, cut or self._writers_cut(), writers_window)
+        asker = Asker(state, delivered, cut or (self._writers_cut() if writer else None), writers_window)
         window = writers_window or state.capacity.context_window
 
         async def work(job: Job) -> Handoff | None:
+            if wanted:
+                if not await wanted(calls):
+                    return None
+                log.info("Asking for a handoff for %s, whose cache is about to expire.", self._conversation)
+                job.outcome.add_done_callback(self._log_prepared)
             handoff = await self._handoffs.ask(job, asker, calls, window, number)
             good, bad = (Outcome.PREPARED, Outcome.PREPARING_FAILED) if is_ahead else (Outcome.WRITTEN, Outcome.FAILED)
             self._handoffs.on_outcome(state.params.model, good if handoff else bad)
@@ -146,9 +170,10 @@ class Handover:
         handoff = await self._handoffs.stored(key)
         return handoff and renumbered_handoff(handoff, self._place_of)
 
-    async def _prepared(self, heavy: bool) -> Handoff | None:
-        """It is of use if every exchange since it can stay in the tail, or a new ask would show no more."""
-        state, history, prepared = self._state, self._state.history, self._state.carried.prepared
+    async def take(self, prepared: Prepared | None) -> Handoff | None:
+        """A prepared handoff is of use if all exchanges since can stay in the tail, or a new ask would show no more."""
+        state, history = self._state, self._state.history
+        heavy = is_long(history)
         job = await self._handoffs.prepared(prepared.key) if prepared else None
         if not (prepared and job):
             return None

@@ -40,14 +40,16 @@ class Services:
         self.reader = Reader(share * (53 - for_lines - for_memories // 2))
         self.indexes = Indexes(share * (30 - for_memories // 2))
         self.chains = Chains(self.store, share * 6)
-        self.handoffs = Handoffs(self.store, share)
+        self.handoffs = Handoffs(self.store, share, waiting_bytes=share * 25)
         self.models = Models(time.monotonic)
         self.rollouts = Rollouts(config.rollout, self.store)
         self.embeddings = Embeddings(self.indexes, self.store, self.models, self.rollouts)
         self.store.holders.append(self.indexes)
+        self.store.holders.append(self.handoffs.timers)
         self.store.start(on_store_failure, self._forget)
 
     def close(self) -> None:
+        self.handoffs.timers.clear()
         self.background.submit(self.store.close()).result()
         self.background.stop()
 

@@ -77,6 +77,8 @@ class Transom:
     def reload(self, settings: Settings) -> None:
         """Later requests get these settings. The store and the caches stay as they were opened."""
         self._adopt(settings)
+        # A waiting timer would use the old settings, and an upstream's connections that are about to close.
+        self.services.handoffs.timers.clear()
         self.services.rollouts.settings = settings.config.rollout
 
     @property

@@ -101,6 +101,7 @@ class Pause(Record, frozen=True):
 
     prepared: Prepared
     """The handoff that is asked for in the pause, if that is worth its price."""
+    asks: float
     lapses: float
     """The time at which the provider's cache expires by itself."""
     expires: float

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from transom.cost import total
 from transom.store.queries import Tallies
-from transom.upstream.table import listed_price
+from transom.upstream.table import listed_prices
 
 
 class Dollars(Struct, frozen=True):
@@ -59,11 +59,11 @@ def costs_of(tallies: Tallies, requests: int) -> Costs | None:
 
 
 def _dollars(tallies: Tallies) -> Dollars | None:
-    priced = [(tally, price) for names, tally in tallies.items() if (price := listed_price(*names))]
+    priced = [(tally, price) for names, tally in tallies.items() if (price := listed_prices(*names).dollars)]
     if not priced:
         return None
-    transom = sum(tally.through_transom * price.input for tally, price in priced)
-    everything = sum(tally.sending_everything * price.input for tally, price in priced)
-    written = sum(tally.written * price.output for tally, price in priced)
+    transom = sum(tally.through_transom * price for tally, price in priced)
+    everything = sum(tally.sending_everything * price for tally, price in priced)
+    written = sum(tally.own_output * price for tally, price in priced)
     amounts = (round(amount, 8) for amount in (transom, everything, written, everything - transom - written))
     return Dollars(sum(tally.requests for tally, _ in priced), *amounts)

@@ -1,11 +1,13 @@
 """A model that says what its script says, counts tokens as Transom does, and has a prompt cache."""
 
+import math
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
 from transom.history.steps import Usage
+from transom.replay.clock import ReplayClock
 from transom.upstream.backend import Body, Headers
 from transom.window.counting import Meter
 from transom.wire.api import Api
@@ -46,6 +48,9 @@ class ScriptedModel:
     def __init__(self, api: Api, meter: Meter) -> None:
         self.last_body = b""
         """The newest request that was no ask for a handoff."""
+        self.clock = ReplayClock()
+        self.cache_seconds = math.inf
+        self.last_call = 0.0
         self._api, self._meter = api, meter
         self._reader = Reader(_READER_BYTES)
         self._cache: list[tuple[int, int]] = []
@@ -62,18 +67,28 @@ class ScriptedModel:
 
     def answer(self, body: bytes) -> bytes:
         request = self._reader.read(self._api, body)
-        prompt, messages = pieces_of(request, self._meter), self._script(request)
+        prompt, messages = self.pieces(request), self._script(request)
         shared = takewhile(lambda pair: pair[0] == pair[1], zip(prompt, self._cache, strict=False))
         usage = Usage(
             prompt=sum(tokens for _, tokens in prompt),
             cached=sum(tokens for (_, tokens), _ in shared),
             completion=sum(self._meter.item(self._api.item(message)) for message in messages),
         )
+        usage = self.billed(usage)
+        self.last_call = self.clock.now()
         self.counted.append(Counted(usage, asks_for_handoff(request)))
         self._cache, self._answers = prompt, self._answers + 1
         self.last_body = self.last_body if self.counted[-1].handoff else body
         answer = _ENVELOPES[self._api.name](messages, self._report or usage)
         return encode({"id": f"scripted-{self._answers}", "model": request.params.model, **answer})
+
+    def pieces(self, request: Request) -> list[tuple[int, int]]:
+        return pieces_of(request, self._meter)
+
+    def billed(self, usage: Usage) -> Usage:
+        """`usage` is what a cache that never expires would give."""
+        has_expired = self.clock.now() - self.last_call > self.cache_seconds
+        return Usage(usage.prompt, 0, usage.completion) if has_expired else usage
 
 
 def pieces_of(request: Request, meter: Meter) -> list[tuple[int, int]]:

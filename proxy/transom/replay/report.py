@@ -9,13 +9,11 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
-from transom.cost import CACHE_READ, CACHE_WRITE, cost
 from transom.history.steps import Usage
 from transom.replay.costs import Comparison
 from transom.replay.files.chat import Notes
 from transom.replay.player import Played
 
-_COST = f"Cost counts an input token {CACHE_READ} when read from the cache, and {CACHE_WRITE} when written."
 _SCRIPTED = "The model is scripted, so this leaves out whatever a live model would re-read."
 _FIGURES = "Input", "Cached", "Cost", "Gain", "Largest", "Too large"
 _NAMED = 5
@@ -43,11 +41,21 @@ def totals(comparison: Comparison) -> Group:
     }
     table = _table(Column("Method", no_wrap=True), *_FIGURES)
     for name, requests in methods.items():
-        table.add_row(name, *_figures(requests, comparison), style="bold" if name == "Transom" else "")
-    notes = [_COST]
+        table.add_row(
+            name, *_figures(requests, comparison, name == "Transom"), style="bold" if name == "Transom" else ""
+        )
+    notes = _terms(comparison)
     if handoffs := comparison.handoffs:
-        total = sum(handoffs, Usage())
-        notes.append(f"It includes {cost(total):,} for handoff rounds, which also wrote {total.completion:,} tokens.")
+        written = sum(handoffs, Usage()).completion
+        notes.append(
+            f"It includes {comparison.cost_of(handoffs):,} for the input of handoff rounds, and "
+            f"{comparison.handoff_output:,} for the {written:,} tokens that they wrote."
+        )
+    if dollars := comparison.prices.dollars:
+        notes.append(
+            f"At list prices, that is ${dollars * comparison.transom_cost:,.2f} through Transom and "
+            f"${dollars * comparison.cost_of(comparison.everything):,.2f} for sending everything."
+        )
     notes.append(_SCRIPTED)
     return Group(_summary(comparison), "", table, "", Text("\n".join(notes), "dim"))
 
@@ -61,12 +69,12 @@ def budgets(comparisons: Mapping[str, Comparison]) -> Group:
     table.add_row("Send everything", "", "", "", "", price, gain, too_large)
     for name, comparison in comparisons.items():
         turns = comparison.turns
-        _, _, price, gain, _, too_large = _figures(comparison.transom, comparison)
+        _, _, price, gain, _, too_large = _figures(comparison.transom, comparison, with_handoffs=True)
         each = median_low(Counter(turn.window for turn in turns).values())
         counts = comparison.limit, turns[-1].window, each, sum("cut" in turn.events for turn in turns)
         table.add_row(name, *(f"{count:,}" for count in counts), price, gain, too_large)
     terms = "Turns is the median in a window. Cut counts the turns with a cut."
-    return Group(_conversation(first), "", table, "", Text(f"{terms}\n{_COST}\n{_SCRIPTED}", "dim"))
+    return Group(_conversation(first), "", table, "", Text("\n".join([terms, *_terms(first), _SCRIPTED]), "dim"))
 
 
 def differences(notes: Notes, comparison: Comparison) -> list[str]:
@@ -124,13 +132,30 @@ def _conversation(comparison: Comparison) -> str:
     )
 
 
-def _figures(requests: list[Usage], comparison: Comparison) -> tuple[str, str, str, str, str, str]:
+def _terms(comparison: Comparison) -> list[str]:
+    prices = comparison.prices
+    source = "These are the model's list prices." if prices.dollars else "The model has no listed price."
+    lines = [
+        f"Cost counts an input token {prices.rates.read:g} when read from the cache and {prices.uncached(0):g} "
+        f"otherwise, and a handoff's output {prices.rates.output:g}. {source}"
+    ]
+    lines += [f"Prices rise above a prompt of {size:,} tokens." for size, _ in prices.rises[:1]]
+    if comparison.pauses is None:
+        return [*lines, "The conversation has no timestamps, so the cache never expires."]
+    lasts = f"The cache lasts {comparison.cache_seconds:,.0f} seconds."
+    return [*lines, f"{lasts} Pauses that are longer: {comparison.pauses:,}."]
+
+
+def _figures(
+    requests: list[Usage], comparison: Comparison, with_handoffs: bool = False
+) -> tuple[str, str, str, str, str, str]:
     total, window = sum(requests, Usage()), comparison.context_window
+    cost = comparison.transom_cost if with_handoffs else comparison.cost_of(requests)
     return (
         f"{total.prompt:,}",
         f"{total.cached / total.prompt:.1%}",
-        f"{cost(total):,}",
-        f"{cost(sum(comparison.everything, Usage())) / cost(total):.2f}x",
+        f"{cost:,}",
+        f"{comparison.cost_of(comparison.everything) / cost:.2f}x",
         f"{max(request.prompt for request in requests):,}",
         str(sum(request.prompt > window for request in requests)) if window else "?",
     )

@@ -25,13 +25,16 @@ async def run_replay(recording: Recording, settings: Settings, turns: int, advan
         played = []
         try:
             first = await player.preview(recording, recording.replies[0])
+            prices = await player.prices(recording)
+            seconds = player.model.cache_seconds = prices.lifetime or route.settings.cache_seconds
             if first.limits is None:
                 why = first.untouched_because or "the model's context window is not known"
                 raise SetupError(f"Nothing would roll over: {why}. Set --context-window, such as 32k.")
             for reply in recording.replies[:turns]:
                 played.append(await player.play(recording, reply))
                 advance()
+            await player.finish()
         except Problem as problem:
             raise SetupError(f"Turn {len(played) + 1} cannot be replayed: {problem.message}") from None
-        comparison = compare(recording, played, player.meter, first.context_window, first.limits.limit)
+        comparison = compare(recording, played, player.meter, first.context_window, first.limits.limit, prices, seconds)
         return ReplayResult(comparison, player.model.last_body)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 from transom.cost import Tally
-from transom.store.database import Fetch, StoreFailure, among
+from transom.store.database import VERSION, Fetch, StoreFailure, among
 from transom.store.rows import CONVERSATION_COLUMNS, Conversation, Incident, Incidents
 
 Tallies = dict[tuple[str, str], Tally]
@@ -13,7 +13,12 @@ Tallies = dict[tuple[str, str], Tally]
 _MOST_IN_SESSIONS = 5000
 _NO_LIMIT = 2**62
 _CONVERSATIONS = f"SELECT {', '.join(CONVERSATION_COLUMNS)} FROM conversations"
-_SUMS = ", ".join(f"CAST(sum({name}) AS BIGINT)" for name in Tally._fields)
+# A store of format 2 is read as it is, so its tallies are weighed here as its migration would weigh them.
+_WEIGHTS_OF_FORMAT_2 = {
+    "prompt_weight": "100 * cached + 1250 * (prompt - cached)",
+    "whole_weight": "100 * whole_cached + 1250 * (whole - whole_cached)",
+    "written_weight": "5000 * written",
+}
 _NAMES = "model || ' ' || tenant"
 _NAMED = f"(id LIKE {{0}} || '%' ESCAPE '!' OR lower({_NAMES}) LIKE '%' || {{0}} || '%' ESCAPE '!')"
 
@@ -95,7 +100,7 @@ class Queries:
 
     async def tallies(self, ids: Sequence[str]) -> dict[str, Tallies]:
         found: dict[str, Tallies] = {name: {} for name in ids}
-        sql = f"SELECT conversation, model, provider, {', '.join(Tally._fields)} FROM tallies"
+        sql = f"SELECT conversation, model, provider, {', '.join(await self._tally_columns())} FROM tallies"
         for name, model, provider, *sums in await among(self._fetch, sql + " WHERE conversation IN ({})", ids):
             found[name][model, provider] = Tally(*sums)
         return found
@@ -104,9 +109,15 @@ class Queries:
         """The conversations, their requests, and the tallies of them all."""
         fetch = self._fetch
         [(number, requests)] = await fetch("SELECT count(*), CAST(sum(requests) AS BIGINT) FROM conversations")
-        rows = await fetch(f"SELECT model, provider, {_SUMS} FROM tallies GROUP BY model, provider")
+        summed = ", ".join(f"CAST(sum({column}) AS BIGINT)" for column in await self._tally_columns())
+        rows = await fetch(f"SELECT model, provider, {summed} FROM tallies GROUP BY model, provider")
         tallies = {(model, provider): Tally(*sums) for model, provider, *sums in rows}
         return number, requests or 0, tallies
+
+    async def _tally_columns(self) -> list[str]:
+        [(version,)] = await self._fetch(VERSION)
+        computed = _WEIGHTS_OF_FORMAT_2 if int(version) == 2 else {}
+        return [computed.get(name, name) for name in Tally._fields]
 
     async def incidents(self, conversation: str = "") -> list[Incidents]:
         """The newest come first."""

@@ -61,7 +61,7 @@ _LISTED_FIELDS = (
     "max_input_tokens",  # Anthropic, LiteLLM
     "capabilities.limits.max_prompt_tokens",  # GitHub Copilot
 )
-LEAST_PRICE_TIER = 128_000
+LEAST_PRICE_TIER = 100_000
 """Keeping under a lower one would cost more in rollovers than it saves."""
 _ROUTING_SUFFIX = re.compile(r":(?:nitro|floor|online|exacto)$")  # OpenRouter's, which its list leaves out
 

@@ -8,15 +8,17 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
+from transom.cost import Prices
 from transom.errors import Problem
 from transom.history.steps import Quirk
 from transom.lru import Lru, Memo
 from transom.threads import in_thread
 from transom.upstream.backend import JSON, KEY_HEADERS, Headers, Target, fetch_json
 from transom.upstream.discovery import LEAST_PRICE_TIER, Found, discover
-from transom.upstream.table import PROVIDERS, TABLE, listed_price_tier, listed_window, under_input_cap
+from transom.upstream.table import PROVIDERS, TABLE, listed_price_tier, listed_prices, listed_window, under_input_cap
 from transom.window.small import small_because
 from transom.wire.api import Loading
+from transom.wire.lifetime import asked_lifetime
 from transom.wire.request import Request
 
 LESSON_SECONDS = 3600
@@ -42,6 +44,7 @@ class ModelFacts:
     small_because: str = ""
     price_tier: int | None = None
     """The prompt size above which LiteLLM's table has higher prices. It is 0 if the table has none."""
+    prices: Prices | None = None
     unknown: Memo[int, bool] = field(default_factory=lambda: Memo(1000))
     """The digests of the newest histories that were not recognised."""
     quirks: tuple[Quirk, ...] = ()
@@ -87,6 +90,12 @@ class Models:
         if known.price_tier is None:
             known.price_tier = await in_thread(listed_price_tier, _listed_name(target), _provider(target)) or 0
         return replace(found, price_tier=known.price_tier) if known.price_tier else found
+
+    async def prices(self, known: ModelFacts, request: Request) -> Prices:
+        """The model's prices, for the way in which this request uses the cache."""
+        if known.prices is None:
+            known.prices = await in_thread(listed_prices, *known.listed_as)
+        return known.prices._replace(lifetime=asked_lifetime(request))
 
     def doubt_window(self, known: ModelFacts) -> None:
         """Makes the next request ask the server for its window again."""

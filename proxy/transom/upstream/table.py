@@ -1,17 +1,17 @@
 """The windows and prices in LiteLLM's table, read from its wheel: importing litellm takes seconds and calls out."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from transom.cost import ASSUMED, Prices, Rates
 from transom.upstream.discovery import LEAST_PRICE_TIER, Found
-from transom.wire.codec import as_count, objects
+from transom.wire.codec import Json, as_count, objects
 
 TABLE = "LiteLLM's model table"
 _TABLE = "model_prices_and_context_window_backup.json"
@@ -43,46 +43,28 @@ _INPUT_SHARE = {400_000: 272_000, 1_050_000: 922_000}
 # Nobody else hosts these providers' models, so their price tiers hold behind any gateway.
 _MAKERS = ("openai", "anthropic", "gemini", "xai")
 
+_RISE = re.compile(r"input_cost_per_token(_above_(\d+)k_tokens)")
+_PRICE_FIELDS = {
+    "input": "input_cost_per_token",
+    "read": "cache_read_input_token_cost",
+    "write": "cache_creation_input_token_cost",
+    "write_for_an_hour": "cache_creation_input_token_cost_above_1hr",
+    "output": "output_cost_per_token",
+}
+# A model with no price for cache writes charges nothing extra for them.
+_UNLESS_LISTED = Rates(write=1, write_for_an_hour=1)
+
 
 class _Entry(msgspec.Struct):
-    input_cost_per_token: object = None
-    input_cost_per_token_above_128k_tokens: object = None
-    input_cost_per_token_above_200k_tokens: object = None
-    input_cost_per_token_above_256k_tokens: object = None
-    input_cost_per_token_above_272k_tokens: object = None
-    input_cost_per_token_above_512k_tokens: object = None
-    output_cost_per_token: object = None
-    tiered_pricing: object = None
     max_input_tokens: object = None
     mode: object = None
     litellm_provider: object = None
 
-    def price(self) -> "Price | None":
-        read, written = self.input_cost_per_token, self.output_cost_per_token
-        return Price(read, written) if isinstance(read, float) and isinstance(written, float) and read > 0 else None
-
-    def price_tier(self) -> int | None:
-        sizes = (128, 200, 256, 272, 512)
-        prices = [(0, self.input_cost_per_token)]
-        prices += [(size * 1000, getattr(self, f"input_cost_per_token_above_{size}k_tokens")) for size in sizes]
-        for tier in objects(self.tiered_pricing):
-            if isinstance(span := tier.get("range"), list) and span:
-                prices.append((as_count(span[0]), tier.get("input_cost_per_token")))
-        steps = pairwise(sorted((size, price) for size, price in prices if isinstance(price, float)))
-        return next((size for (_, low), (size, high) in steps if size >= LEAST_PRICE_TIER and high > low), None)
-
-
-class Price(NamedTuple):
-    """In US dollars a token."""
-
-    input: float
-    output: float
-
 
 class _Listing(NamedTuple):
     window: int
-    price_tier: int | None
-    price: Price | None
+    entry: msgspec.Raw
+    """It is decoded only for the models that are used."""
 
 
 def litellm_file(relative: str) -> Path:
@@ -103,13 +85,48 @@ def listed_window(model: str, provider: str | None = None) -> Found | None:
 
 
 def listed_price_tier(model: str, provider: str | None) -> int | None:
-    hosts = _hosts(model)
-    return next((hosts[name].price_tier for name in (provider, *_MAKERS) if name in hosts), None)
+    """The smallest prompt size that is worth staying under."""
+    prices = listed_prices(model, provider)
+    dearer = (size for size, rates in prices.rises if rates.input > prices.rates_at(size).input)
+    return next((size for size in dearer if size >= LEAST_PRICE_TIER), None)
 
 
-def listed_price(model: str, provider: str | None) -> Price | None:
+@lru_cache(1000)
+def listed_prices(model: str, provider: str | None) -> Prices:
+    """The first call reads the table."""
     hosts = _hosts(model)
-    return next((hosts[name].price for name in (provider, *_MAKERS) if name in hosts), None)
+    listing = next((hosts[name] for name in (provider, *_MAKERS) if name in hosts), None)
+    tiers = _tiers(msgspec.json.decode(listing.entry)) if listing else {}
+    dollars = tiers.get(0, {}).get("input")
+    if not dollars:
+        return ASSUMED
+    rates, rises = _UNLESS_LISTED, []
+    for size, listed in sorted(tiers.items()):
+        # A price that a tier does not list keeps its ratio to the input price.
+        growth = listed["input"] / dollars / rates.input
+        weights = {name: weight * growth for name, weight in rates._asdict().items()}
+        weights |= {name: price / dollars for name, price in listed.items()}
+        weights["write_for_an_hour"] = max(weights["write_for_an_hour"], weights["write"])
+        rates = Rates(**{name: round(weight, 6) for name, weight in weights.items()})
+        rises.append((size, rates))
+    return Prices(rises[0][1], tuple(rises[1:]), dollars)
+
+
+def _tiers(entry: Json) -> dict[int, dict[str, float]]:
+    """The listed prices in dollars a token, by the prompt size above which they hold."""
+    tiers = {0: _prices_in(entry)}
+    for rise in filter(None, map(_RISE.fullmatch, entry)):
+        tiers[1000 * int(rise[2])] = _prices_in(entry, suffix=rise[1])
+    for tier in objects(entry.get("tiered_pricing")):
+        if isinstance(span := tier.get("range"), list) and span:
+            tiers[as_count(span[0])] = _prices_in(tier)
+    return {size: listed for size, listed in tiers.items() if "input" in listed}
+
+
+def _prices_in(entry: Json, suffix: str = "") -> dict[str, float]:
+    """The table has a zero where a provider charges nothing extra, so that counts as not listed."""
+    prices = {name: entry.get(field + suffix) for name, field in _PRICE_FIELDS.items()}
+    return {name: price for name, price in prices.items() if isinstance(price, float) and price > 0}
 
 
 def under_input_cap(found: Found, model: str) -> Found:
@@ -135,12 +152,12 @@ def bounds_output_too(found: Found | None, model: str) -> bool:
 def _listings() -> dict[str, dict[object, _Listing]]:
     """For each bare name, the largest window that each provider gives it."""
     listings: dict[str, dict[object, _Listing]] = {}
-    for key, entry in msgspec.json.decode(litellm_file(_TABLE).read_bytes(), type=dict[str, _Entry]).items():
+    for key, raw in msgspec.json.decode(litellm_file(_TABLE).read_bytes(), type=dict[str, msgspec.Raw]).items():
+        entry = msgspec.json.decode(raw, type=_Entry)
         name, tokens = key.lower().rpartition("/")[2], entry.max_input_tokens
         if isinstance(tokens, int) and tokens > 0 and entry.mode in _CONVERSING_MODES:
             tokens = _INPUT_SHARE.get(tokens, tokens) if _SPLIT_WINDOW_FAMILY.search(name) else tokens
             hosts, provider = listings.setdefault(name, {}), str(entry.litellm_provider)
             if provider not in hosts or hosts[provider].window < tokens:
-                tier = entry.price_tier() if tokens > LEAST_PRICE_TIER else None
-                hosts[provider] = _Listing(tokens, tier, entry.price())
+                hosts[provider] = _Listing(tokens, raw)
     return listings

@@ -40,6 +40,8 @@ class RolloverCause(StrEnum):
     """The upstream refused signed reasoning that an open exchange needs."""
     COMPACTED = auto()
     """The client compacted its own history."""
+    IDLE = auto()
+    """A pause has outlasted the provider's prompt cache, and a handoff was prepared in it."""
 
 
 class Send(Struct, frozen=True):

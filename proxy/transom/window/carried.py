@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from transom.history.steps import Prepared, Quirk, Step
+from transom.history.steps import Pause, Prepared, Quirk, Step
 from transom.window.actions import RolloverCause
 from transom.window.inputs import Inputs
 from transom.window.start import wants_developer
@@ -19,6 +19,8 @@ class Carried:
     requests: int = 0
     """The number of replies in the window before this request's."""
     prepared: Prepared | None = None
+    pause: Pause | None = None
+    """The parent's. No step inherits it."""
     pending: RolloverCause | None = None
     """A rollover that is due whatever the count. Only one that the model asked for outlives the request."""
     rollover_put_off: bool = False
@@ -38,6 +40,7 @@ class Carried:
         if parent:
             carried.requests = parent.requests
             carried.prepared = parent.prepared
+            carried.pause = parent.pause
             carried.pending = RolloverCause.ASKED if parent.rollover_asked else None
             carried.rollover_put_off = parent.rollover_put_off
             carried.growth = parent.growth

@@ -34,6 +34,8 @@ class Progress:
     """This request asked for the current window's handoff, and got none."""
     prepares_handoff: bool = False
     """The reply is delivered, and a handoff is being asked for in the background."""
+    outlasted_cache: bool = False
+    """The pause before this request was so long that, going direct, it would have found the cache empty."""
 
     sent: int = 0
     """The prompt tokens of the newest upstream call."""

@@ -280,6 +280,9 @@ class WindowState:
 
     # Changes, in the order in which a request meets them.
 
+    def outlasted_cache(self) -> None:
+        self.progress.outlasted_cache = True
+
     def handoff_failed(self) -> None:
         self.progress.handoff_failed = True
         self.progress.note(Event.HANDOFF_FAILED)
@@ -450,6 +453,7 @@ class WindowState:
         if inherited.has_edits or self.inputs.compacted:
             # A handoff that was prepared before would repeat what the client has replaced.
             self.carried.prepared = None
+            self.carried.pause = None
         if self.inputs.compacted and (stored.opening or stored.notes):
             self.carried.pending = RolloverCause.COMPACTED
         self.draft = Draft.of(inherited.window, len(self.history), inherited.rewritten)

@@ -2,12 +2,35 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import NamedTuple
 
-from transom.replay.recording import Recording
+from transom.replay.recording import Recording, Stamp
+from transom.wire.api import Api
+from transom.wire.codec import Json
 
 SYSTEM_PROMPT, TOOLS, REASONING = "the system prompt", "the tool schemas", "the text of reasoning"
+STAMP = "transom:stamp"
+"""A reader keeps a reply's `Stamp` under this key of its message, while it drops and joins other messages."""
+# A count of seconds reaches this in the year 5138, so a larger number is one of milliseconds.
+_MOST_SECONDS = 10**11
+
+
+def stamped(api: Api, fields: Json, messages: list[Json]) -> Recording:
+    stamps = {index: message.pop(STAMP) for index, message in enumerate(messages) if STAMP in message}
+    return Recording(api, fields, messages, {at: one for at, one in stamps.items() if isinstance(one, Stamp)})
+
+
+def time_in(value: object) -> float | None:
+    """Reads an ISO date, or seconds or milliseconds since 1970. Anything else counts as no time."""
+    if isinstance(value, str):
+        with suppress(ValueError, OverflowError, OSError):
+            return datetime.fromisoformat(value).timestamp()
+    elif isinstance(value, int | float) and 0 < value < 1000 * _MOST_SECONDS:
+        return value if value < _MOST_SECONDS else value / 1000
+    return None
 
 
 @dataclass

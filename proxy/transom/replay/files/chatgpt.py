@@ -3,7 +3,7 @@
 from itertools import count, filterfalse, groupby
 
 from transom.replay.files.branches import branch_of_map
-from transom.replay.files.chat import SYSTEM_PROMPT, TOOLS, Chat
+from transom.replay.files.chat import SYSTEM_PROMPT, TOOLS, Chat, time_in
 from transom.replay.files.transcript import Transcript
 from transom.wire.codec import Json, as_object, as_text
 from transom.wire.content import parts_of
@@ -38,6 +38,7 @@ def _add(transcript: Transcript, message: Json, number: int) -> str:
     """Returns an id if the message is a call."""
     role, about, (text, images) = _role(message), as_object(message.get("metadata")), _parts(message)
     transcript.model = as_text(about.get("model_slug")) or transcript.model
+    transcript.time = time_in(message.get("create_time"))
     if about.get("attachments") or images:
         transcript.notes.lack("what was attached")
     if about.get("search_result_groups"):

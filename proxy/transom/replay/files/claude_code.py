@@ -8,11 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
+from transom.history.steps import Usage
 from transom.replay.files.branches import branch_of_log
-from transom.replay.files.chat import REASONING, SYSTEM_PROMPT, TOOLS, Chat, Notes
+from transom.replay.files.chat import REASONING, STAMP, SYSTEM_PROMPT, TOOLS, Chat, Notes, stamped, time_in
 from transom.replay.files.claude_queue import with_queued
 from transom.replay.files.pairing import paired
-from transom.replay.recording import Recording
+from transom.replay.recording import Stamp
 from transom.wire.apis import MESSAGES
 from transom.wire.codec import Json, as_count, as_object, as_text, objects
 from transom.wire.content import parts_of
@@ -45,10 +46,10 @@ def read(lines: list[Json]) -> Chat:
     if any(block.get("thinking") == "" for reply in replies for block in objects(reply.get("content"))):
         notes.lack(REASONING)
     for reply in replies[:1]:
-        notes.first_prompt = sum(as_count(as_object(reply.get("usage")).get(name)) for name in _PROMPT_TOKENS)
+        notes.first_prompt = _usage(reply).prompt
     pieces = _pieces(_uncompacted(with_queued(branch, lines, notes)))
     messages = _joined(paired(MESSAGES, list(pieces), notes))
-    return Chat(Recording(MESSAGES, fields, messages), notes)
+    return Chat(stamped(MESSAGES, fields | _cache_marker(replies), messages), notes)
 
 
 def _links(entries: list[Json]) -> Iterator[tuple[str, str, Json]]:
@@ -107,11 +108,16 @@ def _uncompacted(branch: list[Json]) -> Iterator[Json]:
 def _pieces(entries: Iterator[Json]) -> Iterator[Json]:
     """A message for each reply, and for each block of what stands between replies."""
     said = (entry for entry in entries if (_speaks(entry) and not _failed(entry)) or entry.get("rendered"))
-    for is_reply, run in groupby(said, lambda entry: entry.get("type") == "assistant"):
+    time = 0.0
+    for is_reply, group in groupby(said, lambda entry: entry.get("type") == "assistant"):
+        run = list(group)
         if is_reply:
-            yield {"role": "assistant", "content": [b for one in run for b in parts_of(_message(one).get("content"))]}
+            blocks = [block for entry in run for block in parts_of(_message(entry).get("content"))]
+            yield {"role": "assistant", "content": blocks, STAMP: Stamp(time or None, _usage(_message(run[0])))}
             continue
         for entry in run:
+            # A request goes out as soon as the last of its entries has been written.
+            time = max(time, time_in(entry.get("timestamp")) or 0)
             role = "system" if entry.get("renderedRole") == "system" else "user"
             for message in objects(entry.get("rendered")) or [_message(entry)]:
                 yield from ({"role": role, "content": [block]} for block in parts_of(message.get("content")))
@@ -124,8 +130,21 @@ def _joined(pieces: list[Json]) -> list[Json]:
         run = list(group)
         for role in ("assistant", "user", "system"):
             if blocks := [block for piece in run if piece["role"] == role for block in piece["content"]]:
-                messages.append({"role": role, "content": blocks})
+                messages.append({**run[0], "role": role, "content": blocks})
     return messages
+
+
+def _usage(reply: Json) -> Usage:
+    usage = as_object(reply.get("usage"))
+    prompt = sum(as_count(usage.get(name)) for name in _PROMPT_TOKENS)
+    return Usage(prompt, as_count(usage.get("cache_read_input_tokens")))
+
+
+def _cache_marker(replies: list[Json]) -> Json:
+    """The file has no cache markers, but its usage shows for how long most of the session was cached."""
+    writes = [as_object(as_object(reply.get("usage")).get("cache_creation")) for reply in replies]
+    written = {ttl: sum(as_count(one.get(f"ephemeral_{ttl}_input_tokens")) for one in writes) for ttl in ("5m", "1h")}
+    return {"cache_control": {"type": "ephemeral", "ttl": max(written, key=written.__getitem__)}}
 
 
 def _fields(lines: list[Json], entries: list[Json], model: str) -> Json:

@@ -5,9 +5,9 @@ A rewind or a fork begins a new file, which names the file and the line that it 
 
 import re
 
-from transom.replay.files.chat import REASONING, SYSTEM_PROMPT, TOOLS, Chat, Notes
+from transom.replay.files.chat import REASONING, STAMP, SYSTEM_PROMPT, TOOLS, Chat, Notes, stamped, time_in
 from transom.replay.files.pairing import paired
-from transom.replay.recording import Recording
+from transom.replay.recording import Stamp
 from transom.wire.apis import RESPONSES
 from transom.wire.codec import Json, as_count, as_object, as_text, objects
 
@@ -39,6 +39,7 @@ def base_of(lines: list[Json]) -> tuple[str, int] | None:
 
 def read(lines: list[Json]) -> Chat:
     notes, model, items = Notes("a Codex session"), "", list[Json]()
+    time = None
     for line in lines:
         payload = _payload(line)
         match line.get("type"), payload.get("type"):
@@ -49,6 +50,9 @@ def read(lines: list[Json]) -> Chat:
             case "response_item", kind:
                 if kind not in _NEVER_SENT and not as_object(line.get("metadata")).get("compaction_output"):
                     items.append({name: value for name, value in payload.items() if not name.startswith("internal_")})
+                    # A request goes out as soon as the item before its reply has been written.
+                    items[-1][STAMP] = Stamp(time)
+                    time = time_in(line.get("timestamp"))
             case "turn_context", _:
                 model = as_text(payload.get("model")) or model
             case "compacted", _:
@@ -70,7 +74,7 @@ def read(lines: list[Json]) -> Chat:
         notes.lack(TOOLS)
     if any(item.get("encrypted_content") and not item.get("content") for item in items):
         notes.lack(REASONING)
-    return Chat(Recording(RESPONSES, {"model": model}, paired(RESPONSES, items, notes)), notes)
+    return Chat(stamped(RESPONSES, {"model": model}, paired(RESPONSES, items, notes)), notes)
 
 
 def _drop_summary(items: list[Json], summary: str) -> None:

@@ -4,7 +4,7 @@ import html
 import re
 
 from transom.replay.files.branches import branch_of_map
-from transom.replay.files.chat import TOOLS, Chat
+from transom.replay.files.chat import TOOLS, Chat, time_in
 from transom.replay.files.transcript import Transcript
 from transom.wire.codec import Json, as_object, as_text, objects
 from transom.wire.content import parts_of
@@ -45,6 +45,7 @@ def read(saved: Json) -> Chat:
                 transcript.user(text, images)
             case "assistant":
                 transcript.model = as_text(message.get("model")) or transcript.model
+                transcript.time = time_in(message.get("timestamp"))
                 for item in (output := objects(message.get("output"))):
                     _add(transcript, item)
                 transcript.say("" if output else _FOLDED.sub(_unfolded, text))

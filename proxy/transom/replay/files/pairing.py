@@ -1,7 +1,7 @@
 """A client sends each tool call with one result, right after its reply. Its file need not hold them so."""
 
 from transom.history.items import Call, Role
-from transom.replay.files.chat import Notes
+from transom.replay.files.chat import STAMP, Notes
 from transom.wire.api import Api
 from transom.wire.apis import RESPONSES
 from transom.wire.codec import Json, as_text
@@ -28,6 +28,7 @@ def paired(api: Api, messages: list[Json], notes: Notes) -> list[Json]:
         try:
             item = api.item(message)
         except ValueError as error:
+            message.pop(STAMP, None)
             raise ValueError(f"the message {as_text(message):.80} is malformed: {error}.") from None
         goes_on, replying = replying and api is RESPONSES, item.role in (Role.ASSISTANT, Role.ASIDE)
         answered = next((call for call in waiting for result in item.results if call.id == result.call_id), None)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from transom.replay.files.branches import branch_of_log
-from transom.replay.files.chat import SYSTEM_PROMPT, TOOLS, Chat
+from transom.replay.files.chat import SYSTEM_PROMPT, TOOLS, Chat, time_in
 from transom.replay.files.transcript import Transcript
 from transom.wire.codec import Json, as_count, as_object, as_text, objects
 from transom.wire.content import parts_of
@@ -57,6 +57,7 @@ def _reply(transcript: Transcript, message: Json) -> None:
         usage = as_object(message.get("usage"))
         transcript.notes.first_prompt = sum(as_count(usage.get(name)) for name in ("input", "cacheRead", "cacheWrite"))
     transcript.model = as_text(message.get("model"))
+    transcript.time = time_in(message.get("timestamp"))
     for block in parts_of(message.get("content")):
         transcript.say(as_text(block.get("text")))
         transcript.say(as_text(block.get("thinking")), "reasoning_content")

@@ -1,8 +1,8 @@
 """Builds chat completions messages from the pieces in which a client saves them."""
 
-from transom.replay.files.chat import Chat, Notes
+from transom.replay.files.chat import STAMP, Chat, Notes, stamped
 from transom.replay.files.pairing import paired
-from transom.replay.recording import Recording
+from transom.replay.recording import Stamp
 from transom.wire.apis import CHAT
 from transom.wire.codec import Json
 
@@ -11,6 +11,8 @@ class Transcript:
     def __init__(self, form: str, *lacks: str) -> None:
         self.notes = Notes(form, list(lacks))
         self.model = ""
+        self.time: float | None = None
+        """The time of the request that the next reply answers."""
         self._system: list[str] = []
         self._messages: list[Json] = []
 
@@ -37,11 +39,11 @@ class Transcript:
     def finish(self) -> Chat:
         system = [{"role": "system", "content": "\n\n".join(self._system)}] if self._system else []
         messages = system + paired(CHAT, self._messages, self.notes)
-        return Chat(Recording(CHAT, {"model": self.model}, messages), self.notes)
+        return Chat(stamped(CHAT, {"model": self.model}, messages), self.notes)
 
     def _reply(self) -> Json:
         if not self._messages or self._messages[-1]["role"] != "assistant":
-            self._messages.append({"role": "assistant", "content": None})
+            self._messages.append({"role": "assistant", "content": None, STAMP: Stamp(self.time)})
         return self._messages[-1]
 
 

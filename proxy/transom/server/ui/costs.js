@@ -50,7 +50,8 @@ export const against = (costs) => `${exact(costs.transom)} against ${exact(costs
 
 export const WEIGHTS =
   "Sending everything is the whole history on every request, with no Transom. " +
-  "An input token weighs 0.1 when read from the upstream's cache, and 1.25 otherwise.";
+  "A plain input token weighs 1, and cache reads and writes weigh what they cost at the model's list prices. " +
+  "For a model with no listed price, they weigh 0.1 and 1.25.";
 
 // What the figures leave out or assume.
 export function costRemarks(costs) {

@@ -43,3 +43,10 @@ CREATE TABLE archive_heads (
     bytes BIGINT NOT NULL
 ) {KEY_ONLY};
 CREATE INDEX archive_heads_memory ON archive_heads (memory, step) WHERE memory <> '';
+
+-- Each call is weighed at its model's prices, in thousandths of a token. Earlier calls get the assumed prices.
+ALTER TABLE tallies ADD COLUMN prompt_weight BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE tallies ADD COLUMN whole_weight BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE tallies ADD COLUMN written_weight BIGINT NOT NULL DEFAULT 0;
+UPDATE tallies SET prompt_weight = 100 * cached + 1250 * (prompt - cached),
+    whole_weight = 100 * whole_cached + 1250 * (whole - whole_cached), written_weight = 5000 * written;
