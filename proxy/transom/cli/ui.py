@@ -28,8 +28,8 @@ def ui(
     holds a token, which only someone who may read the store can get.
 
     If no server at that address has this store, as after `transom run`, the command serves the dashboard itself until
-    you press Ctrl-C. It only reads the store, always needs the token, and listens on 127.0.0.1, on `--port` if you
-    give one and otherwise on any free port.
+    you press Ctrl-C. It always needs the token, and listens on 127.0.0.1, on `--port` if you give one and otherwise on
+    any free port. It changes the store only when you forget a conversation or sign out.
     """
     settings = settings_from(config, host=host, port=port, store=store).config
 
@@ -37,6 +37,7 @@ def ui(
 
     from transom.cli.stored import with_store
     from transom.server.token import dashboard_token, store_mark
+    from transom.store.database import Access
 
     page = f"{_address_of(settings.server)}/ui"
     served_mark = asyncio.run(_mark_at(page)) if serve else None
@@ -52,7 +53,7 @@ def ui(
             _show(f"{page}?token={dashboard_token(tables)}", browser)
 
     with suppress(KeyboardInterrupt):
-        with_store(settings.store, show)
+        with_store(settings.store, show, Access.DELETE if serve else Access.READ)
 
 
 def _address_of(server: "Server") -> str:

@@ -13,6 +13,7 @@ from transom.wire.framing import SSE, Framing
 from transom.wire.joiner import Joiner
 
 _NO_BODY = (204, 304)
+_MOST_ERROR_BYTES = 100_000
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 _PROBLEM_HEADERS = {
     401: [("www-authenticate", "Bearer")],
@@ -27,6 +28,8 @@ class Downstream:
     def __init__(self, send: Send, fixed_headers: Headers | None = None) -> None:
         self.started = False
         self.status = 499
+        self.error = b""
+        """The start of the body, if the status is that of an error."""
         self.headers: Callable[[], Headers] = list
         """Called at the moment when the headers are sent."""
         self.joiner: Joiner | None = None
@@ -54,6 +57,7 @@ class Downstream:
         if data:
             if not self.started:
                 await self.start(200, self._framing)
+            self._keep_error(data)
             await self._write(data, more=True)
 
     async def end(self, status: int, data: bytes, streamed: bool) -> None:
@@ -61,6 +65,7 @@ class Downstream:
         self.joiner = None
         if not self.started:
             await self.start(status, framing, None if status in _NO_BODY else len(data))
+        self._keep_error(data)
         await self._write(data, more=False)
 
     async def answer(self, status: int, value: object) -> None:
@@ -88,6 +93,10 @@ class Downstream:
                 await self.send(chunk)
         finally:
             response.close()
+
+    def _keep_error(self, data: bytes) -> None:
+        if self.status >= 400 and len(self.error) < _MOST_ERROR_BYTES:
+            self.error += data[:_MOST_ERROR_BYTES]
 
     @property
     def _framing(self) -> Framing:

@@ -1,4 +1,4 @@
-"""The dashboard alone, for `transom ui` when no server has the store. It only reads, and has no way to an upstream."""
+"""The dashboard alone, for `transom ui` when no server has the store. It has no way to an upstream."""
 
 import asyncio
 import socket
@@ -21,7 +21,7 @@ from transom.store.tables import Tables
 
 class Viewer:
     def __init__(self, tables: Tables) -> None:
-        # A store that has not been started neither writes nor expires anything.
+        # A store that has not been started expires nothing, and writes only when it is asked to.
         store = Store(tables, asyncio.get_running_loop(), shared=True, retention_days=0, cache_bytes=0)
         # The default guards take only a loopback host and the token, whatever a server's config would admit.
         self._guards = Guards(Config(), {})

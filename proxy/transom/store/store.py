@@ -16,6 +16,7 @@ from transom.history.steps import Step, Window, fold
 from transom.lru import Lru
 from transom.store import forgetting, tombstones
 from transom.store.database import StoreFailure
+from transom.store.error_messages import ErrorMessages
 from transom.store.excerpts import Excerpts
 from transom.store.rows import Incident
 from transom.store.scrubber import Scrubber
@@ -64,6 +65,9 @@ class Store:
         self._outlines: Lru[int, Outline] = Lru(cache_bytes // 5)
         self.excerpts = Excerpts(cache_bytes // 5)
         self.holders: list[Holder] = [self.excerpts]
+        self.error_messages = ErrorMessages()
+        # A store that is only looked at is never started, and may still be asked to forget.
+        self._on_failure = self._on_deletion = _nothing
         self._scrubber = Scrubber(tables.database)
         self._last_deletion: str | None = None
         self._forgotten: set[str] = set()
@@ -190,11 +194,12 @@ class Store:
             self._write_is_due = True
             self._loop.call_soon_threadsafe(self._write_later)
 
-    def note(self, incident: Incident) -> None:
+    def note(self, incident: Incident, message: str = "") -> None:
         """The incident is written within about a second, and nothing waits for that."""
         with self._lock:
             if incident in self._incidents or len(self._incidents) < MOST_INCIDENTS:
                 self._incidents[incident] += 1
+                self.error_messages.note(incident, message)
 
     def spend(self, key: TallyKey, tally: Tally) -> None:
         """Counts calls that are in no step. The tally is written as an incident is."""
@@ -210,6 +215,7 @@ class Store:
         if incidents or spent:
             await self.written()
             await self.tables.add_reports(incidents, spent, int(time.time()))
+            await self.error_messages.write(self.tables.database, list(incidents))
             self._active.update([one.conversation for one in incidents], [key[0] for key in spent])
 
     async def forget(self, selection: forgetting.Selection, scrub_now: bool = True) -> list[str]:
@@ -259,6 +265,7 @@ class Store:
         self._by_key.clear()
         self._windows.clear()
         self._outlines.clear()
+        self.error_messages.clear()
         self._on_deletion()
         for holder in self.holders:
             await self._drop_gone(holder)
@@ -371,6 +378,10 @@ class Store:
         if self.failure:
             log.warning("The store works again.")
         self.failure = None
+
+
+def _nothing() -> None:
+    pass
 
 
 def _size(window: Window) -> int:

@@ -3,6 +3,9 @@
 import json
 import re
 from collections.abc import Iterable
+from urllib.parse import parse_qsl
+
+from transom.upstream.backend import Headers
 
 _LONGEST = 300
 _MOST_READ = 20_000
@@ -11,6 +14,13 @@ _MOST_NESTED = 8
 _FIELDS = ("error", "response", "metadata", "raw", "message", "detail", "msg", "base_resp", "status_msg")
 # These are the well-known prefixes, also of a key that is partly masked, and any long run of letters with digits.
 _LIKE_A_KEY = re.compile(r"\b(?:sk-|gsk_|xai-|hf_|AIza|Bearer )[\w.*-]{8,}|\b(?=[A-Za-z]*\d)[A-Za-z0-9]{24,}", re.ASCII)
+_NAMES_A_KEY = re.compile(r"auth|key|token|secret|password|cookie", re.IGNORECASE)
+
+
+def keys_in(headers: Headers, query: str) -> list[str]:
+    """Whatever in a request may be a key. A scheme such as Bearer is no part of it."""
+    fields = [*headers, *parse_qsl(query.removeprefix("?"))]
+    return [value.strip().rpartition(" ")[2] for name, value in fields if _NAMES_A_KEY.search(name)]
 
 
 def short_message(body: bytes, keys: Iterable[str]) -> str:
