@@ -91,7 +91,8 @@ def test_a_small_model_rolls_over_and_recalls_without_a_word_of_tools(local, pai
         assert request.messages[0].text == "You are Marta." and not request.tools
         assert not any(word in request.text for word in ("new_context_window", "context_history", "context_reminder"))
     check_promises(talk)
-    wait_for(lambda: '"small_because":"Ollama reports 3 billion parameters"' in pair[1].log)
+    reason = "the model is treated as small, since Ollama reports 3 billion parameters"
+    wait_for(lambda: f'"quiet_because":"{reason}"' in pair[1].log)
 
 
 def test_the_doctor_says_why_a_model_is_small(local, pair):

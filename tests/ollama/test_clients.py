@@ -63,7 +63,7 @@ def test_the_cli_under_transom_run_keeps_the_modelfiles_persona(chat, tmp_path):
     type_into(command, chat.home, lambda say: say("Hello"))
     [request] = chat.answered()
     assert [(message.role, message.text) for message in request.messages] == [("user", "Hello")]
-    assert '"small_because":"Ollama reports 0.1 billion parameters"' in log.read_text()
+    assert "treated as small, since Ollama reports 0.1 billion parameters" in log.read_text()
 
 
 @pytest.mark.parametrize(

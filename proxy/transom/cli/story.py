@@ -110,8 +110,8 @@ def _remarks(steps: list[Step], following: list[Step]) -> Iterator[str]:
     engaged = any(step.window and step.window.tools for step in steps)
     opener = following[0].reading.events if following else ()
     cause = next((event.removeprefix("rollover:") for event in opener if event.startswith("rollover:")), None)
-    if last.reading.small_because:
-        yield f"No reminder: the model is treated as small, since {last.reading.small_because}."
+    if last.reading.quiet_because:
+        yield f"No reminder: the window is quiet, as {last.reading.quiet_because}."
     elif last.reading.untouched_because and Quirk.NO_TOOLS not in last.quirks:
         yield f"No reminder: this window went untouched, as {last.reading.untouched_because}."
     elif last.reading.limit is None:

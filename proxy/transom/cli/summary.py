@@ -11,6 +11,8 @@ from transom.cli.outcome import RunSummary, in_words, read_outcome
 from transom.cli.terminal import counted
 from transom.config import schema
 from transom.errors import SetupError
+from transom.window.actions import REFUSED_WITH_ADDITIONS
+from transom.window.inputs import Cause
 
 Record = dict[str, Any]
 
@@ -36,6 +38,7 @@ def summarise(
     elif not any("conversation" in record for record in requests):
         yield f"{counted(len(requests), 'request')} came, and Transom managed no conversation."
     yield from _troubles(records, requests, answered)
+    yield from _refused_additions(requests)
     try:
         outcome = read_outcome(store, {record["conversation"] for record in answered})
     except SetupError as error:
@@ -63,6 +66,17 @@ def _troubles(records: list[Record], requests: list[Record], answered: list[Reco
         yield f"{counted(number, 'request')} failed: {fault}."
     errors = dict.fromkeys(record["message"] for record in records if record["level"] == "error")
     yield from list(errors)[:_MOST_LISTED]
+
+
+def _refused_additions(requests: list[Record]) -> Iterator[str]:
+    resent = [record for record in requests if record.get("untouched_because") == REFUSED_WITH_ADDITIONS]
+    if resent:
+        yield f"The provider refused {counted(len(resent), 'request')} with Transom's additions, and took each without."
+    if any(Cause.SUBSCRIPTION in record.get("repairs", ()) for record in requests):
+        yield (
+            "Anthropic said that your subscription does not cover a request that Transom had changed, so it went as "
+            "the client sent it. If that goes on, use an API key, or start a new session without Transom."
+        )
 
 
 def _outgrown(outcome: RunSummary, answered: list[Record]) -> Iterator[str]:

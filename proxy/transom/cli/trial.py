@@ -79,10 +79,10 @@ def _budget(report: Report, route: Route) -> Finding:
     if limits is None:
         text = "Tokens left are unknown: no reminder comes, and no rollover until the upstream reports an overflow."
         return Finding("warn", "budget", text)
-    if report.small_because:
+    if report.quiet_because:
         text = (
-            f"The model is treated as small, since {report.small_because}. It gets no reminder and no tools, unless "
-            f"you set tools = true. The rollover comes at {limits.limit:,} tokens."
+            f"Windows are quiet, as {report.quiet_because}. They have no reminder and no tools, unless you set "
+            f"tools = true. The rollover comes at {limits.limit:,} tokens."
         )
         return Finding("ok", "budget", text)
     if not report.tools:

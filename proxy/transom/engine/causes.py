@@ -41,6 +41,7 @@ _BY_REFUSAL = {
     Cause.REASONING_MISSING: "it wants earlier reasoning back",
     Cause.REASONING_INVALID: "it refused earlier reasoning",
     Cause.MESSAGE_FIELD: "it refused a field of a message",
+    Cause.SUBSCRIPTION: "the subscription does not cover this request",
 }
 # These are the usual wordings of troubles that a status does not tell apart.
 _BY_WORDING = {

@@ -20,6 +20,7 @@ from transom.engine.embeddings import Embedder
 from transom.engine.finder import Finder
 from transom.engine.handover import Handover
 from transom.engine.pauses import Pauses
+from transom.engine.quiet import quiet_because
 from transom.engine.recognise import recognise
 from transom.engine.report import Report, report_headers
 from transom.engine.sender import end_user_of
@@ -112,7 +113,7 @@ class Exchange:
             window_is_guessed=found is None or found.guessed,
             output_shares=bounds_output_too(found, route.model),
             price_tier=found.price_tier if found else None,
-            small_because=known.small_because if route.settings.tools == "auto" else "",
+            quiet_because=quiet_because(self._target, known, caller),
             server_system=known.found.system if known.found and known.found.server else None,
             rollover_wanted=caller.command == "rollover",
             system_changed=match is not None and match.step.lineage.system != recognised.sender.system,
@@ -262,7 +263,7 @@ class Exchange:
             repairs=self._repairs,
             quirks=state.carried.quirks,
             untouched_because=progress.untouched_because,
-            small_because=state.inputs.small_because,
+            quiet_because=state.inputs.quiet_because,
             compacted=state.inputs.compacted,
             waited_for_handoff=self._handover.waited,
             prepares_handoff=progress.prepares_handoff,

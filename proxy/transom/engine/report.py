@@ -45,8 +45,8 @@ class Report(Struct, frozen=True, gc=False):
     repairs: tuple[Cause, ...] = ()
     quirks: tuple[Quirk, ...] = ()
     untouched_because: str = ""
-    small_because: str = ""
-    """Why the model is treated as small, and gets none of Transom's tools."""
+    quiet_because: str = ""
+    """Why `tools = "auto"` makes the window quiet: the model is small, or the request is a subscription's."""
     compacted: bool = False
     waited_for_handoff: bool = False
     prepares_handoff: bool = False
@@ -68,7 +68,7 @@ class Report(Struct, frozen=True, gc=False):
             proof=self.proof,
             events=events,
             untouched_because=self.untouched_because,
-            small_because=self.small_because,
+            quiet_because=self.quiet_because,
             baseline=baseline,
         )
 

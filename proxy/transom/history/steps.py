@@ -367,7 +367,7 @@ class Reading(Struct, frozen=True, array_like=True, gc=False):
     untouched_because: str = ""
     baseline: Baseline | None = None
     """Steps of store format 1 recorded none."""
-    small_because: str = ""
+    quiet_because: str = ""
 
 
 class Step(Record, frozen=True):

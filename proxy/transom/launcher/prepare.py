@@ -62,7 +62,11 @@ def _claim(launch: Launch) -> str:
     if budget.auto_compact_limit:
         size += f" (at most {budget.auto_compact_limit:,} to a window)"
     providers = ", ".join(launch.providers.reached)
-    return f"{launch.name} reaches {providers} through Transom, with {', '.join([size, *launch.changes])}."
+    claim = f"{launch.name} reaches {providers} through Transom, with {', '.join([size, *launch.changes])}."
+    # Only a request shows whether the client uses a login, which may be in the system's keychain.
+    if budget.tools == "auto" and any(name.split()[0] == "anthropic" for name in launch.providers.reached):
+        claim += " On a Claude subscription login, Transom is quiet: it adds no tools or reminders."
+    return claim
 
 
 def _why_missed(launch: Launch) -> str:

@@ -109,7 +109,7 @@ class Summary(Struct, frozen=True):
     untouched: int
     """The requests that went upstream as the client sent them."""
     untouched_because: str
-    small_because: str
+    quiet_because: str
 
 
 class Story:
@@ -189,7 +189,7 @@ class Story:
             recalls=sum("recall" in step.reading.events for step in steps),
             untouched=sum("untouched" in step.reading.events for step in steps),
             untouched_because=steps[-1].reading.untouched_because,
-            small_because=steps[-1].reading.small_because,
+            quiet_because=steps[-1].reading.quiet_because,
         )
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _UNKNOWN_IN_A_ROW = 6
 _TENANTS_WATCHED = 1000
-_NOTES = ("repairs", "waited_for_handoff", "prepares_handoff", "untouched_because", "small_because")
+_NOTES = ("repairs", "waited_for_handoff", "prepares_handoff", "untouched_because", "quiet_because")
 _UNRECOGNISED = (
     "Histories keep arriving that Transom does not recognise, so they get no notes and no handoff. Have the client "
     "send the replies back as it got them, and a session header: x-transom-session, or one that is named in "

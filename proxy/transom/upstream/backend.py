@@ -67,6 +67,8 @@ class Target(NamedTuple):
     """Takes the calls that may outlive their request, if `backend` cannot."""
     key_header: str | None = None
     """The upstream's `api_key_header`, in which a client may send its own key."""
+    replaces_key: bool = False
+    """The upstream gets a key that Transom holds, and not the client's."""
 
 
 def key_headers(config: Config) -> tuple[str, ...]:

@@ -149,6 +149,8 @@ def read_refusal(status: int, body: bytes) -> Refusal:
     words = own_words(body)
     if re.search(_ABOVE_THE_RATE, words):
         return Refusal(Cause.OVERFLOW, _number((r"limit:? #",), words))
+    if re.search(_NOT_THE_OWN_CLIENT, words):
+        return Refusal(Cause.SUBSCRIPTION)
     if status in _NOT_THE_REQUEST:
         return Refusal(Cause.OTHER)
     cause = next((cause for cause, *ideas in _RULES if all(re.search(idea, words) for idea in ideas)), Cause.OTHER)
@@ -172,8 +174,6 @@ def may_blame_additions(status: int, body: bytes, tools_are_new: bool) -> bool:
     A server's own failure is passed on, for the client to try again, unless new tools may have caused it.
     """
     words = own_words(body)
-    if re.search(_NOT_THE_OWN_CLIENT, words):
-        return True
     if re.search(_ACCOUNT, words) or read_refusal(status, body).cause is Cause.OVERFLOW:
         return False
     is_refused = status in (400, 422) or (status == 200 and re.search(_REFUSED_INSIDE, words) is not None)

@@ -68,7 +68,7 @@ class Router:
         # Every API becomes chat completions, which is OpenAI's.
         server = self.server(route.upstream, OPENAI if settings.litellm else provider)
         if not settings.litellm or (settings.litellm is True and isinstance(server, Nowhere)):
-            return Target(route, server, server, key_header=upstream.api_key_header)
+            return Target(route, server, server, key_header=upstream.api_key_header, replaces_key=bool(server.key))
         options, timeout = settings.litellm_options, upstream.idle_timeout
         if settings.litellm is True:
             backend: Backend = Translated(route.model, server.base_url, server.key, options, timeout, True)

@@ -75,8 +75,8 @@ class Inputs(Struct, frozen=True):
     """The context window is known to bound the prompt and max tokens together."""
     price_tier: int | None = None
     """A prompt size above which every token costs more."""
-    small_because: str = ""
-    """Why `tools = "auto"` gives the model no tools."""
+    quiet_because: str = ""
+    """Why `tools = "auto"` gives the window no tools."""
     server_system: str | None = None
     """What a local server adds if a request has no system prompt, as far as it says. None for any other server."""
     rollover_wanted: bool = False
@@ -154,6 +154,8 @@ class Cause(StrEnum):
     """A message has a field that the server does not take, though it may have written it."""
     TURN_TOKEN = auto()
     """A token from an earlier answer does not hold for this request."""
+    SUBSCRIPTION = auto()
+    """A subscription pays only for requests as the provider's own client sends them."""
     OTHER = auto()
 
 

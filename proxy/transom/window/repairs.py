@@ -138,6 +138,11 @@ def _drop_reasoning(state: WindowState, _: Refusal) -> Remedy | None:
     return None
 
 
+def _as_sent(state: WindowState, _: Refusal) -> Remedy | None:
+    """No window would be taken, so even a history that is too long goes. That refusal makes the client compact."""
+    return Remedy(form=Form.AS_SENT, last_try=True) if state.has_additions else None
+
+
 _inline = _quirk(Quirk.INLINE, lambda state: state.carried.developer and state.tools)
 
 _RULES: dict[Cause, tuple[Rule, ...]] = {
@@ -154,5 +159,6 @@ _RULES: dict[Cause, tuple[Rule, ...]] = {
         _inline,
     ),
     Cause.TURN_TOKEN: (_drop_turn_token,),
+    Cause.SUBSCRIPTION: (_as_sent,),
     Cause.INCLUDE: (_quirk(Quirk.NO_INCLUDE, lambda state: state.tools),),
 }

@@ -95,7 +95,7 @@ class Budget(Table):
     ask_for_handoff: bool = True
     """Ask for a handoff at a rollover unless the model has given one."""
     tools: Annotated[bool | Literal["auto"], WrapValidator(_yes_no_or_auto), Lower] = "auto"
-    """False: requests go untouched until the limit, and roll over with no tools. `auto` is false for a small model."""
+    """False: no tools, guidance or reminder. `auto` is false for a small model and a Claude subscription login."""
     history_notes: bool = True
     """False: only the two budget tools."""
     recall: bool = True

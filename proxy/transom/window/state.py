@@ -200,7 +200,7 @@ class WindowState:
     @property
     def can_take_tools(self) -> bool:
         refused = self.progress.form.hides_tools or Quirk.NO_TOOLS in self.carried.quirks
-        wanted = self.budget.tools and not self.inputs.small_because
+        wanted = self.budget.tools and not self.inputs.quiet_because
         return bool(wanted) and self.params.takes_tools and not refused
 
     def fitted(self, empty: Window) -> tuple[Window, Fit]:

@@ -86,7 +86,7 @@ function partsOf(summary, { opening, handoff, handoff_given: given, left_out: ga
   ];
   const parts = [
     ["Untouched", "Transom added no tools and no reminder.", summary.untouched_because ? [[`The reason: ${summary.untouched_because}.`]] : []],
-    ["Quiet", "The model is treated as small, so it gets no tools and no reminder.", summary.small_because ? [[`The reason: ${summary.small_because}.`]] : []],
+    ["Quiet", "By default, Transom adds no tools and no reminder here.", summary.quiet_because ? [[`The reason: ${summary.quiet_because}.`]] : []],
     ["Handoff", "The model's own summary of the window before.", handoffs[summary.handoff] ?? []],
     ["Opening", "The message that stands for the earlier history, exactly as the model got it.", opening === null ? [] : [[null, opening]]],
     [
