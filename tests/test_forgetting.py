@@ -26,6 +26,7 @@ from transom.store.forgetting import Selection, forget
 from transom.store.rows import Incident, Origin, SessionPart
 
 MODEL = profile(context_window=8000)
+REMEMBERING = {"store": {"remember": "user"}}
 SECRET = "zanzibarquill"
 
 
@@ -70,7 +71,7 @@ def session(name=None, parent=None):
 
 class TestAnyDatabase:
     def test_a_short_id_takes_side_requests_sub_agents_and_a_prepared_handoff_too(self, url, launch, start):
-        proxy = launch(args=["--store", url])
+        proxy = launch(REMEMBERING, ["--store", url])
         own, childs = session(), session()["x-transom-session"]
         main = start(MODEL, "responses", proxy=proxy, headers=own, user="ann")
 
@@ -90,11 +91,21 @@ class TestAnyDatabase:
             noting(agent)
         until_prepared(main, 900)
         kept = [noting(beside(session()), "Use red."), noting(beside(own, "bob"), "Use blue.")]
-        assert SECRET.encode() in stored_bytes(url)
+        rows = asyncio.run(contents(url))[1]
+        holding = {table for table in rows if SECRET in repr(rows[table])}
+        assert holding == {"steps", "responses", "handoffs", "archive_texts"}
+
+        def is_remembered():
+            asker = beside(session())
+            request = asker.say("What did I ask you to keep in mind?").request
+            kept.append(asker)
+            return SECRET.encode() in request.raw
+
+        assert is_remembered()
 
         assert "Deleted 4 conversations." in command(url, "forget", id_of(main)[:8].upper())
         assert ids_in(url) == set(map(id_of, kept))
-        assert SECRET.encode() not in stored_bytes(url)
+        assert not is_remembered() and SECRET.encode() not in stored_bytes(url)
         assert "Use red." in use(kept[0], "context_notes", action="read", name="plan")
 
     def test_a_side_goes_alone_and_an_older_main_line_takes_the_sides_of_its_session(self, url):
@@ -141,7 +152,7 @@ class TestAnyDatabase:
 
     @pytest.mark.parametrize("api", ["responses", pytest.param("chat", marks=pytest.mark.slow)])
     def test_a_request_under_way_does_not_bring_it_back_on_any_replica(self, url, launch, start, api):
-        one, other = (launch(args=["--store", url]) for _ in range(2))
+        one, other = (launch({"store": {"archive": True}}, ["--store", url]) for _ in range(2))
         talk = start(MODEL, api, proxy=one)
         talk.say("Hello.")
         roll(talk, f"The word is {SECRET}.")
