@@ -10,7 +10,7 @@ from typing import Any
 
 from transom.cost import Prices, Rates, tally_of_calls
 from transom.engine.caller import Caller
-from transom.engine.indexes import Indexes
+from transom.engine.indexes import Indexes, Owner
 from transom.engine.rollouts import Account, Rollouts
 from transom.engine.trace import Purpose
 from transom.errors import Problem
@@ -84,8 +84,7 @@ class Embedder:
     target: Target
     request: Request
     caller: Caller
-    owner: int
-    """The conversation as `Indexes` knows it."""
+    owner: Owner
     conversation: str
     account: Account | None
 

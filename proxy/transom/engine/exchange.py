@@ -19,6 +19,7 @@ from transom.engine.downstream import Downstream
 from transom.engine.embeddings import Embedder
 from transom.engine.finder import Finder
 from transom.engine.handover import Handover
+from transom.engine.indexes import Owner
 from transom.engine.pauses import Pauses
 from transom.engine.quiet import quiet_because
 from transom.engine.recognise import recognise
@@ -26,7 +27,7 @@ from transom.engine.report import Report, report_headers
 from transom.engine.sender import end_user_of
 from transom.engine.services import Services
 from transom.errors import EmptyAnswer
-from transom.history.canonical import digest, measure
+from transom.history.canonical import measure
 from transom.history.history import History
 from transom.history.items import Item, Role
 from transom.history.match import Proof
@@ -323,9 +324,9 @@ class Exchange:
         return self._state.unseen and self._state.inputs.follows_unknown
 
     @property
-    def _index_owner(self) -> int:
+    def _index_owner(self) -> Owner:
         """A client that is never recognised begins a conversation with each request, and still needs only one index."""
-        return self._recognised.sender.tenant if self._is_never_recognised else digest(self._conversation)
+        return self._recognised.sender.tenant if self._is_never_recognised else self._conversation
 
     async def _nearest(self, question: Question, history: History) -> Scores:
         if history is not self._state.history:

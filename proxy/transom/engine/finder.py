@@ -6,7 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from transom.engine.archive import Archivist
-from transom.engine.indexes import Indexes
+from transom.engine.indexes import Indexes, Owner
 from transom.history.archive import Quote
 from transom.history.history import History
 from transom.history.steps import Recalled
@@ -24,7 +24,7 @@ _MEMORY_SHARE = 1 / 3
 
 
 class Finder:
-    def __init__(self, indexes: Indexes, owner: int, state: WindowState, archivist: Archivist | None) -> None:
+    def __init__(self, indexes: Indexes, owner: Owner, state: WindowState, archivist: Archivist | None) -> None:
         self._indexes = indexes
         self._owner = owner
         self._state = state
