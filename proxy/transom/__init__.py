@@ -7,16 +7,35 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from transom.asgi.middleware import TransomMiddleware
     from transom.config.library import Config
+    from transom.engine.conversations import Contents, Conversation, Handoff
     from transom.engine.report import Report
     from transom.engine.transom import Transom
     from transom.sdk import wrap
+    from transom.store.database import StoreFailure
+    from transom.store.forgetting import AmbiguousId
 
-__all__ = ["Config", "Report", "Transom", "TransomMiddleware", "wrap"]
+__all__ = [
+    "AmbiguousId",
+    "Config",
+    "Contents",
+    "Conversation",
+    "Handoff",
+    "Report",
+    "StoreFailure",
+    "Transom",
+    "TransomMiddleware",
+    "wrap",
+]
 
 # Each name is imported when it is first used, so that the `transom` command starts quickly.
 _HOMES = {
+    "AmbiguousId": "store.forgetting",
     "Config": "config.library",
+    "Contents": "engine.conversations",
+    "Conversation": "engine.conversations",
+    "Handoff": "engine.conversations",
     "Report": "engine.report",
+    "StoreFailure": "store.database",
     "Transom": "engine.transom",
     "TransomMiddleware": "asgi.middleware",
     "wrap": "sdk",

@@ -239,12 +239,19 @@ class Store:
     async def _delete(self, work: Callable[[], Coroutine[Any, Any, T]], scrub_now: bool) -> T:
         await self.written()
         await self.write_reports()
-        if deleted := await work():
+        before = await self.tables.last_deletion()
+        try:
+            deleted = await work()
+        except StoreFailure:
+            # A part may have been deleted. The watcher sees to the copies of that.
             self._scrubber.is_due = True
-        # A store that was never started has served no request, and so holds no copies.
-        if deleted and self._tasks:
-            self._last_deletion = await self.tables.last_deletion()
-            await self._drop_copies()
+            raise
+        if (after := await self.tables.last_deletion()) != before:
+            self._scrubber.is_due = True
+            # A store that was never started has served no request, and so holds no copies.
+            if self._tasks:
+                await self._drop_copies()
+                self._last_deletion = after
         if scrub_now:
             await self._scrubber.scrub()
         return deleted
