@@ -3,11 +3,12 @@
 `make bench-small` sets up llama.cpp with SmolLM3-3B and a window of 4,096 tokens, and runs `python -m bench.small`.
 
 - `first`: twenty first messages are answered direct and through Transom, and the answers are compared.
-- `story`: a role-play begins with ten facts, and goes on until Transom has opened its third window. Then each fact is
-  asked for, as a fork of that history: through Transom, direct, and direct with as much of the history's end as fits.
+- `story`: a role-play begins with ten facts, and goes on until it is three times as long as the window. Then each fact
+  is asked for, as a fork of that history: through Transom, direct, and direct with as much of its end as fits.
 
 The replies to the facts and to most of the filler are scripted, and the model never repeats a fact in them. The model
-writes each handoff, the first replies in each new window, and every answer, at temperature 0.
+writes each handoff, the first replies in each new window, and every answer. The role-play, with its handoffs, is at
+the temperature that the model's makers recommend, with a fixed seed. All else is at temperature 0.
 """
 
 import argparse
@@ -29,7 +30,9 @@ from tests.llama.server import llama_server
 WINDOW = 4096
 MODEL = "SmolLM3-3B"
 REPLY_TOKENS = 32
-REAL_REPLIES_PER_WINDOW = 3
+REAL_REPLIES_PER_WINDOW = 2
+LENGTH = 3 * WINDOW
+PLAYING = {"temperature": 0.6, "seed": 1}
 SPACE_TO_ASK = 300
 CARD = (
     "You are Marta, who keeps the village inn and helps with its festival. Stay in character. Answer in one sentence."
@@ -94,8 +97,9 @@ def story(upstream, folder, random):
     facts = draw_facts(random)
     with Server() as server, Proxy(server.url, folder, {"budget": {"context_window": WINDOW}}) as proxy:
         model = server.default
-        model.handoff = partial(real, upstream)
+        model.handoff = partial(write_handoff, upstream)
         history, said = play(proxy.url, upstream, model, facts, random)
+        print(f"Windows: {len({request.opening for request in model.requests})}")
         print(f"Replies that mention Transom's tools or tags: {sum(map(mentions_transom, said))}/{len(said)}")
         opening = model.requests[-1].opening
         print(f"The last opening:\n{opening}\nFacts in it: {sum(holds(fact, opening) for fact in facts)}/10")
@@ -103,6 +107,12 @@ def story(upstream, folder, random):
         quiz("Transom", proxy.url, history, facts)
     quiz("Direct", upstream, history, facts)
     quiz("Direct, with the end that fits", upstream, newest_that_fit(upstream, history), facts)
+
+
+def write_handoff(upstream, request):
+    answer = real(upstream, request)
+    print(f"A handoff, which ended with {answer.finish or 'stop'}: {answer.text!r}", flush=True)
+    return answer
 
 
 def play(url, upstream, model, facts, random):
@@ -123,9 +133,9 @@ def play(url, upstream, model, facts, random):
         return answer
 
     model.script = reply
-    while len(said) < 2 * REAL_REPLIES_PER_WINDOW:
+    while prompt_tokens(upstream, body_of(history)) < LENGTH:
         history.append(user(lines.pop(0) if lines else f"{prose(random, 4)} What do you make of that?"))
-        history.append({"role": "assistant", "content": text_of(post(url, history).raise_for_status())})
+        history.append({"role": "assistant", "content": text_of(post(url, history, **PLAYING).raise_for_status())})
     return history, said
 
 

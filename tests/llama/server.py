@@ -17,6 +17,8 @@ def llama_server(model, window, folder, template=None):
     port, log = free_port(), folder / "llama.log"
     url = f"http://127.0.0.1:{port}"
     command = [os.environ["LLAMA_SERVER"], "-m", model, "-c", window, "-np", 1, "--host", "127.0.0.1", "--port", port]
+    # Small models repeat themselves until they are cut off. This penalty is the one that Ollama applies by default.
+    command += ["--repeat-penalty", 1.1]
     command += ["--metrics", *(["--chat-template-file", template] if template else [])]
     with log.open("w") as output, subprocess.Popen(list(map(str, command)), stdout=output, stderr=output) as process:
         try:
