@@ -20,3 +20,4 @@ $(FLOORS)/.ready: pyproject.toml | $(READY)
 
 docs: $(READY)
 	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.walkthrough
