@@ -589,3 +589,12 @@ def test_it_is_prepared_through_an_async_client(server, tmp_path):
         asyncio.run(chat(engine))
     assert handoff_of(model.requests[-1]) == GOOD and not reports[-1].waited_for_handoff
     assert sum(report.calls for report in reports) == len(model.requests) == len(reports) + 1
+
+
+def test_a_model_that_overruns_twice_is_not_asked_a_third_time(start):
+    talk = start(SMALL)
+    talk.say("Hello")
+    answering(talk.model, *[FAILURES["cut off"]] * 3)
+    turn = reopen(talk)
+    first, second = asks_in(turn)
+    assert words_asked(second) < words_asked(first) and "handoff-failed" in turn.events

@@ -15,5 +15,5 @@ def test_the_ask_speaks_of_notes_only_to_a_model_that_has_them(start, settings):
     talk = start(settings)
     chat_until(talk, 2)
     (ask,) = talk.asks[0].fragments("handoff_request")
-    assert "Kept anyway" in ask
+    assert "It keeps the system prompt" in ask
     assert ("notes" in ask) == (settings is SMALL)

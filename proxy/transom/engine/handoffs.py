@@ -188,7 +188,9 @@ class Handoffs:
                     if outcome.ended_normally and (text := asker.check(outcome)):
                         self._lengths.put(calls.model_key, attempt.length)
                         return Handoff(text, number, ask.through)
-                    attempt = after_bad_answer(attempt, outcome)
+                    if (another := after_bad_answer(attempt, outcome)) is None:
+                        break
+                    attempt = another
                 elif outcome.status in _HOPELESS or (refusal := read_refusal(*outcome)).cause in _WITHOUT_REMEDY:
                     break
                 elif (overflow := refusal.cause is Cause.OVERFLOW) or outcome.status in (400, 422):

@@ -261,12 +261,15 @@ class Asker:
         return _Place(Layout(history, shown, stop, state.carried.developer), size, stop)
 
 
-def after_bad_answer(attempt: Attempt, reply: Reply) -> Attempt:
+def after_bad_answer(attempt: Attempt, reply: Reply) -> Attempt | None:
+    """None if another try would only cost as much again: the model has overrun more space and a shorter ask."""
     unclosed = _THINKING_BEGINS.match(reply.text) and not _THINKING_ENDS.search(reply.text)
     reasoned = any(item.reasoning for item in reply.items) or bool(reply.usage and reply.usage.reasoning)
     if unclosed or (reply.cut_off and (reasoned or not reply.text.strip())):
         return replace(attempt, reasons=True, less_reasoning=True)
-    return replace(attempt, brief=True) if reply.cut_off else attempt
+    if reply.cut_off:
+        return None if attempt.brief else replace(attempt, brief=True)
+    return attempt
 
 
 def after_refusal(attempt: Attempt, words: str, overflow: bool) -> Attempt:
