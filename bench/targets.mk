@@ -1,4 +1,4 @@
-.PHONY: bench bench-peers bench-profiler bench-rollovers bench-recall
+.PHONY: bench bench-peers bench-profiler bench-rollovers bench-recall bench-sessions
 
 # `make bench ARGS="requests --sizes 1k --api chat --no-peers"` runs a part; `ARGS=--help` lists them.
 bench: $(READY)
@@ -20,3 +20,7 @@ bench-rollovers: $(READY)
 # `make bench-recall ARGS="--locomo locomo10.zip --beam BEAM/chats/100K"`. Without them it reads only the conversations.
 bench-recall: $(READY)
 	@$(BIN)/python -m bench.evidence $(ARGS)
+
+# `make bench-sessions ARGS=path/to/a/clone/of/entireio/cli`
+bench-sessions: $(READY)
+	@$(BIN)/python -m bench.sessions $(ARGS)

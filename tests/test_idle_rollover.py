@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 import httpx2
 import pytest
 
-from tests.harness import Conversation, Error, Reply, words
+from tests.harness import Conversation, Error, Reply, calls, words
 from tests.harness.background import until
 from tests.test_replay_command import chat, figures, handoff_rounds, lines, windows
 from tests.test_replay_command import transom as command
@@ -74,7 +74,11 @@ class World:
             while any(engine.services.handoffs.busy for engine in self.engines):
                 await asyncio.sleep(0.002)
 
-        self.engines[-1].services.background.submit(self.clock.pass_until(self.clock.time + seconds, settle)).result()
+        async def pass_time():
+            await settle()
+            await self.clock.pass_until(self.clock.time + seconds, settle)
+
+        self.engines[-1].services.background.submit(pass_time()).result()
 
 
 @pytest.fixture
@@ -148,6 +152,25 @@ def test_no_ask_where_it_would_not_pay(world, budget, talking):
     talk = world.talk(world.engine(**budget), **talking)
     world.wait(10_000)
     assert talk.say("Go on.").window == 1 and not talk.model.asks
+
+
+def test_a_handoff_that_is_prepared_near_the_limit_serves_the_pause_too(world):
+    talk = world.talk(world.engine(context_window=70_000, tools=False), size=1000)
+    while not talk.model.asks:
+        talk.say(words(6000, len(talk.turns)))
+        world.wait(0)
+    assert talk.turns[-1].window == 1
+    world.wait(1000)
+    assert HANDOFF in talk.say("Go on.").request.opening and len(talk.model.asks) == 1
+
+
+def test_a_handoff_follows_a_call_whose_result_takes_long(world, api):
+    talk = world.talk(world.engine(), api, tools=["read"])
+    talk.model.queue(calls("read"))
+    talk.say("Run the tests.")
+    world.wait(1000)
+    request = talk.give("All twelve have passed.").request
+    assert HANDOFF in request.opening and "All twelve have passed." in request.text
 
 
 def test_a_timer_that_fires_after_the_cache_has_expired_asks_nothing(world):

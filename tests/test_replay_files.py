@@ -4,6 +4,7 @@ import gzip
 import json
 import struct
 import zipfile
+from datetime import UTC, datetime
 
 import pytest
 from typer.testing import CliRunner
@@ -356,3 +357,32 @@ def test_a_file_that_cannot_be_read_names_the_cause(run, content, message):
 def test_unpacking_stops_at_the_limit(run, monkeypatch):
     monkeypatch.setattr(disk, "MAX_BYTES", 2**20)
     assert "more than 1,048,576 bytes" in str(run(disk.zstd.compress(b" " * 2**23)).exception)
+
+
+def test_the_times_of_each_kind_of_file(run):
+    def pauses(content):
+        return " ".join(run(content).stdout.split()).partition("Pauses that are longer: ")[2][:1]
+
+    def with_times(entries, write):
+        """Each entry comes an hour after the one before."""
+        for number, entry in enumerate(entries):
+            write(entry, 1_800_000_000 + 3600 * number)
+        return entries
+
+    def as_text(entry, time):
+        entry["timestamp"] = datetime.fromtimestamp(time, UTC).isoformat()
+
+    def in_message(name, unit):
+        return lambda entry, time: (entry.get("message") or {}).update({name: time * unit})
+
+    assert pauses(lines(with_times(saved.claude_code(), as_text))) == "3"
+    assert pauses(lines(with_times(saved.codex(), as_text))) == "2"
+    assert pauses(lines(with_times(saved.pi(), in_message("timestamp", 1000)))) == "1"
+    export = saved.chatgpt()
+    with_times(export["mapping"].values(), in_message("create_time", 1))
+    assert pauses([export]) not in ("", "0")
+    export = saved.open_webui()
+    with_times(export["chat"]["history"]["messages"].values(), lambda entry, time: entry.update(timestamp=time))
+    assert pauses([export]) not in ("", "0")
+    for bad in ("yesterday", -5, 1e300, [1]):
+        assert "has no timestamps" in run(lines([entry | {"timestamp": bad} for entry in saved.claude_code()])).stdout

@@ -137,7 +137,7 @@ def _terms(comparison: Comparison) -> list[str]:
     source = "These are the model's list prices." if prices.dollars else "The model has no listed price."
     lines = [
         f"Cost counts an input token {prices.rates.read:g} when read from the cache and {prices.uncached(0):g} "
-        f"otherwise, and a handoff's output {prices.rates.output:g}. {source}"
+        f"otherwise, and an output token {prices.rates.output:g}. {source}"
     ]
     lines += [f"Prices rise above a prompt of {size:,} tokens." for size, _ in prices.rises[:1]]
     if comparison.pauses is None:
