@@ -2,11 +2,11 @@
 
 import asyncio
 import json
-import random
 import re
 import sqlite3
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -20,8 +20,8 @@ from tests.harness.moves import proceed, roll, until_prepared, use
 from tests.plain import eventually
 from tests.stores import ask, contents, opened
 from tests.test_store import entry
+from transom import Transom
 from transom.cli.main import make_app
-from transom.history.steps import Note, Turn
 from transom.store.forgetting import Selection, forget
 from transom.store.rows import Incident, Origin, SessionPart
 
@@ -160,7 +160,9 @@ class TestAnyDatabase:
         name = proceed(talk).headers["x-transom-conversation"]
 
         def forget_meanwhile(_):
-            transom("forget", name, "--store", url)
+            # The upstream's own thread has an event loop already.
+            with ThreadPoolExecutor() as pool:
+                pool.submit(command, url, "forget", name).result()
             return calls("context_notes", action="write", name="plan", text=SECRET)
 
         talk.model.queue(forget_meanwhile)
@@ -184,6 +186,8 @@ class TestAnyDatabase:
             late = [("cy", "s"), ("di",), ("ed", "", "old")]
             await tables.add([first(n, before, *whose) for n, whose in enumerate([*late, ("cy", "t"), ("",)], 2)])
             await tables.add([first(n, after, *whose) for n, whose in enumerate(late, 7)])
+            # A later step of a forgotten conversation is never stored, whenever its request began.
+            await tables.add([entry(10, "c1", link=1)._replace(origin=Origin(began=after))])
             await tables.add_reports({Incident("failed", "No.", 500, "ann", "m", "c1"): 1}, {}, 1000)
             assert sorted(one.id for one in await tables.queries.conversations(None)) == ["c5", "c6", "c7", "c8", "c9"]
             assert await tables.queries.incidents() == []
@@ -195,32 +199,34 @@ def test_show_lists_every_side_in_json(url):
     assert len(listed["sides"]) == len(json.loads(command(url, "show", "c01", "--json"))["conversation"]["sides"]) == 24
 
 
-def scattered(seed):
-    """Rows of many conversations and sizes, which SQLite moves between pages as their neighbours are deleted."""
-    chance = random.Random(seed)
-    for number in range(1, 1500):
-        name = f"c{chance.randrange(60):02}"
-        one = entry(number, name, time=1000 + int(name[1:]))
-        note = Note("plan", f"<{name}>" * chance.choice([10, 40, 80, 200]))
-        yield one._replace(step=replace(one.step, turn=Turn(1, notes=(note,))))
+def fill_with_traces(url):
+    """SQLite now and then leaves a copy of a row that it moves between pages. Here every row has left one."""
+    add(url, *(entry(n, f"c{n}") for n in range(1, 4)))
+    with closing(sqlite3.connect(url)) as connection:
+        connection.executescript(
+            "PRAGMA secure_delete = OFF; CREATE TABLE copy AS SELECT * FROM steps; DROP TABLE copy"
+        )
 
 
 def named_in_the_files(url):
-    return {int(number) for number in re.findall(rb"<c(\d\d)>", stored_bytes(url))}
+    return set(re.findall(rb"Written in (\w+)", stored_bytes(url)))
 
 
 def test_nothing_forgotten_remains_in_the_files_of_an_open_store(url):
-    add(url, *scattered(1))
-
-    async def forget_most(tables):
-        for number in range(49):
-            await forget(tables, Selection(f"c{number:02}"))
-
+    fill_with_traces(url)
     with closing(sqlite3.connect(url)) as server:
-        server.execute("SELECT 1 FROM meta").fetchall()
-        ask(url, forget_most)
-        command(url, "forget", "c49")
-        assert named_in_the_files(url) == set(range(50, 60))
+        server.execute("UPDATE steps SET link = link + 1").connection.commit()
+        command(url, "forget", "c2")
+        assert named_in_the_files(url) == {b"c1", b"c3"}
+
+
+def test_nothing_that_has_expired_remains_in_the_files(url):
+    fill_with_traces(url)
+    with closing(sqlite3.connect(url)) as connection:
+        connection.execute("UPDATE conversations SET seen = 1000 WHERE id = 'c2'").connection.commit()
+    with Transom(store=url) as engine:
+        engine.conversations.list()
+        eventually(lambda: named_in_the_files(url) == {b"c1", b"c3"})
 
 
 def test_a_reader_that_keeps_text_in_the_log_is_reported_and_a_second_run_removes_it(url, tmp_path):
@@ -236,14 +242,3 @@ def test_a_reader_that_keeps_text_in_the_log_is_reported_and_a_second_run_remove
         backup.rollback()
         command(url, "forget", "secret", status=1)
         assert b"Written in other." in stored_bytes(url) and b"Written in secret." not in stored_bytes(url)
-
-
-def test_nothing_that_has_expired_remains_in_the_files(url, launch):
-    async def expire_most(tables):
-        await tables.add([one._replace(time=int(time.time())) if one.time >= 1050 else one for one in scattered(1)])
-        for number in range(49):
-            await tables.expire(1001 + number)
-
-    ask(url, expire_most)
-    launch(args=["--store", url])
-    eventually(lambda: named_in_the_files(url) == set(range(50, 60)))
