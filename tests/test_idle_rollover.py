@@ -144,7 +144,11 @@ def test_the_lifetime_is_the_requests_or_else_the_settings(world, api, fields, s
         pytest.param({"ask_for_handoff": False}, {}, id="no asks"),
         pytest.param({}, {"caches": False}, id="no cache hits"),
         pytest.param({}, {"size": 9000}, id="too little to save"),
-        pytest.param({"tail_max_tokens": 60_000}, {"cache_control": MARKER | {"ttl": "1h"}}, id="not under half"),
+        pytest.param(
+            {"context_window": 400_000, "tail_max_tokens": 65_000},
+            {"turns": 5, "cache_control": MARKER | {"ttl": "1h"}},
+            id="not under half",
+        ),
         pytest.param({}, {"headers": {"x-transom-parent-session": "a3f9c2e1d4b7"}}, id="sub-agent"),
     ],
 )
