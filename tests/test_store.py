@@ -30,7 +30,7 @@ from transom.history.outline import Outline, StoredOutline
 from transom.history.steps import Gauge, Note, Reading, Step, Turn, Usage, Window
 from transom.overview import documents
 from transom.overview.lines import lines_of
-from transom.overview.texts import search
+from transom.overview.search import search
 from transom.store import database
 from transom.store.forgetting import Selection, forget
 from transom.store.rows import Incident, Origin, SessionPart

@@ -56,7 +56,8 @@ async def _list(
 ) -> None:
     from transom.cli import story
     from transom.overview import documents
-    from transom.overview.lines import lines_of
+    from transom.overview.lines import lines_of, tallies_of
+    from transom.overview.titles import Titles
 
     # A session may be shared by several users.
     lines = await lines_of(tables.queries, found, among_themselves=bool(user))
@@ -65,11 +66,11 @@ async def _list(
     incidents = [row for row in everything if tenant in (None, "", row.incident.tenant)]
     incidents = [row for row in incidents if not user or row.incident.conversation in ids]
     if as_json:
-        rows = await documents.listing(tables, lines, {}, most_sides=None)
+        rows = await documents.listing(tables, lines, Titles(), most_sides=None)
         return _print_json({"conversations": rows, "more": more, "incidents": documents.incidents(incidents)})
     console = open_console()
     if lines:
-        tallies = await tables.queries.tallies([line.main.id for line in lines])
+        tallies = await tallies_of(tables.queries, lines)
         console.print(story.listing(lines, tallies))
         if more:
             console.print("There are older conversations too. A larger --limit lists them.")
@@ -83,11 +84,12 @@ async def _list(
 async def _tell(tables: "Tables", conversation: "Conversation", as_json: bool) -> None:
     from transom.cli import story
     from transom.overview import documents
+    from transom.overview.lines import own_line, tallies_of
 
     if as_json:
         return _print_json(await documents.whole(tables, conversation))
     console = open_console()
-    tallies = await tables.queries.tallies([conversation.id])
+    tallies = await tallies_of(tables.queries, [await own_line(tables.queries, conversation)])
     story.tell(console, conversation, tallies[conversation.id], await tables.all_steps(conversation.id))
     return story.tell_incidents(console, await tables.queries.incidents(conversation.id))
 

@@ -78,7 +78,7 @@ class Exchange:
         self._repairs: tuple[Cause, ...] = ()
         self._takes_no_tools = False
         self._answers: list[Answered] = []
-        self._refused: Failure | None = None
+        self.refused: Failure | None = None
         self._recorded: Report | None = None
         self.embedding_target: Target | None = None
         self._embedder: Embedder | None = None
@@ -130,7 +130,7 @@ class Exchange:
         self._finder = Finder(services.indexes, self._index_owner, self._state, archivist)
         self._calls = Calls(request, self._target, caller, self._state, services.rollouts)
         self._bookkeeper = Bookkeeper(
-            services.store, caller.tenant, params.model, self._conversation, known.listed_as, self._prices
+            services.store, caller, params.model, self._conversation, known.listed_as, self._prices
         )
         self._handover = Handover(
             services.handoffs, self._state, self._calls, recognised.sender, writer, self._bookkeeper
@@ -178,7 +178,7 @@ class Exchange:
                 else:
                     if may_retry and before_last_try and refusal.cause in _FOR_LACK_OF_THE_WINDOW:
                         outcome, joiner = before_last_try
-                    self._refused = outcome
+                    self.refused = outcome
                     return await calls.pass_on(outcome, joiner, downstream)
             elif not joiner.spoken and means_overflow(state, outcome) and await self._repair(Refusal(Cause.OVERFLOW)):
                 continue
@@ -268,7 +268,7 @@ class Exchange:
             compacted=state.inputs.compacted,
             waited_for_handoff=self._handover.waited,
             prepares_handoff=progress.prepares_handoff,
-            cause=causes.of_upstream(self._refused) if self._refused else "",
+            cause=causes.of_upstream(self.refused) if self.refused else "",
         )
 
     def _tokens_received(self) -> int:

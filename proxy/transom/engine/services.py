@@ -36,6 +36,7 @@ class Services:
         # The archive's shares come out of the reader's, and a memory's also out of that of the indexes.
         for_lines = 8 if config.store.archives else 0
         for_memories = 34 if config.store.remember != "off" else 0
+        self.store.error_messages.are_stored = config.store.archives
         self.archive = Archive(self.store, config.store, share * for_lines, share * for_memories) if for_lines else None
         self.reader = Reader(share * (53 - for_lines - for_memories // 2))
         self.indexes = Indexes(share * (30 - for_memories // 2))

@@ -31,6 +31,7 @@ from transom.history.match import Proof
 from transom.store.rows import Incident
 from transom.tokens import load_tokenizer
 from transom.upstream.backend import Target, key_headers, offered_keys
+from transom.upstream.message import keys_in, short_message
 from transom.window.counting import Meter
 from transom.wire.api import Api
 from transom.wire.apis import RESPONSES
@@ -183,7 +184,9 @@ class Transom:
             if not (count_only or report.delivered):
                 if exchange:
                     exchange.give_up()
-                report = self.note(report, model_in(request.fields), unmanaged)
+                error_body = exchange.refused.body if exchange and exchange.refused else downstream.error
+                message = short_message(error_body, keys_in(caller.headers, caller.query)) if error_body else ""
+                report = self.note(report, model_in(request.fields), unmanaged, message)
             try:
                 if self.on_report:
                     self.on_report(report)
@@ -192,7 +195,7 @@ class Transom:
                 logging.getLogger("transom").exception("on_report failed.")
         return report
 
-    def note(self, report: Report, model: str = "", unmanaged: str = "") -> Report:
+    def note(self, report: Report, model: str = "", unmanaged: str = "", message: str = "") -> Report:
         """Lists a request that left no step for the dashboard, and returns its report with the cause."""
         status = report.status
         kind = "failed"
@@ -207,7 +210,8 @@ class Transom:
         cause = cause or causes.CLIENT_LEFT
         # A conversation that failed at its first request was never stored.
         conversation = "" if report.proof in (Proof.NEW, Proof.UNKNOWN) else report.conversation
-        self.services.store.note(Incident(kind, cause, status, report.tenant, model[:_MODEL_SHOWN], conversation))
+        incident = Incident(kind, cause, status, report.tenant, model[:_MODEL_SHOWN], conversation)
+        self.services.store.note(incident, message)
         return replace(report, cause=cause)
 
     async def collect(self, request: Request, target: Target, caller: Caller) -> tuple[Report, bytes]:

@@ -9,8 +9,7 @@ from transom.history.outline import StoredOutline
 from transom.overview.costs import costs_of
 from transom.overview.lines import Line, lines_of, tallies_of
 from transom.overview.story import Story
-from transom.overview.texts import titles_of
-from transom.store.excerpts import Excerpt
+from transom.overview.titles import Title, Titles
 from transom.store.queries import Tallies
 from transom.store.records import read_pieces
 from transom.store.rows import Conversation, Incidents, SessionPart
@@ -30,10 +29,9 @@ async def totals(tables: Tables) -> Json:
 
 
 async def listing(
-    tables: Tables, lines: Sequence[Line], excerpts: Mapping[str, Excerpt], most_sides: int | None = MOST_SIDES
+    tables: Tables, lines: Sequence[Line], source: Titles, most_sides: int | None = MOST_SIDES
 ) -> list[Json]:
-    ids = [one.id for line in lines for one in (line.main, *line.sides[:most_sides])]
-    titles = await titles_of(tables, ids, excerpts)
+    titles = await source.of(tables, [one for line in lines for one in (line.main, *line.sides[:most_sides])])
     tallies = await tallies_of(tables.queries, lines)
 
     def rows() -> list[Json]:
@@ -48,12 +46,12 @@ async def listing(
 
 
 async def heading(
-    tables: Tables, conversation: Conversation, excerpts: Mapping[str, Excerpt], most_sides: int | None = MOST_SIDES
+    tables: Tables, conversation: Conversation, source: Titles, most_sides: int | None = MOST_SIDES
 ) -> Json:
     """All of a conversation that needs none of its steps."""
     [line] = await lines_of(tables.queries, [conversation])
     is_main = line.main.id == conversation.id
-    [row] = await listing(tables, [Line(conversation, line.sides if is_main else [])], excerpts, most_sides)
+    [row] = await listing(tables, [Line(conversation, line.sides if is_main else [])], source, most_sides)
     return {
         "conversation": row,
         "side_of": None if is_main else line.main.id,
@@ -78,7 +76,7 @@ async def whole(tables: Tables, conversation: Conversation) -> Json:
     story = await story_of(tables, conversation)
     outlines = await outlines_of(tables, conversation)
     windows = [asdict(one) | {"contents": story.contents(one.number, outlines, {})} for one in story.windows()]
-    return await heading(tables, conversation, {}, most_sides=None) | course(story) | {"windows": windows}
+    return await heading(tables, conversation, Titles(), most_sides=None) | course(story) | {"windows": windows}
 
 
 async def outlines_of(tables: Tables, conversation: Conversation) -> dict[int, StoredOutline]:
@@ -94,11 +92,12 @@ def incidents(rows: Sequence[Incidents]) -> list[Json]:
     return [{**row.incident._asdict(), "seen": row.seen, "times": row.times} for row in rows]
 
 
-def _row(line: Line, titles: Mapping[str, str], tallies: Mapping[str, Tallies]) -> Json:
+def _row(line: Line, titles: Mapping[str, Title], tallies: Mapping[str, Tallies]) -> Json:
     one = line.main
     return {
         **{name: getattr(one, name) for name in (*_SHOWN, *_COUNTS)},
-        "title": titles.get(one.id) or None,
+        "title": titles[one.id].text or None,
+        "archived": titles[one.id].is_archived,
         "sub_agent": one.part == SessionPart.SUB_AGENT,
         "costs": costs_of(tallies[one.id], sum(member.requests for member in line.members)),
     }

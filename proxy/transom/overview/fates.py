@@ -36,6 +36,11 @@ class Sent(NamedTuple):
     first: dict[int, OutlineEntry]
     """Every message that the line has had, by its id and as the client first sent it."""
 
+    def compared_with(self, digests: Mapping[int, int]) -> "Sent":
+        """Takes the versions with these digests for the first ones. A message then counts as changed from those."""
+        first = {one: entry._replace(digest=digests.get(one, entry.digest)) for one, entry in self.first.items()}
+        return Sent(self.now, first)
+
     def dropped(self) -> list[int]:
         return sorted(self.first.keys() - {entry.id for entry in self.now})
 

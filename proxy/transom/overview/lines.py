@@ -22,6 +22,12 @@ async def lines_of(queries: Queries, found: Sequence[Conversation], among_themse
     return fold_sides(found, () if among_themselves else await queries.in_sessions_of(found))
 
 
+async def own_line(queries: Queries, conversation: Conversation) -> Line:
+    """The conversation with its sides. It has none if it is a side itself."""
+    [line] = await lines_of(queries, [conversation])
+    return Line(conversation, line.sides if line.main.id == conversation.id else [])
+
+
 async def tallies_of(queries: Queries, lines: Sequence[Line]) -> dict[str, Tallies]:
     """What each conversation has cost, by its id. A main line's cost includes that of its sides."""
     tallies = await queries.tallies([one.id for line in lines for one in line.members])

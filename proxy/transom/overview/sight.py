@@ -1,17 +1,19 @@
 """What the model had in view at one request, message by message, and whether some words were part of that."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from transom.history.archive import Quote
 from transom.history.items import Item, Role
 from transom.history.outline import SYSTEM_PROMPT, OutlineEntry
 from transom.history.steps import Step, Window, fold
+from transom.overview.archived import Texts
 from transom.overview.fates import Fate, Sent, fates_of
-from transom.overview.story import hidden_calls, quotes_in, time_of
+from transom.overview.story import hidden_calls, quotes_in, recalled_in, time_of
 from transom.overview.texts import comparable
 from transom.window.cutting import cut_item
 
@@ -55,7 +57,7 @@ class Sight(Struct, frozen=True):
     untouched: bool
     counts: dict[Fate, int]
     without_text: int
-    """The messages that the archive does not have, apart from the system prompt, which it never has."""
+    """The messages that the archive does not have, apart from the system prompt and what a person has edited."""
     sought: bool
     found: int
     """The messages that have the words that were sought."""
@@ -67,29 +69,22 @@ class Sight(Struct, frozen=True):
     more: bool
 
 
-class Texts(NamedTuple):
-    """What the archive has for one request."""
-
-    messages: Mapping[int, Item]
-    remembered: Sequence[Added]
-    """The passages that were recalled from other conversations."""
-
-
 def window_at(line: Sequence[Step]) -> Window | None:
     """The window as the line's last request had it, or None if that request went untouched."""
     return None if "untouched" in line[-1].reading.events else fold(list(line))
 
 
-def sight_of(line: Sequence[Step], sent: Sent, texts: Texts, wanted: Wanted) -> Sight:
+def sight_of(line: Sequence[Step], sent: Sent, window: Window | None, texts: Texts, wanted: Wanted) -> Sight:
     """For the line's last request."""
-    step, window, words = line[-1], window_at(line), comparable(wanted.words)
-    viewer = _Messages(sent, window, texts.messages, words)
+    step = line[-1]
+    words = comparable(wanted.words)
+    viewer = _Messages(sent.compared_with(texts.digests), window, texts, words)
     fates = viewer.fates
-    added = [one for one in (*_added_by(window), *texts.remembered) if words in comparable(one.text)]
+    added = [one for one in _added_by(window, texts) if words in comparable(one.text)]
     newest_first = sorted(fates, reverse=True)
     found = viewer.with_words(newest_first) if words else newest_first
     seen = bool(words) and (bool(added) or any(viewer.message(one).seen for one in found))
-    without_text = [one for one in fates if one not in texts.messages and sent.first[one].digest != SYSTEM_PROMPT]
+    without_text = {one for one in fates if one not in texts.items and sent.first[one].digest != SYSTEM_PROMPT}
     is_unsure = any(fates[one] is Fate.CHANGED for one in found) or any(map(viewer.was_shown, without_text))
     listed = (one for one in found if wanted.fate in ("", fates[one]))
     page = list(islice((one for one in listed if wanted.before is None or one < wanted.before), _AT_ONCE + 1))
@@ -99,7 +94,7 @@ def sight_of(line: Sequence[Step], sent: Sent, texts: Texts, wanted: Wanted) -> 
         window=step.reading.window,
         untouched=window is None,
         counts=dict(Counter(fates.values())),
-        without_text=len(without_text),
+        without_text=len(without_text - texts.withdrawn),
         sought=bool(words),
         found=len(found),
         seen=None if is_unsure and not seen else seen,
@@ -110,16 +105,18 @@ def sight_of(line: Sequence[Step], sent: Sent, texts: Texts, wanted: Wanted) -> 
 
 
 class _Messages:
-    def __init__(self, sent: Sent, window: Window | None, items: Mapping[int, Item], words: str) -> None:
+    def __init__(self, sent: Sent, window: Window | None, texts: Texts, words: str) -> None:
         self._entries = sent.first
-        self._items = items
+        self._items = texts.items
+        self._withdrawn = texts.withdrawn
         self._words = words
         self._cuts = {cut.index: cut for cut in window.cuts} if window else {}
         self._quotes = quotes_in(window.opening.text) if window and window.opening else {}
-        self._passages: dict[int, list[slice]] = {}
+        self._passages: dict[int, list[str]] = {}
         for turn in window.turns if window else ():
-            for passage in turn.recall.passages if turn.recall else ():
-                self._passages.setdefault(passage.at, []).append(slice(passage.start, passage.stop))
+            for passage, conversation, message_id in recalled_in(turn):
+                if not conversation:
+                    self._passages.setdefault(message_id, []).append(texts.passages.get(passage, ""))
         self.fates = fates_of(sent, window, self._passages)
 
     def with_words(self, ids: Sequence[int]) -> list[int]:
@@ -135,6 +132,7 @@ class _Messages:
         item, fate, words = self._items.get(message_id), self.fates[message_id], self._words
         role = _role_of(self._entries[message_id], item)
         if item is None:
+            role += ", edited or deleted since" if message_id in self._withdrawn else ""
             return Message(message_id, role, fate, None, None, seen=False)
         text = item.transcript()
         got = self._got(message_id, item)
@@ -148,11 +146,10 @@ class _Messages:
             case Fate.CUT:
                 return cut_item(item, self._cuts[message_id], message_id).transcript()
             case _:
-                passages = (item.transcript()[span].strip() for span in self._passages.get(message_id, ()))
-                return _OMISSION.join((*self._quotes.get(message_id, ()), *passages))
+                return _OMISSION.join((*self._quotes.get(message_id, ()), *self._passages.get(message_id, ())))
 
 
-def _added_by(window: Window | None) -> Iterator[Added]:
+def _added_by(window: Window | None, texts: Texts) -> Iterator[Added]:
     if window is None:
         return
     if window.opening:
@@ -160,6 +157,9 @@ def _added_by(window: Window | None) -> Iterator[Added]:
     for turn in window.turns:
         for call, result in hidden_calls(turn):
             yield Added(f"A hidden call of {call.name}", f"{call.arguments}\n\n{result}")
+    for passage, text in texts.passages.items():
+        if isinstance(passage, Quote) and passage.conversation:
+            yield Added(f"Recalled from conversation {passage.conversation[:8]}", text)
 
 
 def _role_of(entry: OutlineEntry, item: Item | None) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from transom.cost import Tally, total
-from transom.overview.lines import lines_of
+from transom.overview.lines import lines_of, own_line, tallies_of
 from transom.store.queries import Queries
 
 NOTHING_YET = "Transom: no conversation yet"
@@ -15,12 +15,13 @@ async def status_line(queries: Queries, filters: Mapping[str, str]) -> str:
     found = await queries.conversations(1, words=(), **filters)
     if not found:
         return NOTHING_YET
-    main = found[0] if filters["prefix"] else (await lines_of(queries, found))[0].main
+    line = await own_line(queries, found[0]) if filters["prefix"] else (await lines_of(queries, found))[0]
+    main = line.main
     used, limit = main.used, main.token_limit
     parts = [
         f"Transom: window {main.windows}",
         f"{_short(used)} of {_short(limit)} ({used / limit:.0%})" if limit else f"{_short(used)}, no known limit",
-        verdict(total(list((await queries.tallies([main.id]))[main.id].values()))),
+        verdict(total(list((await tallies_of(queries, [line]))[main.id].values()))),
     ]
     # Only what no reply has followed.
     recent = {row.incident.kind for row in await queries.incidents(main.id) if row.seen >= main.seen}

@@ -7,6 +7,7 @@ from itertools import groupby
 from msgspec import Struct
 
 from transom.cost import tally_of
+from transom.history.archive import Quote
 from transom.history.items import Call
 from transom.history.outline import StoredOutline
 from transom.history.steps import Cut, Recalled, Step, Turn, Window, fold
@@ -60,7 +61,9 @@ class RecalledPassage(Struct, frozen=True):
     start: int
     stop: int
     text: str | None
-    """Only a running server has it."""
+    """None unless the archive or the running server has it."""
+    conversation: str | None
+    """This is set if it came from another conversation of the memory."""
 
 
 class HiddenCall(Struct, frozen=True):
@@ -130,6 +133,9 @@ class Story:
         """The main line's steps up to the request with this number. There are none if it has no such request."""
         return self._line[:request] if 0 < request <= len(self._line) else []
 
+    def turns_in(self, window: int) -> list[Turn]:
+        return [step.turn for step in self._windows.get(window, ()) if step.turn]
+
     def sides(self) -> list[Side]:
         return [
             Side(time_of(step), step.model, self._numbers.get(step.parent, 0), tally.through_transom or None)
@@ -145,7 +151,7 @@ class Story:
         return [self._summary(number, steps) for number, steps in self._windows.items()]
 
     def contents(
-        self, number: int, outlines: Mapping[int, StoredOutline], passages: Mapping[Recalled, str]
+        self, number: int, outlines: Mapping[int, StoredOutline], passages: Mapping[Recalled | Quote, str]
     ) -> Contents | None:
         if (steps := self._windows.get(number)) is None:
             return None
@@ -163,9 +169,9 @@ class Story:
             dropped=runs_of(sent.dropped()) if sent else [],
             changed=runs_of(sent.changed()) if sent else [],
             recalled=[
-                RecalledPassage(request, one.at, one.start, one.stop, passages.get(one))
+                RecalledPassage(request, message, one.start, one.stop, passages.get(one), conversation or None)
                 for request, turn in turns
-                for one in (turn.recall.passages if turn.recall else ())
+                for one, conversation, message in recalled_in(turn)
             ],
             calls=[
                 HiddenCall(request, call.name, call.arguments, result)
@@ -199,6 +205,13 @@ def hidden_calls(turn: Turn) -> Iterator[tuple[Call, str]]:
         for call, result in zip(answer.calls, answer.results, strict=True):
             if result is not None:
                 yield call, result
+
+
+def recalled_in(turn: Turn) -> Iterator[tuple[Recalled | Quote, str, int]]:
+    """Each passage, with its conversation if that is another, and its message's id."""
+    if turn.recall:
+        yield from ((one, "", one.at) for one in turn.recall.passages)
+        yield from ((one, one.conversation, one.id) for one in turn.recall.quotes)
 
 
 def quotes_in(opening: str) -> dict[int, list[str]]:

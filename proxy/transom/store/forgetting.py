@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from transom.history.clients import lasting_user
 from transom.store import tombstones
+from transom.store.archive_queries import has_archive_tables
 from transom.store.database import Statement
 from transom.store.queries import Queries, salted, storable
 from transom.store.rows import Conversation, SessionPart
@@ -101,7 +102,16 @@ async def _forget_user(tables: Tables, user: str, tenant: str) -> list[str]:
     own = [one for name in names for one in await tables.queries.conversations(None, tenant=tenant, user=name)]
     family, sessions = await _family(tables, own)
     await _stop_requests_of(tables, sessions)
+    await _forget_unowned_errors(tables, tenant)
     return await _delete(tables, list(family))
+
+
+async def _forget_unowned_errors(tables: Tables, tenant: str) -> None:
+    """A first request that fails has no conversation, so its error's message may quote any of the end users."""
+    unowned = "SELECT digest FROM incidents WHERE conversation = '' AND kind = 'failed' AND $1 IN ('', tenant)"
+    if await has_archive_tables(tables.database) and await tables.database.browse(unowned, tenant):
+        deletion = f"DELETE FROM error_messages WHERE incident IN ({unowned})", [(tenant,)]
+        await tables.database.write([deletion, _announcement()])
 
 
 async def _forget_tenant(tables: Tables, tenant: str) -> list[str]:

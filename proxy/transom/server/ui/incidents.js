@@ -22,7 +22,7 @@ export function showIncidentCounts(incidents) {
   write(remark, `${exact(unmanaged)} unmanaged, ${count(handoffs, "failed handoff")}`);
 }
 
-function row({ kind, cause, status, tenant, model, conversation, messages = [] }, linked) {
+function row({ kind, cause, status, tenant, model, conversation, messages }, linked) {
   const about = linked ? [model, tenant && whose(tenant), status >= 400 && `status ${status}`].filter(Boolean) : [];
   const where = linked && conversation ? [" · ", link(conversation, conversation.slice(0, 8))] : [];
   return element(

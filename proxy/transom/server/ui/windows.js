@@ -80,10 +80,10 @@ function partsOf(summary, { opening, handoff, handoff_given: given, left_out: ga
     cut: [["It was cut to fit. The model got this:", given], ["As it was written", handoff, true]],
     none: [["The window opened without one."]],
   };
-  const passage = ({ request, message, start, stop, text }) => [
-    `For request ${request}: message #${message}, characters ${exact(start)}–${exact(stop)}${text === null ? ". Its text is not stored." : ""}`,
-    text,
-  ];
+  const passage = ({ request, message, start, stop, text, conversation }) => {
+    const source = conversation ? `conversation ${conversation.slice(0, 8)}` : `message #${message}, characters ${exact(start)}–${exact(stop)}`;
+    return [`For request ${request}: from ${source}.${text === null ? " Its text is not stored, or has been edited or forgotten." : ""}`, text];
+  };
   const parts = [
     ["Untouched", "Transom added no tools and no reminder.", summary.untouched_because ? [[`The reason: ${summary.untouched_because}.`]] : []],
     ["Quiet", "By default, Transom adds no tools and no reminder here.", summary.quiet_because ? [[`The reason: ${summary.quiet_because}.`]] : []],

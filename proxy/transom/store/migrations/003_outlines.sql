@@ -50,3 +50,9 @@ ALTER TABLE tallies ADD COLUMN whole_weight BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE tallies ADD COLUMN written_weight BIGINT NOT NULL DEFAULT 0;
 UPDATE tallies SET prompt_weight = 100 * cached + 1250 * (prompt - cached),
     whole_weight = 100 * whole_cached + 1250 * (whole - whole_cached), written_weight = 5000 * written;
+
+-- The newest messages of the errors that an incident stands for, one to a line. Only the archive stores them.
+CREATE TABLE error_messages (
+    incident {ROW_ID} PRIMARY KEY REFERENCES incidents ON DELETE CASCADE,
+    lines TEXT NOT NULL
+);
