@@ -23,6 +23,7 @@ _CAUSES = {
     "max-tokens": "The window before left too little space for the model's thinking.",
     "reasoning": "The upstream refused earlier reasoning that the window before needed.",
     "compacted": "The client compacted its own history.",
+    "idle": "A pause outlasted the upstream's cache, so a smaller window was cheaper to send.",
     "unknown": "Its cause is not recorded.",
 }
 _QUOTED = re.compile(r"^<(\w+)[^>\n]*>\n.*?\n</\1>$", re.DOTALL | re.MULTILINE)
