@@ -7,10 +7,18 @@ Pytest collects a test that is imported, and gives it this file's `api`.
 
 import pytest
 
+from tests.inprocess import Site
 from tests.test_copies import (
     test_a_reply_with_no_other_text_can_be_sent_back,
     test_each_text_is_taken_out_and_the_conversation_goes_on,
 )
+from tests.test_edits import (
+    begin,
+    test_a_deleted_message_is_named_and_the_others_keep_their_ids,
+    test_an_edit_behind_the_window_is_shown_as_newer_than_the_handoff,
+    test_an_edit_costs_only_its_word_and_undoing_it_restores_that,
+)
+from tests.test_handoffs import test_a_prepared_handoff_is_used_with_no_ask_and_all_since_is_in_the_tail
 from tests.test_hidden_rounds import (
     test_a_call_that_is_written_out_as_text_does_not_reach_the_client,
     test_a_hidden_round_can_lead_to_the_clients_call,
@@ -19,8 +27,14 @@ from tests.test_hidden_rounds import (
     test_text_around_a_hidden_call_joins_into_one_reply,
     test_the_clients_tool_keeps_a_clashing_name,
 )
+from tests.test_last_try import test_the_conversation_is_endless_at_one_refusal_a_window
+from tests.test_memory import (
+    test_a_fork_sees_the_notes_as_they_were_at_its_branch_point,
+    test_every_result_of_a_parallel_group_reads_back,
+    test_notes_are_written_appended_listed_and_read,
+)
 from tests.test_no_harm import (
-    shared_site,
+    MODELS,
     site,
     test_a_document_that_fits_beside_its_max_tokens_goes_whole,
     test_a_large_paste_after_a_chat_goes_whole_and_is_there_for_the_next_question,
@@ -28,6 +42,11 @@ from tests.test_no_harm import (
     test_input_that_fits_only_as_the_client_sent_it_goes_so_in_a_later_window,
 )
 from tests.test_opening import test_a_search_for_a_path_leads_to_its_result
+from tests.test_people import (
+    test_a_tool_exchange_that_is_reused_as_an_example_brings_nothing,
+    test_answers_from_a_cache_bring_nothing,
+    test_pressing_the_same_buttons_as_a_trimmed_chat_does_not_join_it,
+)
 from tests.test_recall import test_a_question_arrives_with_its_evidence
 from tests.test_recognition import (
     test_a_retry_sends_the_same_bytes,
@@ -53,3 +72,9 @@ from tests.test_rollover import (
 @pytest.fixture(params=["ollama"])
 def api(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def shared_site(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("ollama-promises"), MODELS | {"m": {"context_window": 6000}}) as shared:
+        yield shared

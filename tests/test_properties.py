@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 
-from tests.harness import APIS, Call, Reply, check_fits, check_invisible, check_prefix, check_task, profile, words
+from tests.harness import PATHS, Call, Reply, check_fits, check_invisible, check_prefix, check_task, profile, words
 
 PROFILES = [
     profile("properties-inline", context_window=4000),
@@ -55,6 +55,7 @@ class Run:
             Call("new_context_window", {"handoff": secret}),
         ]
         made = rng.choices(hidden, [3, 4, 2, 1, 1, 1], k=rng.choice([0, 0, 0, 1, 1, 2]))
+        made = [call for call in made if call.name in request.tools]
         made += [Call("read", {"path": f"{user}-{next(self.serial)}"}) for _ in range(rng.choice([0, 0, 1, 1, 3]))]
         rng.shuffle(made)
         secrets.add(secret)
@@ -78,7 +79,9 @@ class Run:
         check_invisible(turn)
         check_prefix([*earlier, *turn.requests])
         check_task(turn.sent, turn.requests)
-        if earlier and turn.requests[0].window != earlier[0].window:
+        # If that try is answered, the window has lost its ids without a rollover.
+        fits_only_as_sent = "untouched" in turn.events and first.items == turn.sent.items
+        if earlier and first.window != earlier[0].window and not fits_only_as_sent:
             assert "rollover" in turn.events, "the window changed, yet nothing rolled over"
             assert turn.window > line.turn.window
         for request in turn.requests:
@@ -123,7 +126,7 @@ class Run:
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_random_conversations_keep_the_promises(start, proxy, seed):
     runs = []
-    for api in APIS:
+    for api in PATHS:
         run = Run(random.Random(f"{api}-{seed}"))
         origin = start(PROFILES[seed % 2], api, system="Be brief.", tools=["read"])
         for user, stream in (("ada", False), ("bo", True)):

@@ -7,7 +7,8 @@ from collections import Counter
 
 import pytest
 
-from tests.harness import APIS, Call, Model, Reply, calls, words
+from tests.harness import PATHS, Call, Model, Reply, calls, words
+from tests.harness.client import SYSTEM_IN_HISTORY
 from tests.harness.moves import roll
 from tests.inprocess import Site, seeds
 
@@ -74,7 +75,7 @@ class User:
         self.must_keep, self.moves = not self.is_twin, []
         system = f"Be brief. The code is {self.secret}." if self.place == "system" else "Be brief."
         headers = rng.choice([{}, {"x-session-affinity": "pool-1"}, {"x-session-id": f"chat-{number}"}])
-        api = rng.choice(list(APIS))
+        api = rng.choice(list(PATHS))
         self.talk = site.talk(model, "small", api, rng.random() < 0.2, system=system, tools=["read"], headers=headers)
 
     def script(self):
@@ -123,7 +124,7 @@ class User:
             talk.edit(buried(f"The code is {self.secret}.", 3), "[Old tool result content cleared]")
             self.excused.add(self.secret)
         elif move == "drop" and self.turn > 7 and not self.is_twin and "drop" not in self.moves:
-            head, stop = talk.api == "chat", [*map(all_of, talk.history)]
+            head, stop = talk.api in SYSTEM_IN_HISTORY, [*map(all_of, talk.history)]
             stop = next(at for at, item in enumerate(stop) if "Question 4:" in item)
             self.excused.update(SECRET.findall(all_of(talk.history[head:stop])))
             del talk.history[head:stop]
