@@ -215,7 +215,7 @@ def test_unknown_fields_and_headers_pass_both_ways_and_cookies_do_not(proxy, ser
 @pytest.mark.parametrize("status", [400, 401, 429, 503])
 def test_an_upstream_error_passes_with_its_status_and_headers(proxy, server, api, stream, status):
     model, error = server.model(), {"error": {"message": "Not now.", "novel": 1}}
-    model.queue(Error(status, error, {"retry-after": "7"}))
+    model.script = Error(status, error, {"retry-after": "7"})
     answer = call(proxy, api, asking(api, MODEL, stream=stream), model.key)
     assert (answer.status, answer.json(), answer.headers["retry-after"]) == (status, error, "7")
-    assert len(model.requests) == 1
+    assert len(model.requests) == (2 if status == 400 else 1)  # A refusal gets a last try.
