@@ -441,3 +441,15 @@ def test_a_new_models_guidance_is_added_once(start, api):
     for _ in range(3):
         assert proceed(talk).request.text.count("Mind the gap.") == 1
     check_promises(talk)
+
+
+WORDY = profile(context_window=4000, fallback_prompt=words(260))
+
+
+def test_a_warning_never_takes_the_space_for_the_reply(start):
+    talk = start(WORDY, max_tokens=100)
+    while not talk.turns or talk.turns[-1].left > 300:
+        talk.say(words(200, len(talk.turns)))
+    turns = [talk.fork().say(words(size)) for size in range(20, 600, 30)]
+    assert any("fallback" in turn.events for turn in turns)
+    assert [request.refused for request in talk.model.requests if request.refused] == []

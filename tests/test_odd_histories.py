@@ -198,5 +198,8 @@ def test_a_small_window_with_small_max_tokens_still_gets_its_handoffs(start, api
     talk = start(TINY, api, **{"max_output_tokens" if api == "responses" else "max_tokens": 48})
     for n in range(40):
         turn = talk.say(f"Question {n}: {words(140, seed=n)}")
+    # A handoff that is prepared for the next window would be one too many.
+    while "rollover" not in turn.events:
+        turn = talk.say(words(140, seed=len(talk.turns)))
     assert sum(request.asks_for_handoff for request in talk.model.requests) == turn.window - 1 >= 3
     check_fits(talk.model.requests)

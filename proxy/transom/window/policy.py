@@ -146,13 +146,19 @@ def _send(state: WindowState, rollout_left: int | None, outlook: Outlook | None)
     if rollout_left is not None and not state.carried.rollout_warned:
         notice = fragments.rollout_notice(rollout_left)
     reminder, fallback = _warnings(state)
-    if (notice or reminder or fallback) and not state.takes_text:
+    if (notice or reminder or fallback) and not _can_add(state, notice, reminder, fallback):
         return Send()
     if not (reminder or fallback):
         return Send(rollout_notice=notice)
     if outlook is None:
         return Weigh()
     return Send(rollout_notice=notice) if outlook.does_harm else Send(reminder, fallback, notice)
+
+
+def _can_add(state: WindowState, *texts: str) -> bool:
+    """Whether the provider takes these fragments, and they leave the reply its space."""
+    space = state.capacity.space_after_base(state.fit, state.gauge)
+    return state.takes_text and (space is None or state.size + state.meter.fragments(texts) <= space)
 
 
 def _warnings(state: WindowState) -> tuple[str, str]:
