@@ -24,9 +24,14 @@ def config():
 
 
 @pytest.fixture
-def chat(ollama, config, tmp_path, record_property):
+def rambles():
+    return False
+
+
+@pytest.fixture
+def chat(ollama, config, rambles, tmp_path, record_property):
     """Unless a test has a `config`, Transom is given nothing but an address, at which a relay keeps all the calls."""
-    create_model(client_home(tmp_path / "maker", ollama.url))
+    create_model(client_home(tmp_path / "maker", ollama.url), rambles=rambles)
     with Tap(urlsplit(ollama.url).port) as tap, Proxy(tap.url, tmp_path, config) as proxy:
         yield Chat(ollama, tap, proxy, client_home(tmp_path / "user", proxy.url), record_property)
     check_no_traceback(proxy.log)

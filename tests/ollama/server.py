@@ -65,9 +65,11 @@ def client_home(folder, url):
     return home
 
 
-def create_model(home, template=TEMPLATE):
+def create_model(home, template=TEMPLATE, rambles=False):
+    """Unless it `rambles`, each answer ends at its first full stop. A handoff would otherwise run to its max tokens."""
     lines = [f"FROM {os.environ['OLLAMA_GGUF']}", f'TEMPLATE """{template}"""', f"SYSTEM {PERSONA}"]
     lines += [f"PARAMETER {name} {value}" for name, value in PARAMETERS.items()]
+    lines += [] if rambles else ["PARAMETER stop ."]
     home.write("project/Modelfile", "\n".join(lines))
     home.run([os.environ["OLLAMA_PROGRAM"], "create", MODEL])
 
