@@ -159,6 +159,13 @@ async def test_an_ollama_cloud_model_has_its_full_window():
     assert "POST /api/generate" not in seen
 
 
+async def test_so_has_a_model_that_is_made_from_one():
+    shown = {"remote_host": "https://cloud.test", "model_info": {"general.architecture": "a", "a.context_length": 9000}}
+    found, seen = await ask(ollama("mine:latest", loads=False) | {"POST /api/show": shown}, "mine")
+    assert (found.tokens, found.provisional) == (9000, False)
+    assert "POST /api/generate" not in seen
+
+
 @pytest.mark.parametrize(("num_ctx", "tokens"), [(2048, 2048), (10**6, 40960)])
 async def test_a_requests_num_ctx_is_the_window_and_loads_nothing(num_ctx, tokens):
     found, seen = await ask(ollama(), "qwen3", Loading(num_ctx, {"options": {"num_ctx": num_ctx}}))

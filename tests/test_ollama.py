@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 import transom
+from tests.cli import transom as run_transom
 from tests.cli import wait_for
 from tests.harness import (
     Call,
@@ -23,6 +24,7 @@ from tests.harness import (
     calls,
     check_fits,
     check_promises,
+    count,
     json_line,
     parse_lines,
     profile,
@@ -127,6 +129,39 @@ def test_the_log_tells_of_a_reply_that_outgrew_the_window(local, pair):
     assert warning not in proxy.log
     talk.say("Write four more.")
     assert warning in proxy.log
+
+
+@pytest.fixture
+def with_saved(local, ollama):
+    """Starts a conversation with a model that has messages of its own, as `/save` or `MESSAGE` leaves it."""
+
+    def with_saved(tokens):
+        talk, text = local(), words(tokens)
+        ollama.saved = [{"role": "user", "content": text}]
+        talk.model.size = lambda request: request.tokens + count(text)
+        return talk
+
+    yield with_saved
+    ollama.saved = []
+
+
+def test_the_messages_saved_in_a_model_count_toward_its_window(with_saved):
+    talk = with_saved(1600)
+    chat_until(talk, 3, size=200)
+    assert [turn.window for turn in talk.turns].count(2) > 3, [turn.window for turn in talk.turns]
+    assert not any("cut" in turn.events for turn in talk.turns)
+    assert not any(request.refused or request.truncated for request in talk.model.requests)
+
+
+def test_a_model_that_holds_a_long_saved_chat_is_left_to_ollama(with_saved, pair):
+    turn = with_saved(5000).say("Where were we?")
+    assert turn.text and turn.request.body == turn.sent.body
+    assert "Messages that are saved in the model take over half of its window" in pair[1].log
+
+
+def test_the_doctor_knows_a_model_without_its_tag(ollama):
+    output = run_transom("doctor", "--upstream", ollama.root, "--model", "tiny").stdout
+    assert "ok model tiny" in " ".join(output.split())
 
 
 def test_num_predict_is_lowered_beside_the_other_options(start):

@@ -22,6 +22,7 @@ class ScriptedOllama(Server):
         self.trained = trained
         self.parameters = 70 * 10**9
         self.system = ""
+        self.saved = []  # The model's own messages. A test gives its Model a `size` that counts them.
         self.loads = []  # The runner's options, each time that the model was loaded.
         self.pull_may_end = asyncio.Event()
 
@@ -69,7 +70,7 @@ class ScriptedOllama(Server):
         answers = {
             "/v1/models": {"data": [{"id": self.name, "owned_by": "library"}]},
             "/api/tags": {"models": [{"name": self.name}]},
-            "/api/show": {"model_info": facts, "system": self.system},
+            "/api/show": {"model_info": facts, "system": self.system, "messages": self.saved},
             "/api/ps": {"models": running},
             "/api/generate": {"response": "Written.", "done": True},
         }

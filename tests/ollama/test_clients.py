@@ -51,7 +51,9 @@ def type_into(command, home, converse):
             os.close(keyboard)
 
 
+@pytest.mark.parametrize("rambles", [True])
 def test_the_cli(chat):
+    """A handoff that runs to its max tokens shows that those keep it inside the window."""
     command = [os.environ["OLLAMA_PROGRAM"], "run", MODEL]
     type_into(command, chat.home, lambda say: chat.check_three_rollovers(say, WINDOW))
 
@@ -91,6 +93,16 @@ def test_what_ollama_truncates_direct_is_refused_through_transom(chat):
         assert (chat.ollama.truncations(), chat.ollama.loads()) == ([], 1)
         http.post(f"{chat.ollama.url}/api/chat", json=body | {"options": {"num_ctx": 288}}).raise_for_status()
     assert chat.ollama.truncations() and chat.ollama.loads() == 2
+
+
+def test_a_saved_chat_that_is_longer_than_the_window_goes_on(chat):
+    saved = [{"role": "user", "content": words(300)}, {"role": "assistant", "content": "Noted."}]
+    model = {"model": "saved", "from": MODEL, "messages": saved, "parameters": {"num_ctx": 256}}
+    with httpx2.Client(base_url=chat.proxy.url, trust_env=False, timeout=600) as http:
+        http.post("/api/create", json=model).raise_for_status()
+        body = {"model": "saved", "messages": [{"role": "user", "content": "Hello"}], "stream": False}
+        assert http.post("/api/chat", json=body).raise_for_status().json()["message"]["content"]
+    assert "saved in the model" in chat.proxy.log
 
 
 @pytest.mark.parametrize("config", [{"budget": {"tools": True}}])

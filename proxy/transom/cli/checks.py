@@ -129,7 +129,8 @@ async def _upstream(server: Http, headers: Headers) -> tuple[Finding, list[str]]
 
 
 def _model(route: Route, listed: list[str]) -> Finding:
-    if not listed or route.model in listed:
+    # Ollama lists each name with its tag, which a request may leave out.
+    if not listed or route.model in listed or f"{route.model}:latest" in listed:
         return Finding("ok", "model", route.model)
     names = get_close_matches(route.model, listed, _MOST_NAMED, cutoff=0)
     return Finding("warn", "model", f"The upstream does not list {route.model}.", f"It lists {', '.join(names)}.")

@@ -14,6 +14,7 @@ from transom.wire.request import Request
 CLIENT_LEFT = "The client left before the reply had ended."
 STORED_UPSTREAM = "Its history is held by the provider, where Transom cannot see it."
 NO_MESSAGES = "It has no messages."
+SAVED_IN_MODEL = "Messages that are saved in the model take over half of its window, and Transom cannot shorten them."
 NO_USABLE_HANDOFF = "The model's answers were no usable handoff, or the ask did not fit its window."
 
 _BY_STATUS = {

@@ -116,6 +116,7 @@ class Exchange:
             price_tier=found.price_tier if found else None,
             quiet_because=quiet_because(self._target, known, caller),
             server_system=known.found.system if known.found and known.found.server else None,
+            saved_tokens=known.found.saved_tokens if known.found else 0,
             rollover_wanted=caller.command == "rollover",
             system_changed=match is not None and match.step.lineage.system != recognised.sender.system,
             compacted=recognised.compacted,
@@ -135,6 +136,11 @@ class Exchange:
         self._handover = Handover(
             services.handoffs, self._state, self._calls, recognised.sender, writer, self._bookkeeper
         )
+
+    @property
+    def is_crowded_out(self) -> bool:
+        """The model's saved messages leave a window too little, and only the server can drop them."""
+        return self._found is not None and self._state.inputs.saved_tokens > self._found.tokens // 2
 
     async def run(self, downstream: Downstream) -> None:
         try:

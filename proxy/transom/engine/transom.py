@@ -157,13 +157,16 @@ class Transom:
                     raise refuse_stored(request)
             if not unmanaged and not len(request.history):
                 unmanaged = causes.NO_MESSAGES
-            if unmanaged:
+            prepared = None if unmanaged else await self._exchange(request, target, caller, step)
+            if prepared and prepared.is_crowded_out:
+                prepared, unmanaged = None, causes.SAVED_IN_MODEL
+                logging.getLogger("transom").warning("A request was not managed. %s", unmanaged)
+            if prepared is None:
                 await pass_through(self.services.rollouts, request, target, caller, downstream, count_only)
             elif count_only:
-                counter = await self._exchange(request, target, caller, step)
-                await counter.count_tokens(downstream)
+                await prepared.count_tokens(downstream)
             else:
-                exchange = await self._exchange(request, target, caller, step)
+                exchange = prepared
                 await exchange.run(downstream)
         except MemoryError:
             error = OutOfMemory().code

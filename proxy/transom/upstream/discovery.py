@@ -16,6 +16,8 @@ from urllib.parse import quote
 from msgspec import Struct
 from msgspec.structs import replace
 
+from transom.history.canonical import measure
+from transom.history.items import Item, Role
 from transom.history.steps import Usage
 from transom.window.small import parameters_in
 from transom.wire.api import Loading
@@ -48,6 +50,8 @@ class Found(Struct, frozen=True):
     """The model's number of parameters, if the server reports it."""
     system: str = ""
     """The system prompt that the server adds to a request that does not begin with one."""
+    saved_tokens: int = 0
+    """Roughly, the messages that are saved in the model, which the server puts before those of every request."""
 
 
 # Where an entry of the model list holds the window. Of several, the least counts.
@@ -179,11 +183,13 @@ async def _ollama(probe: _Probe) -> Found | None:
         return None
     counted = _tokens(_at(shown, "model_info"), "general.parameter_count")
     system = _at(shown, "system")
+    saved = (Item(Role.USER, str(row.get("content"))) for row in _rows(shown, "messages"))
     return replace(
         found,
         server=LocalServer.OLLAMA,
         parameters=counted or _parameters(_at(shown, "details", "parameter_size")),
         system=system if isinstance(system, str) else "",
+        saved_tokens=sum(weight for _, weight in map(measure, saved)),
     )
 
 
@@ -195,7 +201,8 @@ async def _ollama_window(probe: _Probe, shown: Any) -> Found | None:
         return Found(trained, "Ollama /api/show", truncates=True)
     if asked:
         return Found(asked, "num_ctx in the request", provisional=shown is None, truncates=True)
-    if name.endswith((":cloud", "-cloud")):
+    # A model that is made from a cloud model may have any name.
+    if name.endswith((":cloud", "-cloud")) or _at(shown, "remote_host"):
         return Found(trained, "Ollama /api/show") if trained else None
     # An empty prompt only loads. A running model needs it too: another client may have loaded it with a larger
     # num_ctx, which the next request without one would undo.

@@ -79,6 +79,8 @@ class Inputs(Struct, frozen=True):
     """Why `tools = "auto"` gives the window no tools."""
     server_system: str | None = None
     """What a local server adds if a request has no system prompt, as far as it says. None for any other server."""
+    saved_tokens: int = 0
+    """The unscaled tokens of the messages that the server puts before those of every request."""
     rollover_wanted: bool = False
     system_changed: bool = False
     compacted: bool = False
@@ -97,7 +99,7 @@ class Inputs(Struct, frozen=True):
     def client_base(self) -> int:
         head = sum(self.meter.message(self.history, index) for index in range(self.history.head))
         system = self.server_system if self.uses_server_system else self.params.system
-        return head + self.meter.constant(self.params.tools) + self.meter.constant(system or "")
+        return self.saved_tokens + head + self.meter.constant(self.params.tools) + self.meter.constant(system or "")
 
     @property
     def uses_server_system(self) -> bool:
