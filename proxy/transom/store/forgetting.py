@@ -117,8 +117,13 @@ async def _forget_unowned_errors(tables: Tables, tenant: str) -> None:
 async def _forget_tenant(tables: Tables, tenant: str) -> list[str]:
     await _stop_requests_of(tables, [Owner(tenant)])
     ids = await _delete(tables, [one.id for one in await tables.queries.conversations(None, tenant=tenant)])
-    beside = ("rollouts", "incidents")
-    await tables.database.write([(f"DELETE FROM {table} WHERE tenant = $1", [(tenant,)]) for table in beside])
+    rest: list[Statement] = [
+        (f"DELETE FROM {name} WHERE tenant = $1", [(tenant,)]) for name in ("rollouts", "incidents")
+    ]
+    # The message of a failed request may quote it, although it left no conversation.
+    if await tables.database.browse("SELECT 1 FROM incidents WHERE tenant = $1 LIMIT 1", tenant):
+        rest.append(_announcement())
+    await tables.database.write(rest)
     return ids
 
 
