@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 import aiohttp
 import uvloop
 
-from bench import capacity, cold, doors, endurance, features, rewritten, streams, turns
+from bench import archive, capacity, cold, doors, endurance, features, rewritten, streams, turns
 from bench.contenders import PEERS, Invalid, Stage
 from bench.traffic import APIS
 
@@ -33,6 +33,8 @@ PARTS = {
     "streams": streams.open_streams,
     "conversations": capacity.live_conversations,
     "store": capacity.store,
+    "archive": archive.archive,
+    "memory": archive.memory,
     "endurance": endurance.endurance,
 }
 _PART_SECONDS = 1200

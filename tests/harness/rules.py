@@ -113,7 +113,9 @@ def messages_shape(request, model):
         takes_system = "mid-conversation-" in request.headers.get("anthropic-beta", "")
         if item["role"] not in ("user", "assistant") and not (item["role"] == "system" and takes_system):
             return Error(400, f'messages.{at}: Unexpected role "{item["role"]}".')
-        if not blocks or any(block["type"] == "text" and not block["text"].strip() for block in blocks):
+        # Claude Code changes its effort with a system message that has nothing else.
+        is_empty = not blocks and not (item["role"] == "system" and "output_config" in item)
+        if is_empty or any(block["type"] == "text" and not block["text"].strip() for block in blocks):
             return Error(400, f"messages.{at}: text content blocks must be non-empty")
         if is_result != sorted(is_result, reverse=True):
             return Error(400, f"messages.{at}: `tool_result` blocks must come first")

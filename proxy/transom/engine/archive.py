@@ -1,9 +1,11 @@
 """The archive as requests use it: what each one adds, and what it may read."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+
+from msgspec.structs import replace
 
 from transom.config import schema
 from transom.engine.background import HEAVY_TOKENS, maybe_in_thread
@@ -25,7 +27,7 @@ from transom.store.archive import Addition, Head, read_line
 from transom.store.queries import salted
 from transom.store.store import Store
 from transom.threads import in_thread
-from transom.window.quoting import quote_tokens, quotes_in
+from transom.window.quoting import quote_tokens, quotes_in, step_with_marks, with_marks, without_marks
 from transom.window.recall import Question
 from transom.wire.request import Request
 
@@ -50,9 +52,14 @@ class Archive:
         self._lines: Lru[str, _Held] = Lru(line_bytes)
         """Each conversation's newest line is here, if a request has had to read it."""
 
-    def clear(self) -> None:
-        self._lines.clear()
-        self.memories.clear()
+    def held(self) -> list[str]:
+        return [*self._lines.snapshot(), *self.memories.held()]
+
+    def drop(self, conversations: Iterable[str]) -> None:
+        gone = set(conversations)
+        for conversation in gone:
+            self._lines.pop(conversation)
+        self.memories.drop(gone)
 
     def memory_of(self, caller: Caller, end_user: str) -> str:
         """The name of a request's memory as the store has it, or nothing."""
@@ -119,10 +126,10 @@ class Archivist:
     def reads_memory(self) -> bool:
         return bool(self._memory) and not self._is_side
 
-    async def fetch_quoted(self, window: Window) -> None:
-        """Gives the history the archived messages that a window quotes, as far as they may still be shown."""
+    async def with_quoted_text(self, window: Window) -> Window:
+        """Fetches the archived messages that a stored window quotes, as far as they may still be shown."""
         if not (quotes := quotes_in(window)):
-            return
+            return window
         lenders = {quote.conversation for quote in quotes}
         lines: dict[str, ArchivedLine] = {}
         if "" in lenders and (own := await self._own_line()):
@@ -131,11 +138,8 @@ class Archivist:
         if self._memory and lenders - {""}:
             memory = await self._archive.memories.open(self._memory, self._conversation, self._session, lenders)
             lines |= memory.lines if memory else {}
-        for quote in quotes:
-            line = lines.get(quote.conversation)
-            if line and quote.source not in self._history.quoted and line.find(quote.id, quote.key):
-                item = item_from(line.texts[quote.key])
-                self._history.quoted[quote.source] = remembered(item) if quote.conversation else item
+        self._fetch(quotes, lines)
+        return without_marks(window, self._history.quoted)
 
     async def whole(self) -> History | None:
         """All of the line's messages, if the request lacks some and the archive can be read."""
@@ -166,13 +170,13 @@ class Archivist:
         history.quoted.update((one.quote.source, one.item) for one in found)
         return tuple(one.quote for one in found)
 
-    @property
-    def extent(self) -> Extent:
-        return self._plan.extent
-
-    async def addition(self, step: Step, reply: Sequence[Item], window: Window) -> Addition:
-        """What the step of this reply writes. `window` is the one after it."""
+    async def record(self, step: Step, window: Window, reply: Sequence[Item]) -> tuple[Step, Window, Addition]:
+        """The step and the window after it as they are stored, and what the step writes to the archive."""
         plan, history = self._plan, self._history
+        step = replace(step, archive=plan.extent)
+        if self._memory:
+            self._fetch(quotes_in(window), self._opened.lines if self._opened else {})
+            step, window = step_with_marks(step, history.quoted), with_marks(window, history.quoted)
         notes = notes_of(window)
         has_other_notes = notes != notes_of(self._recognised.window if plan.base else None)
         changes, texts = take_reply(await self._request_taken(), history, reply, notes if has_other_notes else None)
@@ -184,7 +188,15 @@ class Archivist:
             head = Head(self._conversation, step.id, self._memory, self._session, claim, size)
         addition = Addition(self._conversation, step.id, plan.base, changes, texts, head)
         self._archive.advance(addition)
-        return addition
+        return step, window, addition
+
+    def _fetch(self, quotes: Iterable[Quote], lines: Mapping[str, ArchivedLine]) -> None:
+        quoted = self._history.quoted
+        for quote in quotes:
+            line = lines.get(quote.conversation)
+            if line and quote.source not in quoted and line.find(quote.id, quote.key):
+                item = item_from(line.texts[quote.key])
+                quoted[quote.source] = remembered(item) if quote.conversation else item
 
     def _planned(self) -> Plan:
         match, sender = self._recognised.match, self._recognised.sender

@@ -14,6 +14,7 @@ from transom.engine.indexes import Indexes, Owner
 from transom.engine.rollouts import Account, Rollouts
 from transom.engine.trace import Purpose
 from transom.errors import Problem
+from transom.history.history import History
 from transom.history.steps import Usage
 from transom.search.meaning import Vector, Vectors
 from transom.search.query import query_of
@@ -88,31 +89,31 @@ class Embedder:
     conversation: str
     account: Account | None
 
-    async def nearest(self, asked: Question) -> Scores | None:
+    async def nearest(self, asked: Question, history: History) -> Scores | None:
         """The passages that are near to a brief question in meaning. None if the model failed or was too slow."""
         query = query_of(asked.text)
         if not (query and query.is_brief_question):
             return {}
-        task = self.shared.start(self._nearest(query.text, asked.in_view.start))
+        task = self.shared.start(self._nearest(query.text, history, asked.in_view.start))
         await asyncio.wait([task], timeout=_PATIENCE_SECONDS)
         return task.result() if task.done() and not task.cancelled() else None
 
-    def catch_up(self) -> None:
+    def catch_up(self, history: History) -> None:
         """Embeds what is new in the background, so that the next question does not wait for it."""
-        self.shared.start(self._catch_up())
+        self.shared.start(self._catch_up(history))
 
-    async def _nearest(self, text: str, window_start: int) -> Scores:
-        vectors = await self._vectors()
+    async def _nearest(self, text: str, history: History, window_start: int) -> Scores:
+        vectors = await self._vectors(history)
         if any(said.message < window_start for said in vectors.waiting(1)):
             await self.shared.fill(vectors, self._call)
         (vector,) = await self._call([text])
         return await in_thread(vectors.nearest, vector)
 
-    async def _catch_up(self) -> None:
-        await self.shared.fill(await self._vectors(), self._call)
+    async def _catch_up(self, history: History) -> None:
+        await self.shared.fill(await self._vectors(history), self._call)
 
-    async def _vectors(self) -> Vectors:
-        indexes, history = self.shared.indexes, self.request.history
+    async def _vectors(self, history: History) -> Vectors:
+        indexes = self.shared.indexes
         model = f"{self.target.route.upstream} {self.target.route.model}"
         return await indexes.run(self.owner, history, partial(indexes.vectors, self.owner, history, model))
 

@@ -96,9 +96,13 @@ class Exchange:
         match, window, self._conversation = recognised.match, recognised.window, recognised.conversation
         reply = history.reply_before(len(history)) if match is None or match.echo.stop < len(history) - 1 else None
         archive = services.archive
-        self._archivist = archivist = Archivist(archive, request, caller, recognised) if archive else None
+        follows_unknown = reply is not None and history.chain[reply.start] in known.unknown
+        # A client that is never recognised would have its whole history stored again with every request.
+        may_archive = match or not follows_unknown
+        archivist = Archivist(archive, request, caller, recognised) if archive and may_archive else None
+        self._archivist = archivist
         if archivist and window:
-            await archivist.fetch_quoted(window)
+            window = await archivist.with_quoted_text(window)
         inputs = Inputs(
             history=history,
             outline=recognised.numbered.outline,
@@ -122,7 +126,7 @@ class Exchange:
             compacted=recognised.compacted,
             archive_has_more=archivist is not None and archivist.has_more,
             reads_memory=archivist is not None and archivist.reads_memory,
-            follows_unknown=reply is not None and history.chain[reply.start] in known.unknown,
+            follows_unknown=follows_unknown,
             known_quirks=services.models.quirks(known, request),
         )
         counted = match.echo.stop if match and match.exact else 0
@@ -208,7 +212,7 @@ class Exchange:
             if is_indexed_ahead:
                 self._services.indexes.prepare_ahead(self._index_owner, searched)
             if self._embedder and is_embedded_ahead:
-                self._embedder.catch_up()
+                self._embedder.catch_up(searched)
             # A client may hang up as soon as it has the last event.
             if prepared:
                 self._handover.prepare(prepared, outcome)
@@ -326,18 +330,13 @@ class Exchange:
         return await maybe_in_thread(is_long(self._request.history), partial(work, *arguments, **options))
 
     @property
-    def _is_never_recognised(self) -> bool:
-        return self._state.unseen and self._state.inputs.follows_unknown
-
-    @property
     def _index_owner(self) -> Owner:
         """A client that is never recognised begins a conversation with each request, and still needs only one index."""
-        return self._recognised.sender.tenant if self._is_never_recognised else self._conversation
+        is_never_recognised = self._state.unseen and self._state.inputs.follows_unknown
+        return self._recognised.sender.tenant if is_never_recognised else self._conversation
 
     async def _nearest(self, question: Question, history: History) -> Scores:
-        if history is not self._state.history:
-            return {}
-        by_meaning = await self._calls.timed(self._embedder.nearest(question)) if self._embedder else {}
+        by_meaning = await self._calls.timed(self._embedder.nearest(question, history)) if self._embedder else {}
         if by_meaning is None:
             self._state.embedding_failed()
         return by_meaning or {}
@@ -432,7 +431,7 @@ class Exchange:
         for echo in joiner.echoes():
             lineage, keys = self._recognised.lineage(state.history, echo)
             step, window = state.step(services.store.new_id(), self._conversation, lineage, reading)
-            step, archived = await self._archived(step, echo, window)
+            step, window, archived = await self._archived(step, window, echo)
             link = None
             if isinstance(joiner, ResponsesJoiner) and joiner.id and request.value("store", bool) is not False:
                 link = await services.chains.link(request, tenant, state.match, step.id, joiner.id, joiner.as_history())
@@ -448,12 +447,13 @@ class Exchange:
             if not origin.departs:
                 services.store.excerpts.take(self._conversation, state.history, recalled, numbered.past.trimmed)
 
-    async def _archived(self, step: Step, reply: Sequence[Item], window: Window) -> tuple[Step, Addition | None]:
-        """A client that is never recognised would have its whole history stored again with every request."""
-        archivist, parent = self._archivist, self._state.parent
-        if archivist and (parent or not self._is_never_recognised):
-            return replace(step, archive=archivist.extent), await archivist.addition(step, reply, window)
-        return step, left_archive(step) if parent and parent.archive else None
+    async def _archived(
+        self, step: Step, window: Window, reply: Sequence[Item]
+    ) -> tuple[Step, Window, Addition | None]:
+        if self._archivist:
+            return await self._archivist.record(step, window, reply)
+        parent = self._state.parent
+        return step, window, left_archive(step) if parent and parent.archive else None
 
     def _origin(self) -> Origin:
         caller, state, parent = self._caller, self._state, self._state.parent

@@ -34,6 +34,10 @@ class _Held:
     searching: Lock = field(default_factory=Lock)
     """It guards `index`."""
 
+    @property
+    def conversations(self) -> list[str]:
+        return [*self.lines, *self.index.conversations]
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -84,8 +88,14 @@ class Memories:
         self.most_bytes = cache_bytes // _COPIES
         """The newest conversations of a memory are searched, as far as their sizes add up to no more than this."""
 
-    def clear(self) -> None:
-        self._cache.clear()
+    def held(self) -> list[str]:
+        return [name for held in self._cache.snapshot().values() for name in held.conversations]
+
+    def drop(self, conversations: Set[str]) -> None:
+        """A memory that held one of them is loaded again when it is next used."""
+        for name, held in self._cache.snapshot().items():
+            if not conversations.isdisjoint(held.conversations):
+                self._cache.pop(name)
 
     async def open(self, name: str, conversation: str, session: int, only: Set[str] | None = None) -> Memory | None:
         """The memory as one of its conversations may read it, or None while the store is down.

@@ -47,6 +47,8 @@ class Services:
         self.embeddings = Embeddings(self.indexes, self.store, self.models, self.rollouts)
         self.store.holders.append(self.indexes)
         self.store.holders.append(self.handoffs.timers)
+        if self.archive:
+            self.store.holders.append(self.archive)
         self.store.start(on_store_failure, self._forget)
 
     def close(self) -> None:
@@ -55,9 +57,8 @@ class Services:
         self.background.stop()
 
     def _forget(self) -> None:
-        for cache in (self.reader, self.indexes, self.chains, self.handoffs, self.archive):
-            if cache:
-                cache.clear()
+        for cache in (self.reader, self.indexes, self.chains, self.handoffs):
+            cache.clear()
         clear_traits()
         # Search compiles patterns from the words of a query.
         re.purge()

@@ -6,7 +6,7 @@ import weakref
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 from msgspec import Struct, json
@@ -19,6 +19,8 @@ _PASSAGE_BYTES = 300
 _BREAKS = [re.compile(rf"(?s).*{end}") for end in (r"(?:[.!?]\s|[\n。！？])", r"[\s，、]", r"\W")]
 _SPACE = re.compile(r"\s*")
 _PASSAGES_AT_ONCE = 100
+_MOST_MATCHES = 25_000
+"""Ranking takes about a microsecond for each match, and words that match this often say little."""
 _BYTES_PER_PASSAGE, _BYTES_PER_MESSAGE = 8, 50
 
 # SQLite works without the interpreter's lock, but a busy process is slow to give that back after each row. So rows
@@ -129,9 +131,11 @@ class Index:
         return range(first, min(last + 1, numbers.stop))
 
     def rarest_first(self, terms: Sequence[Term], stop: int) -> list[Term]:
-        """Those of the terms that a passage before `stop` holds."""
+        """Those of the terms that a passage before `stop` holds. In a very large index, the commonest are left out."""
         counts = json.decode(self._value(_COUNTS, stop, _as_json(map(_quoted, terms))))
-        return [term for count, term in sorted(zip(counts, terms, strict=True)) if count]
+        held = sorted(pair for pair in zip(counts, terms, strict=True) if pair[0])
+        affordable = bisect_right(list(accumulate(count for count, _ in held)), _MOST_MATCHES)
+        return [term for _, term in held[: max(1, affordable)]]
 
     def best(self, terms: Sequence[Term], stop: int, most: int) -> dict[int, float]:
         """The BM25 scores of the best passages before `stop` that hold any of the terms."""

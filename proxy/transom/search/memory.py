@@ -16,8 +16,6 @@ from transom.search.recall import InView, recall
 class Found(NamedTuple):
     quote: Quote
     item: Item
-    line: str = ""
-    """A search gives one line around its match."""
 
 
 class _Place(NamedTuple):
@@ -54,8 +52,8 @@ class MemoryIndex:
         self._removed = 0
 
     @property
-    def size(self) -> int:
-        return self._index.size
+    def conversations(self) -> list[str]:
+        return list(self._lines)
 
     @property
     def is_worn(self) -> bool:
@@ -83,8 +81,7 @@ class MemoryIndex:
 
     def search(self, query: str, limit: int, hidden: Set[str]) -> list[Found]:
         hits = search(self._index, query, limit, skipped=set(self._messages_of(hidden)))
-        found = ((self._found(Passage(hit.id, hit.offset, hit.stop)), hit.passage) for hit in hits)
-        return [one._replace(line=line) for one, line in found if one]
+        return list(filter(None, (self._found(Passage(hit.id, hit.offset, hit.stop)) for hit in hits)))
 
     def recall(
         self,

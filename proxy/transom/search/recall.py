@@ -55,7 +55,8 @@ def recall(
         return ()
     edge = index.firsts[min(view.start, question)]
     terms = rare_terms(index, query.text, index.firsts[question])
-    scores = _scores(index, question, edge, query, terms, by_meaning or {})
+    by_words = index.best(terms, index.firsts[question], CONTENDERS)
+    scores = _scores(index, question, edge, query, by_words, by_meaning or {})
     floor = _GOOD_SHARE * max(scores.values(), default=0)
     older = {number: score for number, score in scores.items() if number < edge}
     good = [number for number, score in best_first(index, older) if score >= floor]
@@ -65,13 +66,13 @@ def recall(
     seen = {*chain(*map(index.overlapping, view.shown), *map(index.passages, view.quoted))}
     later = [number for number in _later_words(index, good[0], terms, edge) if number < edge]
     if query.is_brief_question:
-        wanted = _new([good[0], *later, *index.best(terms, edge, _PLAIN_BEST), *good], seen)
+        wanted = _new([good[0], *later, *_plain_best(index, terms, by_words, edge), *good], seen)
     else:
         wanted = _new([*good, *later], seen)[: _guess_passages(index, question, scores, older.keys() - seen)]
     return tuple(sorted(_within(map(index.passage, wanted), most_tokens, tokens_of)))
 
 
-def _scores(index: Index, question: int, edge: int, query: Query, terms: list[Term], by_meaning: Scores) -> Scores:
+def _scores(index: Index, question: int, edge: int, query: Query, by_words: Scores, by_meaning: Scores) -> Scores:
     """The sum of what the query's words, its context and its meaning find before the message at `question`."""
     end = index.firsts[question]
     if query.is_very_short and query.is_brief_question:
@@ -80,10 +81,16 @@ def _scores(index: Index, question: int, edge: int, query: Query, terms: list[Te
     else:
         context, context_end = query.surroundings, end
     context_terms = rare_terms(index, context, context_end)
-    matches = Counter(_scaled(index.best(terms, end, CONTENDERS), 1))
+    matches = Counter(_scaled(by_words, 1))
     matches.update(_scaled(index.best(context_terms, context_end, CONTENDERS), _CONTEXT_WEIGHT))
     matches.update(_scaled({number: score for number, score in by_meaning.items() if number < end}, 1))
     return in_context(index, dict(matches), end)
+
+
+def _plain_best(index: Index, terms: list[Term], by_words: Scores, edge: int) -> list[int]:
+    """The best passages before `edge` by their words alone. A second ranking is seldom needed."""
+    older = [number for number in by_words if number < edge][:_PLAIN_BEST]
+    return older if len(older) == _PLAIN_BEST else list(index.best(terms, edge, _PLAIN_BEST))
 
 
 def _new(numbers: list[int], seen: set[int]) -> list[int]:

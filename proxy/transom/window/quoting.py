@@ -1,6 +1,10 @@
-"""Archived text in a window. The window stores only `Quote`s, so a text that goes from the archive goes from it too."""
+"""Archived text in a window. A window refers to it by `Quote`s, so a text that goes from the archive goes from it too.
 
-from collections.abc import Callable
+The results of hidden rounds are stored as text. In those, a mark stands for each piece of another conversation.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -8,12 +12,17 @@ from transom.history.archive import Quote
 from transom.history.archiving import FIRST_NOTE_ID
 from transom.history.history import History
 from transom.history.items import Item
-from transom.history.steps import Turn, Window
+from transom.history.steps import Round, Step, Turn, Window
 from transom.window.labels import label, marked
 
 _IDS_PER_CONVERSATION = 10**6
 _FIRST_CONVERSATION, _CONVERSATIONS = 10**8, 8 * 10**8
 _SHORT_ID = 8
+_FIRST_MARK = 0x100000
+"""Unicode's last plane is for private use."""
+
+Quoted = Mapping[tuple[str, int], Item]
+"""Archived messages, each under its `Quote.source`."""
 
 
 def memory_id(conversation: str, message_id: int) -> int:
@@ -39,9 +48,10 @@ def heading_of(quote: Quote, item: Item) -> str:
     return f"#{memory_id(quote.conversation, quote.id)} {about}, conversation {quote.conversation[:_SHORT_ID]}"
 
 
-def quote_line(quote: Quote, item: Item) -> str:
+def quote_line(quote: Quote, item: Item, after_heading: str = "") -> str:
     text, start, stop = item.transcript(), quote.start, quote.stop
-    return f"{heading_of(quote, item)}: {marked(text[start:stop], cut_before=start > 0, cut_after=stop < len(text))}"
+    shown = marked(text[start:stop], cut_before=start > 0, cut_after=stop < len(text))
+    return f"{heading_of(quote, item)}{after_heading}: {shown}"
 
 
 def quote_tokens(count: Callable[[str], int], quote: Quote, item: Item) -> int:
@@ -72,6 +82,54 @@ def without_lost_quotes(window: Window, history: History) -> Window:
     if all(map(stands, quotes_in(window))):
         return window
     return replace(window, turns=tuple(map(standing, window.turns)))
+
+
+def with_marks(window: Window, quoted: Quoted) -> Window:
+    """The window as it is stored, with no text of another conversation."""
+    return _in_window(window, partial(_round_with_marks, quoted))
+
+
+def step_with_marks(step: Step, quoted: Quoted) -> Step:
+    turn = step.turn and _in_turn(step.turn, partial(_round_with_marks, quoted))
+    return replace(step, window=step.window and with_marks(step.window, quoted), turn=turn)
+
+
+def without_marks(window: Window, quoted: Quoted) -> Window:
+    """The reverse of `with_marks`. A mark stays if its message is lost, and `without_lost_quotes` drops its round."""
+
+    def filled(hidden: Round) -> Round:
+        pieces = _pieces(hidden, quoted)
+        return replace(hidden, results=tuple(text and text.translate(pieces) for text in hidden.results))
+
+    return _in_window(window, filled)
+
+
+def _round_with_marks(quoted: Quoted, hidden: Round) -> Round:
+    results = hidden.results
+    for mark, piece in sorted(_pieces(hidden, quoted).items(), key=lambda pair: len(pair[1]), reverse=True):
+        results = tuple(text and text.replace(piece, chr(mark)) for text in results)
+    return replace(hidden, results=results)
+
+
+def _pieces(hidden: Round, quoted: Quoted) -> dict[int, str]:
+    """Each piece of another conversation under its mark: as a read shows it, and as a search does."""
+    pieces: dict[int, str] = {}
+    for number, quote in enumerate(hidden.quotes):
+        if quote.conversation and (item := quoted.get(quote.source)):
+            piece = item.transcript()[quote.start : quote.stop]
+            pieces |= {_FIRST_MARK + 2 * number: piece, _FIRST_MARK + 2 * number + 1: marked(piece, False, False)}
+    return {mark: piece for mark, piece in pieces.items() if piece}
+
+
+def _in_window(window: Window, change: Callable[[Round], Round]) -> Window:
+    turns = tuple(_in_turn(turn, change) for turn in window.turns)
+    return window if turns == window.turns else replace(window, turns=turns)
+
+
+def _in_turn(turn: Turn, change: Callable[[Round], Round]) -> Turn:
+    if not _in_rounds(turn):
+        return turn
+    return replace(turn, rounds=tuple(map(change, turn.rounds)), reply=turn.reply and change(turn.reply))
 
 
 def _in_rounds(turn: Turn) -> list[Quote]:

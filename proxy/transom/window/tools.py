@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from transom.history.archive import Quote
 from transom.history.history import History
-from transom.history.items import Call, Item
+from transom.history.items import Call
 from transom.history.steps import Handoff, Note, Turn, Window
 from transom.history.words import words_of
 from transom.search.index import Hit
@@ -21,7 +21,7 @@ from transom.search.memory import Found
 from transom.window.counting import Meter
 from transom.window.labels import marked
 from transom.window.prompts import escape, prompts
-from transom.window.quoting import heading_of, is_memory_id, quote_of
+from transom.window.quoting import heading_of, is_memory_id, quote_line, quote_of
 
 MAX_NOTES = 100
 _NOTE_NAME = re.compile(r'[^<>"\x00-\x1f]{1,80}')
@@ -228,8 +228,10 @@ class Toolbox:
             raise BadArguments(f"offset must be from 0 to {len(text)}.")
         page = self.meter.front(text[offset : offset + most * 8], most - 40) or text[offset : offset + 1]
         stop = offset + len(page)
-        about = heading_of(replace(found.quote, start=offset, stop=stop), found.item)
-        heading = f"{about}, characters {offset} to {stop} of {len(text)}"
+        quote = replace(found.quote, start=offset, stop=stop)
+        if quote.conversation:
+            self.quotes += (quote,)
+        heading = f"{heading_of(quote, found.item)}, characters {offset} to {stop} of {len(text)}"
         more = f"; for more, use offset={stop}" if stop < len(text) else ""
         return f"{heading}{more}:\n{page}"
 
@@ -238,7 +240,6 @@ class Toolbox:
         if memory and is_memory_id(message_id):
             if (found := memory.read(message_id)) is None:
                 raise BadArguments("no other conversation has a message with this id.")
-            self.quotes += (found.quote,)
             return found
         next_id = self.history.id_of(len(self.history))
         if not 0 <= message_id < next_id:
@@ -269,16 +270,23 @@ class Toolbox:
         most -= sum(map(self.meter.count, lines))
         most //= max(1, len(hits) + len(others))
         history = self.beyond.whole or self.history
-        for hit in hits:
-            quote = self._show(history, hit.id, hit.offset, hit.stop)
-            lines.append(self._line(quote, history[hit.id], hit.passage, _pair_of(history, hit.id), most))
-        for found in others:
-            self.quotes += (found.quote,)
-            lines.append(self._line(found.quote, found.item, found.line, "", most))
+        lines += (self._line(history, hit, most) for hit in hits)
+        lines += (self._line_of_another(found, most) for found in others)
         return "\n".join(lines)
 
-    def _line(self, quote: Quote, item: Item, line: str, pair: str, most: int) -> str:
-        heading = f"{heading_of(quote, item)}, offset {quote.start}{pair}"
+    def _line_of_another(self, found: Found, most: int) -> str:
+        """It is cut only at its end, so that its quote says exactly what it shows."""
+        quote, item = found
+        share = most - self.meter.count(heading_of(quote, item)) - 2 * _MARK_TOKENS
+        piece = self.meter.front(item.transcript()[quote.start : quote.stop], share)
+        quote = replace(quote, stop=quote.start + len(piece))
+        self.quotes += (quote,)
+        return quote_line(quote, item, f", offset {quote.start}")
+
+    def _line(self, history: History, hit: Hit, most: int) -> str:
+        item, line = history[hit.id], hit.passage
+        quote = self._show(history, hit.id, hit.offset, hit.stop)
+        heading = f"{heading_of(quote, item)}, offset {hit.offset}{_pair_of(history, hit.id)}"
         share = most - self.meter.count(heading) - _MARK_TOKENS
         excess = len(line) - len(self.meter.front(line, share))
         # The match is in the middle.
