@@ -35,6 +35,8 @@ from tests.harness.moves import chat_until, proceed, tokens_left
 from transom.errors import SetupError
 
 SMALL = profile(context_window=4000)
+MEDIUM = profile(context_window=12_000)
+LARGE = profile(context_window=50_000)
 REMAINING = Call("get_context_remaining")
 HI = [{"role": "user", "content": "Hi"}]
 PICTURE = "iVBORw0KGgo" + "A" * 200_001
@@ -116,7 +118,7 @@ def test_what_cannot_fit_is_refused_and_not_truncated(local, stream, fields):
 
 
 def test_a_window_that_is_set_too_high_is_found_from_the_refusals(start, stream):
-    talk = start(profile(context_window=50_000), "ollama", stream, window=4000)
+    talk = start(LARGE, "ollama", stream, window=4000)
     chat_until(talk, 3)
     assert any(request.refused for request in talk.model.requests)
     assert not any(request.truncated for request in talk.model.requests)
@@ -219,7 +221,7 @@ def test_a_model_that_never_stops_calling_loses_the_tools_for_one_round(start, s
 
 
 def test_an_image_is_not_counted_as_its_base64_and_outlives_a_rollover(start):
-    talk = start(profile(context_window=12_000), "ollama")
+    talk = start(MEDIUM, "ollama")
     talk.history.append({"role": "user", "content": "What is in this picture?", "images": [PICTURE]})
     talk.model.queue(calls("new_context_window", handoff="Nothing yet."))
     first = talk.send()
