@@ -19,7 +19,7 @@ from tests.harness import calls, profile
 from tests.harness.moves import proceed, roll, until_prepared, use
 from tests.plain import eventually
 from tests.stores import ask, contents, opened
-from tests.test_store import entry
+from tests.test_store import entry, keeping
 from transom import Transom
 from transom.cli.main import make_app
 from transom.store.forgetting import Selection, forget
@@ -227,6 +227,24 @@ def test_nothing_that_has_expired_remains_in_the_files(url):
     with Transom(store=url) as engine:
         engine.conversations.list()
         eventually(lambda: named_in_the_files(url) == {b"c1", b"c3"})
+
+
+async def test_a_store_that_is_closed_while_it_expires_is_scrubbed_all_the_same(url, monkeypatch):
+    await asyncio.to_thread(fill_with_traces, url)
+    has_deleted = asyncio.Event()
+    async with opened(url) as tables:
+        await tables.database.write([("UPDATE conversations SET seen = 1000 WHERE id = 'c2'", [()])])
+        expire = tables.expire
+
+        async def expire_and_hang(before):
+            await expire(before)
+            has_deleted.set()
+            await asyncio.Event().wait()
+
+        monkeypatch.setattr(tables, "expire", expire_and_hang)
+        async with keeping(tables):
+            await has_deleted.wait()
+    assert named_in_the_files(url) == {b"c1", b"c3"}
 
 
 def test_a_reader_that_keeps_text_in_the_log_is_reported_and_a_second_run_removes_it(url, tmp_path):

@@ -1,5 +1,6 @@
 """Removing what deleted rows leave behind in SQLite's file. That rewrites the file, and no write is made meanwhile."""
 
+import asyncio
 import logging
 import time
 
@@ -27,6 +28,9 @@ class Scrubber:
         except StoreFailure as error:
             self.is_due = True
             raise StoreFailure(f"the rows are deleted, but traces of them may remain in the file ({error})") from None
+        except asyncio.CancelledError:
+            self.is_due = True
+            raise
         finally:
             ended = time.monotonic()
             self._rests_until = ended + max(_REST * (ended - began), _RETRY_SECONDS if self.is_due else 0)

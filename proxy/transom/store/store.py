@@ -287,8 +287,11 @@ class Store:
 
     async def _expire(self) -> None:
         """A busy process has long since evicted what expires, so it keeps its caches unless an excerpt remains."""
-        if await self.tables.expire(int(time.time() - self._retention)):
+        before = int(time.time() - self._retention)
+        # This is noted first, as the store may be closed while the rows are being deleted.
+        if await self.tables.has_idle(before):
             self._scrubber.is_due = True
+        await self.tables.expire(before)
         for holder in self.holders:
             if await self._drop_gone(holder) and holder is self.excerpts:
                 return await self._drop_copies()

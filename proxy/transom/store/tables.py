@@ -295,6 +295,9 @@ class Tables:
         sql = f"SELECT data FROM conversations c JOIN steps s ON s.id = ({newest}) WHERE c.id IN ({{}})"
         return _steps_in(await among(self.database.browse, sql, conversations))
 
+    async def has_idle(self, before: int) -> bool:
+        return bool(await self.database.fetch("SELECT 1 FROM conversations WHERE seen < $1 LIMIT 1", before))
+
     async def expire(self, before: int) -> int:
         """Deletes a few conversations at a time, each of them whole, so that requests can write in between."""
         idle = f"seen < $1 AND id IN (SELECT id FROM conversations WHERE seen < $1 LIMIT {_EXPIRED_AT_ONCE})"
