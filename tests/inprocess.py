@@ -39,7 +39,7 @@ class Site:
 
     def __init__(self, folder, models=None, listed=None, **settings):
         self.transom = transom.Transom(transom.Config(models=models or {}), store=folder / "store.db", **settings)
-        self._app = transom.TransomMiddleware(self._upstream, self.transom, ollama_path=PATHS["ollama"])
+        self._app = transom.TransomMiddleware(self._upstream, self.transom, paths=list(PATHS.values()))
         self._listed = listed or {}
         self._runner, self._model = asyncio.Runner(), None
 

@@ -1,5 +1,6 @@
 """The bound on open bodies, in the server and the middleware. `tests/faults/test_open_bodies.py` has a memory cap."""
 
+import asyncio
 import gzip
 import io
 import json
@@ -8,7 +9,9 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from types import SimpleNamespace
 
+import httpx2
 import pytest
+from starlette.responses import JSONResponse
 
 import transom
 from tests.embedded import embedded
@@ -103,6 +106,33 @@ def test_running_out_of_memory_is_a_503_too(hasty, model, monkeypatch):
     monkeypatch.setattr("transom.engine.exchange.Exchange.prepare", lambda *_: bytearray(2**62))
     answer = call(hasty, "messages", asking("messages"), model.key)
     assert (answer.status, answer.headers["retry-after"]) == (503, "5") and "memory" in answer.error("messages")
+
+
+@pytest.mark.parametrize(("messages", "admitted"), [(500, 10), (1, 6)], ids=["histories", "single messages"])
+def test_1_gib_admits_ten_histories_of_5_mb_with_slow_replies(monkeypatch, messages, admitted):
+    """The sizes are a quarter of those. One long message takes far more memory than a history of its size."""
+
+    async def slow_app(scope, receive, send):
+        started.append(scope)
+        await finish.wait()
+        await JSONResponse({})(scope, receive, send)
+
+    async def all_at_once():
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://app.test") as http:
+            sent = []
+            for number in range(10):
+                sent.append(asyncio.create_task(http.post("/v1/chat/completions", content=body)))
+                while len(started) + sum(one.done() for one in sent) <= number:
+                    await asyncio.sleep(0.005)
+            finish.set()
+            return [answer.status_code for answer in await asyncio.gather(*sent)]
+
+    monkeypatch.setattr("transom.config.memory._memory", lambda workers: 256 * MIB)
+    history = [{"role": "user", "content": "word " * (250_000 // messages)}] * messages
+    body, started, finish = json.dumps({"model": "m", "messages": history}), [], asyncio.Event()
+    with transom.Transom(transom.Config(server={"queue_seconds": 0.05}), store=":memory:", enabled=False) as engine:
+        app = transom.TransomMiddleware(slow_app, engine)
+        assert asyncio.run(all_at_once()) == [200] * admitted + [503] * (10 - admitted)
 
 
 def test_a_body_of_unknown_size_need_not_be_alone(patient, model):

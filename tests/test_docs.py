@@ -1,26 +1,24 @@
 """The Python examples of the README and of the library's page, run before the scripted upstream."""
 
 import os
-import re
 
 import pytest
 
 import transom
 from tests.cli import ROOT, environment
-from tests.harness import Conversation, serving
 from tests.harness.checks import OWN_TOOLS
+from tests.manual import ANSWER, LIBRARY_PAGE, examples_in, section
 
-PAGES = {name: (ROOT / name).read_text() for name in ("README.md", "docs/library.md")}
+# The recipes for frameworks are run by tests/litellm, where those are installed.
+PAGES = {"README.md": (ROOT / "README.md").read_text(), "library": LIBRARY_PAGE.replace(section("## Frameworks"), "")}
 EXAMPLES = {
-    f"{name}-{number}": code
-    for name, page in PAGES.items()
-    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL), 1)
+    f"{name}-{number}": example for name, page in PAGES.items() for number, example in enumerate(examples_in(page), 1)
 }
 
 
 @pytest.fixture
 def model(server, monkeypatch, tmp_path):
-    model = server.model()
+    model = server.model(script=ANSWER)
     for name in os.environ.keys() - environment().keys():
         monkeypatch.delenv(name)
     for maker, url in (("OPENAI", server.url), ("ANTHROPIC", server.url.removesuffix("/v1"))):
@@ -35,14 +33,14 @@ def model(server, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_makes_a_managed_request(model, name, no_traceback):
-    exec(compile(EXAMPLES[name], name, "exec"), defined := {})
-    if "app" in defined:
-        with serving(defined["app"]) as url:
-            assert Conversation(url, model, "gpt-5", "chat").say("Hi").text == "Answer 1."
+def test_an_example_makes_a_managed_request_and_prints_what_the_page_shows(model, name, capsys, no_traceback):
+    code, output = EXAMPLES[name]
+    exec(compile(code, name, "exec"), {})
+    if name.startswith("library"):
+        assert capsys.readouterr().out == output
     assert {tuple(request.tools) for request in model.requests} == {tuple(OWN_TOOLS)}
 
 
 def test_the_librarys_page_names_every_export_and_every_field_of_a_report():
     names = [*transom.__all__, *transom.Report.__struct_fields__]
-    assert [name for name in names if f"`{name}`" not in PAGES["docs/library.md"]] == []
+    assert [name for name in names if f"`{name}`" not in LIBRARY_PAGE] == []

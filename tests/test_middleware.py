@@ -27,6 +27,8 @@ from transom import Config, Transom, TransomMiddleware
 
 LIMIT = 100_000
 CHAT = {"model": "small", "messages": [{"role": "user", "content": "Hi"}]}
+# The last two look like a model's, so their bodies are read before the app gets them.
+OWN_PATHS = ("/rooms/1/messages", "/forms/1/responses", "/rooms/v1/messages", "/forms/v1/responses")
 
 
 class Host:
@@ -34,7 +36,7 @@ class Host:
 
     def __init__(self, server, transom):
         self.server, self.metered, self.failing = server, [], set()
-        own = [Route(path, self.echo, methods=["POST"]) for path in ("/rooms/1/messages", "/forms/1/responses")]
+        own = [Route(path, self.echo, methods=["POST"]) for path in OWN_PATHS]
         inside = [Middleware(GZipMiddleware, minimum_size=1), Middleware(BaseHTTPMiddleware, dispatch=self.guard)]
         self.app = model_app(server.url, routes=[*own, WebSocketRoute("/v1/responses", self.greet)], middleware=inside)
         self.app.add_middleware(TransomMiddleware, transom=transom)
@@ -112,6 +114,37 @@ def test_the_app_meters_every_round_behind_its_own_middleware(host, transom, mod
     assert sum(report.billed.prompt for report in reports) == sum(request.tokens for request in model.requests)
 
 
+def test_a_handoff_that_is_prepared_after_the_last_report_is_billed_with_the_next_reply(host, transom, model, reports):
+    talk = Conversation(host.url, model, "small", "chat")
+
+    def unbilled():
+        wait_for(lambda: len(reports) == len(talk.turns) and not transom.services.handoffs.busy, 20)
+        return sum(request.tokens for request in model.requests) - sum(report.billed.prompt for report in reports)
+
+    while not (reports and reports[-1].prepares_handoff):
+        assert len(talk.turns) < 60, "no handoff was prepared"
+        talk.say(f"Question {len(talk.turns)}: {words(150)}")
+        wait_for(lambda: len(reports) == len(talk.turns), 20)
+    wait_for(lambda: model.asks, 20)
+    assert unbilled() == model.asks[0].tokens
+    talk.say("Thanks.")
+    assert unbilled() == 0
+
+
+def test_an_exception_in_a_call_for_a_handoff_is_logged_and_is_not_the_requests(host, model, caplog):
+    def fail_in_the_meter(request):
+        host.failing.add(model.key)
+        return "The user has said hello, and is waiting for an answer to that."
+
+    talk = Conversation(host.url, model, "small", "chat")
+    talk.say("Hi")
+    wait_for(lambda: (model.key, "/v1/chat/completions") in host.metered, 20)
+    model.handoff, talk.headers = fail_in_the_meter, {"x-transom": "rollover"}
+    assert "rollover" in talk.say("More.").events
+    assert logged(caplog) == ["LookupError('in the meter')"]
+    assert [record.name for record in caplog.records if record.exc_info] == ["transom"]
+
+
 def test_the_window_is_found_through_the_apps_model_list(host, server, model, reports, monkeypatch):
     monkeypatch.setitem(server.listed, "listed-inside", 3500)
     Conversation(host.url, model, "listed-inside", "chat").say("Hi")
@@ -127,7 +160,7 @@ def test_the_apps_authentication_comes_first(http, server, body):
     assert len(server.default.requests) == seen
 
 
-@pytest.mark.parametrize("path", ["/rooms/1/messages", "/forms/1/responses"])
+@pytest.mark.parametrize("path", OWN_PATHS)
 @pytest.mark.parametrize(
     "body",
     [
@@ -148,9 +181,8 @@ def test_the_apps_own_routes_get_their_bodies(http, reports, path, body, no_trac
     assert not reports
 
 
-@pytest.mark.parametrize("path", ["/rooms/1/messages", "/forms/1/responses"])
+@pytest.mark.parametrize("path", OWN_PATHS)
 def test_a_body_that_only_names_a_model_reaches_the_app_as_it_was(http, path):
-    """To the Responses API this is a whole request, so there it goes by way of the engine."""
     body = b'{"model": "Golf",  "year": 1998}'
     assert http.post(path, content=body).json() == hashlib.sha256(body).hexdigest()
 

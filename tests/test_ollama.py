@@ -375,11 +375,11 @@ async def test_the_middleware_leaves_an_apps_own_chat_route_alone(tmp_path):
 
     body = {"model": "tiny", "messages": HI, "stream": False, "options": {"num_ctx": 4096}}
     with transom.Transom(store=tmp_path / "store.db") as engine:
-        for options in ({}, {"ollama_path": "/ollama/api/chat"}):
+        for options in ({}, {"paths": ["/ollama/api/chat"]}):
             middleware = [Middleware(transom.TransomMiddleware, transom=engine, **options)]
             app = Starlette(routes=[Route("/api/chat", echo, methods=["POST"])], middleware=middleware)
             async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://app.test") as client:
                 answer = await client.post("/api/chat", json=body)
             assert answer.json() == body and "x-transom-window" not in answer.headers
-        with pytest.raises(SetupError, match="ollama_path"):
-            transom.TransomMiddleware(app, engine, ollama_path="/ollama")
+        with pytest.raises(SetupError, match="paths"):
+            transom.TransomMiddleware(app, engine, paths=["/ollama"])

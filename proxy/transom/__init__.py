@@ -1,6 +1,5 @@
 """Transom gives any client of a model API an endless conversation."""
 
-import logging
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,8 @@ if TYPE_CHECKING:
     from transom.engine.conversations import Contents, Conversation, Handoff
     from transom.engine.report import Report
     from transom.engine.transom import Transom
-    from transom.sdk import wrap
+    from transom.errors import SetupError
+    from transom.sdk.clients import wrap
     from transom.store.database import StoreFailure
     from transom.store.forgetting import AmbiguousId
 
@@ -21,6 +21,7 @@ __all__ = [
     "Conversation",
     "Handoff",
     "Report",
+    "SetupError",
     "StoreFailure",
     "Transom",
     "TransomMiddleware",
@@ -35,13 +36,12 @@ _HOMES = {
     "Conversation": "engine.conversations",
     "Handoff": "engine.conversations",
     "Report": "engine.report",
+    "SetupError": "errors",
     "StoreFailure": "store.database",
     "Transom": "engine.transom",
     "TransomMiddleware": "asgi.middleware",
-    "wrap": "sdk",
+    "wrap": "sdk.clients",
 }
-
-logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 if not TYPE_CHECKING:
 

@@ -96,7 +96,7 @@ async def _open_tables(_):
     return Tables(_Database(), "salt")
 
 
-@patch("transom.engine.services.open_tables", _open_tables)
+@patch("transom.engine.opener.open_tables", _open_tables)
 def _serve(requests, choice, answers, step=2**30):
     """How the last request ended for the client."""
 

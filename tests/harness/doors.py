@@ -16,6 +16,7 @@ import transom
 
 from .background import WATCHED
 from .proxy import PROFILES
+from .reading import PATHS
 
 DOORS = ("server", "middleware", "wrap")
 _ONE_HOP = ("host", "content-length", "transfer-encoding", "connection")
@@ -114,7 +115,8 @@ class Gateway(_Library):
 
     def __init__(self, upstream_url, folder):
         super().__init__(folder)
-        middleware = [Middleware(transom.TransomMiddleware, transom=self.transom, ollama_path="/llm/api/chat")]
+        paths = [f"/llm{path}" for path in PATHS.values()]
+        middleware = [Middleware(transom.TransomMiddleware, transom=self.transom, paths=paths)]
         self._serving = serving(model_app(upstream_url, "/llm", middleware=middleware))
 
     def __enter__(self):

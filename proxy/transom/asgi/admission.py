@@ -5,10 +5,12 @@ A request waits only while it holds nothing, so requests never wait for each oth
 
 import asyncio
 import time
+from operator import sub
 
 from transom.config.memory import open_bytes
 from transom.config.schema import Server
 from transom.errors import Problem
+from transom.wire.request import Request
 
 LARGE_BYTES = 2**20
 # What is set aside, if it is free, for a body whose size shows only as it arrives or is unpacked.
@@ -19,6 +21,8 @@ _PROMISE_SECONDS = 3
 _POLL_SECONDS = 0.05
 # Each of them holds the start of its body.
 _MOST_WAITING = 128
+# The default bound allows for one long message. A history of short ones takes under a third as much memory.
+_HISTORY_DISCOUNT = 3
 
 
 class Overloaded(Problem):
@@ -41,10 +45,11 @@ class Admission:
 class Allowance:
     """One request's part of the bound. It must be released."""
 
-    __slots__ = ("_admission", "_arrived", "_settings", "_since", "has_waited", "size")
+    __slots__ = ("_admission", "_arrived", "_request", "_settings", "_since", "has_waited", "size")
 
     def __init__(self, admission: Admission, settings: Server) -> None:
         self._admission, self._settings, self.size, self.has_waited = admission, settings, 0, False
+        self._request: Request | None = None
 
     async def reserve(self, size: int, arrived: int, may_grow: bool) -> None:
         """Waits until `size` bytes fit. Whichever request fits first goes on, so a huge one holds up no other."""
@@ -74,6 +79,11 @@ class Allowance:
     def settle(self, size: int) -> None:
         self.size = self._arrived = size
 
+    def holds(self, request: Request) -> None:
+        """Once its body has been read, a request may turn out to need less of a default bound."""
+        if self.size and not self._settings.max_open_bytes:
+            self._request = request
+
     def check_pace(self) -> None:
         """For a body that is still arriving."""
         if self._admission.waiting and time.monotonic() - self._since > self._settings.client_timeout:
@@ -81,6 +91,15 @@ class Allowance:
 
     def release(self) -> None:
         self._admission.allowances.discard(self)
+        self._request = None
+
+    def _weigh(self) -> None:
+        """It takes a look at every message, so it is done only when another request needs the space."""
+        request, self._request = self._request, None
+        if request:
+            lengths = list(map(sub, request.parsed.ends, request.parsed.starts))
+            in_short_messages = sum(lengths) - max(lengths, default=0)
+            self.settle(self.size - in_short_messages + in_short_messages // _HISTORY_DISCOUNT)
 
     def _others(self) -> set["Allowance"]:
         """A copy, since another thread may change the set."""
@@ -93,6 +112,7 @@ class Allowance:
         space, overdue = open_bytes(self._settings) - size, time.monotonic() - _PROMISE_SECONDS
         if sum(allowance.size for allowance in others) > space:
             for allowance in others:
+                allowance._weigh()
                 if allowance._since < overdue:
                     allowance.size = allowance._arrived
         return sum(allowance.size for allowance in others) <= space

@@ -1,43 +1,59 @@
 """Transom as middleware: its upstream is the app inside it."""
 
 import asyncio
+import inspect
 from collections import deque
-from typing import Any
-from urllib.parse import quote, unquote
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Unpack
 
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from transom.asgi.admission import Admission, Allowance, Overloaded, TooSlow
 from transom.asgi.incoming import has_left, read_body, read_headers
-from transom.asgi.piped import Piped
+from transom.asgi.inner import Detached, Inner, Task
+from transom.asgi.paths import USUAL_PATHS, Paths
 from transom.asgi.streaming import Streaming
-from transom.engine.caller import make_caller
+from transom.config.keywords import Options
+from transom.engine import causes
+from transom.engine.caller import Caller, KnownBy, make_caller
 from transom.engine.downstream import Downstream
 from transom.engine.transom import Transom, engine_for
-from transom.errors import Problem, SetupError, host_errors
-from transom.upstream.backend import Body, Headers, Target, merged
+from transom.engine.unmanaged import why_no_model_call
+from transom.errors import Problem, host_errors
+from transom.upstream.backend import Target
 from transom.wire.apis import Place, api_at, is_model_call
+from transom.wire.request import Request
 
-_ORIGIN = "asgi://app"
+_SDK_HEADERS = ("anthropic-version", "x-stainless-lang")
+_UNLISTED = "Its path is not among the middleware's paths."
 
 
 class TransomMiddleware:
-    """Manages the app's model calls. It takes `store`, `config` and the `[budget]` keys, or a shared `transom`.
+    """Manages the app's model calls. It takes settings by name, or a shared `transom`.
 
-    Many apps have an `/api/chat` of their own, whose requests look like Ollama's. So Ollama's API is managed only at
-    `ollama_path`, if that is given.
+    `paths` are those at which the app serves a model API, and `*` in one stands for any text. `tenant` says whose
+    request this is, where its key or its cookies do not.
     """
 
     def __init__(
-        self, app: ASGIApp, transom: Transom | None = None, *, ollama_path: str | None = None, **options: Any
+        self,
+        app: ASGIApp,
+        transom: Transom | None = None,
+        *,
+        paths: Sequence[str] = USUAL_PATHS,
+        tenant: Callable[[HTTPConnection], str | None] | None = None,
+        **options: Unpack[Options],
     ) -> None:
-        if ollama_path is not None and not ((place := api_at(ollama_path)) and place.api.at_root):
-            raise SetupError("ollama_path: give the whole path at which the app serves Ollama's /api/chat.")
-        self._ollama_path = ollama_path
+        if tenant is not None and (not callable(tenant) or inspect.iscoroutinefunction(tenant)):
+            raise TypeError("tenant must be a plain function that takes the request and returns a name.")
         self.app = app
-        self.transom = engine_for(transom, options)
+        self._paths = Paths(paths)
+        self._tenant = tenant
+        self.transom = engine_for(transom, dict(options))
         self._admission = Admission()
+        self._detached = Detached()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_once_written(message: Message) -> None:
@@ -48,47 +64,88 @@ class TransomMiddleware:
 
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send_once_written)
-        if scope["type"] != "http" or scope["method"] != "POST" or not (place := self._place_of(scope["path"])):
+        if scope["type"] != "http" or scope["method"] != "POST" or not (place := api_at(scope["path"])):
             return await self.app(scope, receive, send)
+        headers = read_headers(scope)
+        if scope not in self._paths:
+            is_from_sdk = any(name in headers for name in _SDK_HEADERS)
+            return await self._pass(scope, receive, send, _UNLISTED if is_from_sdk else "")
         allowance = Allowance(self._admission, self.transom.config.server)
         try:
-            return await self._manage(scope, receive, send, place, allowance)
+            return await self._read(scope, receive, send, place, headers, allowance)
         finally:
             allowance.release()
 
-    def _place_of(self, path: str) -> Place | None:
-        place = api_at(path)
-        return None if place and place.api.at_root and path != self._ollama_path else place
-
-    async def _manage(self, scope: Scope, receive: Receive, send: Send, place: Place, allowance: Allowance) -> None:
-        transom, headers, (api, prefix, count_only) = self.transom, read_headers(scope), place
-        recorder, request = _Recorder(receive), None
+    async def _read(
+        self, scope: Scope, receive: Receive, send: Send, place: Place, headers: Mapping[str, str], allowance: Allowance
+    ) -> None:
+        recorder = _Recorder(receive)
+        settings = self.transom.config.server
+        request = None
         try:
-            request = await transom.read(
-                api, *await read_body(recorder.record, headers, transom.config.server, allowance)
+            request = await self.transom.read(
+                place.api, *await read_body(recorder.record, headers, settings, allowance)
             )
-            request = request if is_model_call(request) else None
+            cause = why_no_model_call(request)
         except (Overloaded, TooSlow) as problem:
             # Unmanaged, a long history would reach the model whole.
-            return await Downstream(send).refuse(problem, api)
-        except (Problem, ClientDisconnect):
-            request = None
-        if request is None:
+            return await Downstream(send).refuse(problem, place.api)
+        except Problem as problem:
+            cause = causes.of_problem(problem.status, problem.code)
+        except ClientDisconnect:
+            cause = ""
+        if request is None or not is_model_call(request):
             allowance.release()
             # It may be a route of the app's own, and the app's authentication comes before any error.
-            return await self.app(scope, recorder.replay, send)
+            return await self._pass(scope, recorder.replay, send, cause)
         if allowance.has_waited and await has_left(receive):
             return None
         recorder.messages.clear()
-        caller = make_caller(transom.tenant_of(headers), headers, scope["query_string"])
-        inner = _Inner(self.app, scope, prefix, caller.headers, transom.config.server.client_timeout)
-        target = Target(transom.route(request.params.model), inner, inner)
+        allowance.holds(request)
+        return await self._manage(scope, receive, send, place, request, self._caller(scope, headers))
+
+    async def _pass(self, scope: Scope, receive: Receive, send: Send, cause: str) -> None:
+        """Gives the request to the app as it came. `cause` is empty if it was not meant for a model."""
+        if not cause:
+            return await self.app(scope, receive, send)
+        header = tuple(part.encode() for part in self.transom.unmanaged.announce(cause))
+
+        async def send_marked(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message.get("headers", ()), header]}
+            await send(message)
+
+        return await self.app(scope, receive, send_marked)
+
+    def _caller(self, scope: Scope, headers: Mapping[str, str]) -> Caller:
+        name = self._tenant(HTTPConnection(scope)) if self._tenant else None
+        caller = make_caller(str(name) if name else self.transom.tenant_of(headers), headers, scope["query_string"])
+        if name:
+            caller.known_by = KnownBy.NAME
+        elif self.transom.goes_by_cookies(headers):
+            caller.known_by = KnownBy.COOKIES
+        return caller
+
+    async def _manage(
+        self, scope: Scope, receive: Receive, send: Send, place: Place, request: Request, caller: Caller
+    ) -> None:
+        settings = self.transom.config.server
+        tasks: list[Task] = []
+        inner = partial(Inner, self.app, scope, place.prefix, caller.headers, settings.client_timeout)
+        own = inner(tasks.append)
+        target = Target(self.transom.route(request.params.model), own, own, detached=inner(self._detached.keep))
         try:
-            with host_errors(), Streaming(receive, send, transom.config.server) as downstream:
-                await transom.handle(request, target, caller, downstream, count_only)
+            with host_errors(), Streaming(receive, send, settings) as downstream:
+                await self.transom.handle(request, target, caller, downstream, place.count_only)
         finally:
-            await inner.wait()
-        return None
+            await _wait_for(tasks)
+
+
+async def _wait_for(tasks: list[Task]) -> None:
+    """As without Transom, the request lasts until the app's work for it has ended, and raises what that raised."""
+    for outcome in reversed(await asyncio.gather(*tasks, return_exceptions=True)):
+        if isinstance(outcome, Exception):
+            raise outcome
 
 
 class _Recorder:
@@ -104,54 +161,3 @@ class _Recorder:
 
     async def replay(self) -> Message:
         return self.messages.popleft() if self.messages else await self._receive()
-
-
-class _Inner:
-    """The app as an upstream. Each call is a request of its own, with the client's connection and credentials."""
-
-    def __init__(self, app: ASGIApp, scope: Scope, prefix: str, headers: Headers, linger: float) -> None:
-        self.base_url = _ORIGIN + quote(prefix)
-        self._app, self._scope, self._headers, self._linger = app, scope, headers, linger
-        self._tasks: list[asyncio.Future[object]] = []
-
-    async def send(self, method: str, path: str, headers: Headers, body: Body) -> Piped:
-        response = self._open(method, self.base_url + path, headers, body)
-        # A failure of recall by meaning is not the request's.
-        if not path.partition("?")[0].endswith("/embeddings"):
-            self._tasks.append(response.task)
-        return await response.opened()
-
-    async def call(self, method: str, url: str, headers: Headers, body: Body) -> Piped:
-        return await self._open(method, url, merged(self._headers, headers), body).opened()
-
-    async def wait(self) -> None:
-        """As without Transom, the request lasts until the app's work for it has ended, and raises what that raised."""
-        for outcome in reversed(await asyncio.gather(*self._tasks, return_exceptions=True)):
-            if isinstance(outcome, Exception):
-                raise outcome
-
-    def _open(self, method: str, url: str, headers: Headers, body: Body) -> Piped:
-        path, _, query = url.removeprefix(_ORIGIN).partition("?")
-        data = b"".join(body)
-        unread: list[Message] = [{"type": "http.request", "body": data, "more_body": False}]
-        scope = {
-            **self._scope,
-            "method": method,
-            "path": unquote(path),
-            "raw_path": path.encode(),
-            "query_string": query.encode("latin-1"),
-            "headers": [
-                (name.encode(), value.encode()) for name, value in (*headers, ("content-length", str(len(data))))
-            ],
-            "state": dict(self._scope.get("state", {})),
-            "extensions": {name: value for name, value in self._scope.get("extensions", {}).items() if name == "tls"},
-        }
-
-        async def receive() -> Message:
-            if unread:
-                return unread.pop()
-            await response.finished.wait()
-            return {"type": "http.disconnect"}
-
-        response = Piped(lambda send: self._app(scope, receive, send), self._linger)
-        return response

@@ -1,6 +1,7 @@
 """The commands, one to a file. Each imports what it needs when it runs, so that all start quickly."""
 
 import gc
+import logging
 import sys
 from io import TextIOWrapper
 from typing import TYPE_CHECKING
@@ -43,6 +44,8 @@ def make_app() -> "Typer":
 def main() -> None:
     # Starting makes many objects and no garbage.
     gc.set_threshold(100_000)
+    # A command that serves sets up its own log. The others say what they have to say in their output.
+    logging.getLogger("transom").addHandler(logging.NullHandler())
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import TypeVar
 
 from transom.engine.trace import Trace
@@ -10,6 +11,17 @@ from transom.history.clients import all_clients
 from transom.upstream.backend import FRAMING, Headers
 
 T = TypeVar("T")
+
+
+class KnownBy(Enum):
+    """What a tenant was made from, and so how likely the same person's next request is to have another."""
+
+    NAME = auto()
+    """Transom or the app knows who it is."""
+    KEY = auto()
+    """A key that Transom does not know, which may be a token that rotates."""
+    COOKIES = auto()
+    """Cookies, of which one may change with every request."""
 
 
 @dataclass(slots=True)
@@ -33,8 +45,7 @@ class Caller:
     """Its model was checked against a list, so the upstream must not find a second `model` in the body."""
     may_reach_stored: bool = True
     """It may use the conversations that the provider stores under the upstream's key."""
-    key_may_rotate: bool = False
-    """Its tenant is the digest of a key that Transom does not know, and the next request may have another."""
+    known_by: KnownBy = KnownBy.KEY
     trace: Trace | None = None
     began: float = field(default_factory=time.perf_counter)
 

@@ -41,6 +41,10 @@ class Downstream:
         """Holds the status back for longer, so that an error after a slow handoff still has its own."""
         yield
 
+    def add_header(self, header: tuple[str, str]) -> None:
+        """The reply has it, whatever else becomes of the request."""
+        self._fixed = [*self._fixed, header]
+
     async def start(self, status: int, framing: Framing | None, length: int | None = None) -> None:
         """`framing` is None for a body that is not a stream."""
         self.started, self.status = True, status

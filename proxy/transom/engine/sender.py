@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from transom.engine.caller import Caller
+from transom.engine.caller import Caller, KnownBy
 from transom.errors import Problem
 from transom.history.canonical import digest
 from transom.history.clients import lasting_user
@@ -32,6 +32,7 @@ def senders_of(request: Request, caller: Caller, previous_step: int) -> tuple[Se
 def _sender(request: Request, caller: Caller, previous_step: int, user: str, names: tuple[str, ...]) -> Sender:
     session = digest(*names) if caller.session else 0
     owner = (user,)
+    may_rotate = caller.known_by is KnownBy.COOKIES or (session and caller.known_by is KnownBy.KEY)
     return Sender(
         tenant=digest(caller.tenant, *owner),
         session=session,
@@ -39,7 +40,7 @@ def _sender(request: Request, caller: Caller, previous_step: int, user: str, nam
         session_is_random=bool(session) and caller.session != caller.affinity and is_random(caller.session),
         names_end_user=bool(user),
         previous_step=previous_step,
-        keyless=digest(*owner, session) if session and caller.key_may_rotate else 0,
+        keyless=digest(*owner, session) if may_rotate else 0,
     )
 
 

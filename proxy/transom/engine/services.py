@@ -1,6 +1,5 @@
 """The store and the caches that the exchanges of one process share."""
 
-import os
 import re
 import time
 from collections.abc import Callable
@@ -16,20 +15,14 @@ from transom.engine.indexes import Indexes
 from transom.engine.rollouts import Rollouts
 from transom.history.traits import clear_traits
 from transom.store.store import Store
-from transom.store.tables import open_tables
+from transom.store.tables import Tables
 from transom.upstream.models import Models
 from transom.wire.reader import Reader
 
 
 class Services:
-    def __init__(self, config: Config, on_store_failure: Callable[[], None]) -> None:
-        self.process = os.getpid()
-        self.background = Background()
-        try:
-            tables = self.background.submit(open_tables(config.store)).result()
-        except BaseException:
-            self.background.stop()
-            raise
+    def __init__(self, config: Config, background: Background, tables: Tables) -> None:
+        self.background = background
         share = cache_bytes(config.server) // 100
         shared = config.server.workers > 1
         self.store = Store(tables, self.background.loop, shared, config.store.retention_days, share * 10)
@@ -49,12 +42,14 @@ class Services:
         self.store.holders.append(self.handoffs.timers)
         if self.archive:
             self.store.holders.append(self.archive)
+
+    def start(self, on_store_failure: Callable[[], None]) -> None:
         self.store.start(on_store_failure, self._forget)
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        """The caller must be on the background loop."""
         self.handoffs.timers.clear()
-        self.background.submit(self.store.close()).result()
-        self.background.stop()
+        await self.store.close()
 
     def _forget(self) -> None:
         for cache in (self.reader, self.indexes, self.chains, self.handoffs):

@@ -10,22 +10,25 @@ import time
 from collections.abc import Callable, Mapping
 from functools import cache, lru_cache, partial
 from threading import Lock
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from msgspec.structs import replace
 
+from transom.config.keywords import Keywords
 from transom.config.routes import route_for
 from transom.config.schema import Config
 from transom.config.sources import Settings, library_settings
-from transom.engine import causes
-from transom.engine.caller import Caller
+from transom.engine import causes, tool_runner
+from transom.engine.caller import Caller, KnownBy
 from transom.engine.calls import Failure
 from transom.engine.conversations import Conversations
 from transom.engine.downstream import Downstream
 from transom.engine.exchange import Exchange
+from transom.engine.opener import Opener
 from transom.engine.passthrough import pass_through, refuse_stored
 from transom.engine.report import Report
 from transom.engine.services import Services
+from transom.engine.unmanaged import Unmanaged
 from transom.errors import HostError, OutOfMemory, Problem, SetupError, invalid
 from transom.history.match import Proof
 from transom.store.rows import Incident
@@ -56,17 +59,19 @@ class Transom:
         *,
         store: str | os.PathLike[str] | None = None,
         on_report: Callable[[Report], object] | None = None,
-        **budget: Any,
+        **keywords: Unpack[Keywords],
     ) -> None:
         if on_report is not None and (not callable(on_report) or inspect.iscoroutinefunction(on_report)):
             raise TypeError("on_report must be a plain function that takes a Report. It is not awaited.")
         self.on_report = on_report
+        self.unmanaged = Unmanaged()
         self.on_store_failure: Callable[[], None] = lambda: None
-        self._services: Services | None = None
-        self._adopt(library_settings(config, store, budget, os.environ))
+        self._opener: Opener | None = None
+        self._adopt(library_settings(config, store, keywords, os.environ))
         self._opening = Lock()
-        # A store that cannot be opened shows now. It does not stay open, as hosts often fork after their set-up.
-        Services(self.config, lambda: None).close()
+        if not self.config.store.is_remote:
+            # A file that cannot be opened shows now. It does not stay open, as hosts often fork after their set-up.
+            Opener(self.config, lambda: None).close()
 
     def _adopt(self, settings: Settings) -> None:
         load_tokenizers(settings.config)
@@ -84,26 +89,41 @@ class Transom:
 
     @property
     def services(self) -> Services:
-        if (services := self._services) and services.process == os.getpid():
-            return services
+        return self._opened().services
+
+    def _opened(self) -> Opener:
+        if (opener := self._opener) and opener.process == os.getpid():
+            return opener
         with self._opening:
-            if not (self._services and self._services.process == os.getpid()):
-                self._services = Services(self.config, lambda: self.on_store_failure())
+            if not (self._opener and self._opener.process == os.getpid()):
+                self._opener = Opener(self.config, lambda: self.on_store_failure())
                 atexit.register(self.close)
-            return self._services
+            return self._opener
+
+    def open(self) -> None:
+        """Opens the store now, and raises SetupError if it cannot. Without this, the first request opens it."""
+        opener = self._opened()
+        opener.tried.result()
+        if opener.failure:
+            raise opener.failure
+
+    def _settled(self) -> Services:
+        """Blocks until the first try to open the store has ended."""
+        self._opened().tried.result()
+        return self.services
 
     @property
     def conversations(self) -> Conversations:
         """Lists, reads and forgets the conversations in the store."""
-        return Conversations(lambda: self.services)
+        return Conversations(self._settled)
 
     def close(self) -> None:
         """Writes what is still unwritten, and closes the store. A later request opens it again."""
         with self._opening:
-            services, self._services = self._services, None
+            opener, self._opener = self._opener, None
             atexit.unregister(self.close)
-        if services and services.process == os.getpid():
-            services.close()
+        if opener and opener.process == os.getpid():
+            opener.close()
 
     def __enter__(self) -> Self:
         return self
@@ -120,8 +140,15 @@ class Transom:
         salt = self.services.store.tables.salt
         return hashlib.blake2b(secrets.encode(), key=salt.encode(), digest_size=12).hexdigest()
 
+    def goes_by_cookies(self, headers: Mapping[str, str]) -> bool:
+        """Whether its conversation may go on under other cookies. In a memory, notes hold more than a history shows."""
+        has_only_cookies = "cookie" in headers and not any(offered_keys(headers, self._key_headers))
+        return has_only_cookies and not self.config.server.single_tenant and self.config.store.remember == "off"
+
     async def read(self, api: Api, *pieces: bytes) -> Request:
         """Reads in slices on the event loop. A thread would take the interpreter from the loop at each system call."""
+        if not (tried := self._opened().tried).done():
+            await asyncio.wrap_future(tried)
         body = Rope(pieces)
         reading = self.services.reader.reading(api, body)
         try:
@@ -145,23 +172,32 @@ class Transom:
         unmanaged = ""
         sessions = (value for name, value in caller.headers if name in self.config.server.session_headers)
         caller.session = next(sessions, caller.session)
-        caller.key_may_rotate = not self.config.has_client_keys
+        if self.config.has_client_keys:
+            caller.known_by = KnownBy.NAME
+        thread = ""
         try:
             if caller.command not in ("", "off", "rollover"):
                 raise invalid("Invalid 'x-transom' header: it must be off or rollover.", "x-transom")
             unmanaged = causes.why_unmanaged(request, target.route.settings.enabled, caller.command)
             request, step = await self._with_chain(request, caller)
-            if api.reaches_stored(request):
+            thread = "" if unmanaged else tool_runner.thread_wanted(request, caller)
+            if thread == "create":
+                request = await self.read(api, tool_runner.without_thread(request))
+            elif thread != "continue" and api.reaches_stored(request):
                 unmanaged = unmanaged or causes.STORED_UPSTREAM
                 if not caller.may_reach_stored:
                     raise refuse_stored(request)
             if not unmanaged and not len(request.history):
                 unmanaged = causes.NO_MESSAGES
-            prepared = None if unmanaged else await self._exchange(request, target, caller, step)
+            prepared = (
+                None if unmanaged or thread == "continue" else await self._exchange(request, target, caller, step)
+            )
             if prepared and prepared.is_crowded_out:
                 prepared, unmanaged = None, causes.SAVED_IN_MODEL
-                logging.getLogger("transom").warning("A request was not managed. %s", unmanaged)
-            if prepared is None:
+            if thread == "continue":
+                await downstream.answer(404, tool_runner.NO_SUCH_THREAD)
+            elif prepared is None:
+                downstream.add_header(self.unmanaged.announce(unmanaged))
                 await pass_through(self.services.rollouts, request, target, caller, downstream, count_only)
             elif count_only:
                 await prepared.count_tokens(downstream)
@@ -184,7 +220,9 @@ class Transom:
                 report = exchange.report(downstream.status, error)
             else:
                 report = Report(api.name, caller.tenant, downstream.status, time.perf_counter() - caller.began, error)
-            if not (count_only or report.delivered):
+            if thread == "continue":
+                report = replace(report, cause=tool_runner.ASKED_AGAIN)
+            elif not (count_only or report.delivered):
                 if exchange:
                     exchange.give_up()
                 error_body = exchange.refused.body if exchange and exchange.refused else downstream.error

@@ -33,7 +33,7 @@ from transom.wire.apis import api_of_errors
 
 _OWN = frozenset({"healthz", "readyz", "metrics", "ui"})
 _RETIRE_SECONDS = 1
-_EXPOSED = "x-transom-conversation, x-transom-window, x-transom-tokens-left, x-transom-events"
+_EXPOSED = "x-transom-conversation, x-transom-window, x-transom-tokens-left, x-transom-events, x-transom-unmanaged"
 
 
 class App:
@@ -44,6 +44,9 @@ class App:
         guards, router = Guards(settings.config, environment), Router(settings, environment)
         self._observer = Observer(settings.config, metrics_folder)
         self.transom = Transom(settings, on_report=self._observer.request)
+        # A server that cannot open its store does not start, so that its supervisor and its operator notice.
+        with self.transom:
+            self.transom.open()
         self.transom.on_store_failure = self._observer.metrics.store_failure
         self._gateway = Gateway(self.transom, guards, router, self._observer, self._admission)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -52,8 +55,9 @@ class App:
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
-            services = self.transom.services
             stack.push_async_callback(asyncio.to_thread, self.transom.close)
+            self.transom.open()
+            services = self.transom.services
             self._store = services.store
             self._pages = Starlette(
                 routes=[

@@ -43,7 +43,6 @@ class Gateway:
         self._transom, self._observer, self._admission = transom, observer, admission
         self.guards, self.router, self.open_requests = guards, router, 0
         self.successor: Gateway | None = None
-        self._has_warned_of_generate = False
         self._key_headers = frozenset(key_headers(router.config))
         # The client's key is then Transom's own, and no upstream may see it.
         self._withheld = _NOT_FORWARDED.union(KEY_HEADERS if router.config.has_client_keys else ())
@@ -77,6 +76,7 @@ class Gateway:
                     if scope["path"].startswith(deleting.PREFIX):
                         await self._delete_own(scope, client, caller, downstream)
                     elif call and scope["method"] == "POST" and (request := await self._read(call, body)):
+                        allowance.holds(request)
                         api, target = call.api, self._aim(call, request, client, caller)
                         target, is_reported = trace.aimed(target, request) if trace else target, True
                         count_only = call.address.path == COUNT_TOKENS
@@ -169,10 +169,9 @@ class Gateway:
         response = deleted_response(scope["method"], scope["path"])
         is_its_own = bool(response) and await self._transom.services.chains.forget(caller.tenant, response)
         address = self._address(scope, is_its_own)
+        if model := generating_model(address, body):
+            downstream.add_header(self._transom.unmanaged.announce(UNMANAGED_GENERATE))
         await pass_other_route(self.router, client, caller, scope["method"], address, body, downstream)
-        if downstream.status == 200 and (model := generating_model(address, body)):
+        if model and downstream.status == 200:
             report = Report("other", caller.tenant, downstream.status, time.perf_counter() - caller.began)
             self._transom.note(report, model, UNMANAGED_GENERATE)
-            if not self._has_warned_of_generate:
-                self._has_warned_of_generate = True
-                log.warning("A request was not managed. %s", UNMANAGED_GENERATE)

@@ -1,7 +1,7 @@
-"""Transom inside an OpenAI or Anthropic client: its upstream is the client's own HTTP client."""
+"""One request of a wrapped client."""
 
 import asyncio
-import sys
+import re
 import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -9,91 +9,65 @@ from concurrent.futures import Future
 from contextlib import suppress
 from copy import copy
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 from starlette.types import Message, Send
 
 from transom.asgi.piped import Piped, decode_headers
+from transom.engine import causes
 from transom.engine.caller import make_caller
 from transom.engine.downstream import Downstream
-from transom.engine.transom import Transom, engine_for
+from transom.engine.transom import Transom
+from transom.engine.unmanaged import why_no_model_call
 from transom.errors import HostError, Problem, host_errors
+from transom.sdk.signing import signer_of, unsigned
 from transom.upstream.backend import Body, Headers, Target, is_event_stream, merged
-from transom.wire.apis import api_at, is_model_call
+from transom.wire.apis import Place, is_model_call
 
 T = TypeVar("T")
+_Handler = Callable[[Send], Awaitable[object]]
 
 # The engine's own deadline cannot interrupt a sync client's thread.
 _DISCOVERY_SECONDS = 5
-_CLIENTS = {
-    ("openai", "OpenAI"),
-    ("openai", "AsyncOpenAI"),
-    ("anthropic", "Anthropic"),
-    ("anthropic", "AsyncAnthropic"),
-}
+# These are where Gemini, Vertex, Bedrock, Cohere and the older APIs of OpenAI and Ollama take a conversation.
+_OTHER_APIS = re.compile(
+    r"(?:generateContent|rawPredict|/converse|/converse-stream|/invoke|/invoke-with-response-stream"
+    r"|/v[12]/chat|/completions|/api/generate)$",
+    re.IGNORECASE,
+)
+_OTHER_API = "It uses an API that the library does not manage. Use `transom serve` with a litellm route."
+_SIGNED = "It has a signature that Transom cannot renew. Wrap the SDK's client, not its HTTP client."
+_STREAMED = "Its body was given as a stream."
 
 
-def wrap(client: T, transom: Transom | None = None, **options: Any) -> T:
-    """A copy of `client` whose conversations are endless. The two share their connections.
+class Link(NamedTuple):
+    """What a wrapped client's calls go through."""
 
-    It takes `store`, `config` and the `[budget]` keys, or a shared `transom`.
-    """
-    if _CLIENTS.isdisjoint(map(_origin, type(client).__mro__)):
-        raise TypeError(
-            f"wrap takes an OpenAI, AsyncOpenAI, Anthropic or AsyncAnthropic client, not {type(client).__name__}. "
-            "For any other, run `transom serve` and point the client's base URL at it."
-        )
-    http = cast(Any, client)._client
-    http = getattr(http, "unwrapped", http)
-    # The SDKs run on httpx or on httpx2, and check which one a client is from.
-    base = next(kind for kind in type(http).__mro__ if _origin(kind)[0] in ("httpx", "httpx2"))
-    wrapper = _wrapper_class(base)(http, engine_for(transom, options))
-    return cast(T, cast(Any, client).copy(http_client=wrapper))
-
-
-def _origin(kind: type) -> tuple[str, str]:
-    return kind.__module__.partition(".")[0], kind.__name__
-
-
-@cache
-def _wrapper_class(base: Any) -> Any:
-    httpx: Any = sys.modules[_origin(base)[0]]
-    call = _AsyncCall if issubclass(base, httpx.AsyncClient) else _SyncCall
-    stream = type("Stream", (call, httpx.AsyncByteStream if call is _AsyncCall else httpx.SyncByteStream), {})
-
-    class Wrapper(base):  # type: ignore[misc]
-        """It has no connections of its own. It is a subclass only because the SDKs check for one."""
-
-        def __init__(self, http: Any, transom: Transom) -> None:
-            super().__init__(transport=httpx.BaseTransport(), timeout=http.timeout, trust_env=False)
-            self.unwrapped, self._transom, self.build_request = http, transom, http.build_request
-            self.__dict__.update({name: getattr(http, name) for name in ("close", "aclose") if hasattr(http, name)})
-
-        @property
-        def is_closed(self) -> bool:
-            return bool(self.unwrapped.is_closed)
-
-        def send(self, request: Any, **options: Any) -> Any:
-            # These SDKs do not speak Ollama's API, so a path that ends like it is the server's own.
-            if request.method != "POST" or not (place := api_at(request.url.path)) or place.api.at_root:
-                return self.unwrapped.send(request, **options)
-            return stream(httpx, self.unwrapped, self._transom, request, options).respond()
-
-    return Wrapper
+    httpx: Any
+    """The module, which is httpx or httpx2."""
+    http: Any
+    """The program's own HTTP client."""
+    transom: Transom
+    prepare: Callable[[Any], Any] | None = None
+    """The SDK's last step before it sends a request, in which it may sign it. None if no SDK's client was wrapped."""
 
 
 class _Call:
-    """One request of the SDK. It is the engine's upstream, and the body of the response that the SDK gets.
+    """It is the engine's upstream, and the body of the response that the client gets.
 
     An SDK may iterate over that body again, to drain it, and must then get only the rest.
     """
 
-    def __init__(self, httpx: Any, http: Any, transom: Transom, request: Any, options: dict[str, Any]) -> None:
-        self._httpx, self._http, self._transom, self._request, self._options = httpx, http, transom, request, options
+    def __init__(self, link: Link, request: Any, options: dict[str, Any]) -> None:
+        self._httpx, self._http, self._transom, self._prepare = link
+        self._request = request
+        self._options = options
         self._began = time.perf_counter()
+        self._signer = signer_of(request.headers)
+        self._unmanaged = ""
 
     async def send(self, method: str, path: str, headers: Headers, body: Body) -> "_Answer":
         return await self._open(method, self.base_url + path, headers, body)
@@ -107,27 +81,53 @@ class _Call:
         if method == "GET":
             extensions = {**extensions, "timeout": self._httpx.Timeout(_DISCOVERY_SECONDS).as_dict()}
         request = self._httpx.Request(method, url, headers=headers, content=b"".join(body), extensions=extensions)
-        return await self._upstream(partial(self._http.send, request, **self._options | {"stream": True}))
+        return await self._upstream(request, self._options | {"stream": True})
 
-    async def _upstream(self, send: Callable[[], Any]) -> "_Answer":
+    async def _upstream(self, request: Any, options: dict[str, Any]) -> "_Answer":
         raise NotImplementedError
 
     def _detached(self) -> "_Call | None":
         return None
 
-    async def _handler(self) -> Callable[[Send], Awaitable[object]] | None:
+    def _may_manage(self, place: Place | None) -> bool:
+        """The checks that need no body."""
+        if self._request.method != "POST":
+            return False
+        if place is None:
+            self._unmanaged = _OTHER_API if _OTHER_APIS.search(self._request.url.path) else ""
+            return False
+        if self._signer and not self._prepare:
+            self._unmanaged = _SIGNED
+            return False
+        return True
+
+    async def _handler(self, place: Place) -> _Handler | None:
         """None if the request is not one that Transom can read."""
         transom, url, headers = self._transom, self._request.url, dict(self._request.headers)
-        place = api_at(url.raw_path.partition(b"?")[0].decode())
         try:
-            if not (place and is_model_call(request := await transom.read(place.api, self._request.content))):
-                return None
-        except (Problem, self._httpx.RequestNotRead):
+            request = await transom.read(place.api, self._request.content)
+        except Problem as problem:
+            self._unmanaged = causes.of_problem(problem.status, problem.code)
             return None
-        caller = make_caller(transom.tenant_of(headers), headers, url.query)
+        except self._httpx.RequestNotRead:
+            self._unmanaged = _STREAMED
+            return None
+        if not is_model_call(request):
+            self._unmanaged = why_no_model_call(request)
+            return None
+        tenant = transom.tenant_of({"authorization": self._signer} if self._signer else headers)
+        caller = make_caller(tenant, headers, url.query)
+        if self._signer:
+            caller.headers = unsigned(caller.headers)
         self.base_url, self._headers = f"{url.scheme}://{url.netloc.decode()}{place.prefix}", caller.headers
         target = Target(transom.route(request.params.model), self, self, detached=self._detached())
         return lambda send: transom.handle(request, target, caller, Downstream(send), place.count_only)
+
+    def _marked(self, response: Any) -> Any:
+        """For a response that went past Transom. It says so if its request was one to a model."""
+        if self._unmanaged:
+            response.headers.update([self._transom.unmanaged.announce(self._unmanaged)])
+        return response
 
     def _response(self, status: int, headers: object, on_drop: Callable[[], None]) -> Any:
         response = self._httpx.Response(status, headers=headers, stream=self, request=self._request)
@@ -157,10 +157,10 @@ async def _hosted(work: Awaitable[T]) -> T:
         raise HostError from error
 
 
-class _AsyncCall(_Call):
-    async def respond(self) -> Any:
-        if not (handle := await self._handler()):
-            return await self._http.send(self._request, **self._options)
+class AsyncCall(_Call):
+    async def respond(self, place: Place | None) -> Any:
+        if not (self._may_manage(place) and place and (handle := await self._handler(place))):
+            return self._marked(await self._http.send(self._request, **self._options))
         self._closing: list[asyncio.Future[object]] = []
         with host_errors():
             self._reply = reply = await Piped(handle).opened()
@@ -188,36 +188,42 @@ class _AsyncCall(_Call):
             if not self._reply.finished.is_set():
                 self._reply.task.get_loop().call_soon_threadsafe(self._reply.close)
 
-    async def _upstream(self, send: Callable[[], Any]) -> _Answer:
+    async def _upstream(self, request: Any, options: dict[str, Any]) -> _Answer:
         def close() -> None:
             if not response.is_closed:
                 self._closing.append(asyncio.ensure_future(response.aclose()))
 
-        response = await _hosted(send())
+        if self._signer and self._prepare:
+            await _hosted(self._prepare(request))
+        response = await _hosted(self._http.send(request, **options))
         return _Answer(response, partial(anext, response.aiter_bytes(), None), close)
 
 
-class _SyncCall(_Call):
+class SyncCall(_Call):
     """The exchange runs on the engine's own loop, and hands each blocking call to the thread that waits for it.
 
     So Ctrl-C, context variables and hooks behave as they do in a client that is not wrapped. The reply shares a queue
     with those calls, so that the caller has all output before it blocks on the next read.
     """
 
-    def respond(self) -> Any:
-        self._queue: SimpleQueue[Message | Callable[[], None] | None] = SimpleQueue()
-        self._responses: list[Any] = []
-        self._run_job: Callable[[Callable[[], None]], None] = self._queue.put
-        self._closed = False
-        self._exchange = self._transom.services.background.submit(self._run())
-        self._exchange.add_done_callback(lambda _: self._queue.put(None))
-        self._messages = self._receive()
-        if not (start := next(self._messages, None)):
-            return self._http.send(self._request, **self._options)
+    def respond(self, place: Place | None) -> Any:
+        if not (self._may_manage(place) and place and (start := self._begin(place))):
+            return self._marked(self._http.send(self._request, **self._options))
         response = self._response(start["status"], start["headers"], self.close)
         if not self._options.get("stream"):
             response.read()
         return response
+
+    def _begin(self, place: Place) -> Message | None:
+        """The reply's status and headers. None if the request is not one that Transom can read."""
+        self._queue: SimpleQueue[Message | Callable[[], None] | None] = SimpleQueue()
+        self._responses: list[Any] = []
+        self._run_job: Callable[[Callable[[], None]], None] = self._queue.put
+        self._closed = False
+        self._exchange = self._transom.services.background.submit(self._run(place))
+        self._exchange.add_done_callback(lambda _: self._queue.put(None))
+        self._messages = self._receive()
+        return next(self._messages, None)
 
     def __iter__(self) -> Iterator[bytes]:
         return (bytes(message["body"]) for message in self._messages)
@@ -243,7 +249,7 @@ class _SyncCall(_Call):
         finally:
             self.close()
 
-    async def _run(self) -> None:
+    async def _run(self, place: Place) -> None:
         async def deliver(message: Message) -> None:
             if message["type"] == "http.response.body" and not message["more_body"]:
                 # An SDK returns at the last event, and `on_report` must have run by then.
@@ -252,12 +258,12 @@ class _SyncCall(_Call):
                 self._queue.put(message)
 
         last: list[Message] = []
-        if handle := await self._handler():
+        if handle := await self._handler(place):
             await handle(deliver)
         for message in last:
             self._queue.put(message)
 
-    def _detached(self) -> "_SyncCall":
+    def _detached(self) -> "SyncCall":
         """A handoff may be asked for when no caller waits, so its blocking calls get threads of their own."""
         other = copy(self)
         other._responses, other._run_job = [], lambda job: Thread(target=job, daemon=True).start()
@@ -275,9 +281,11 @@ class _SyncCall(_Call):
         self._run_job(job)
         return asyncio.wrap_future(outcome)
 
-    async def _upstream(self, send: Callable[[], Any]) -> _Answer:
+    async def _upstream(self, request: Any, options: dict[str, Any]) -> _Answer:
         def send_and_keep() -> Any:
-            self._responses.append(opened := send())
+            if self._signer and self._prepare:
+                self._prepare(request)
+            self._responses.append(opened := self._http.send(request, **options))
             return opened
 
         response = await _hosted(self._in_callers_thread(send_and_keep))

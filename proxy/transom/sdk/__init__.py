@@ -1,0 +1,1 @@
+"""Transom inside a client: its upstream is the client's own HTTP client."""

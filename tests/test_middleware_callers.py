@@ -1,0 +1,128 @@
+"""Which of an app's requests the middleware takes for model calls, and whose they are."""
+
+from contextlib import contextmanager
+
+import httpx2
+import pytest
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from tests.harness import calls, model_app, serving, words
+from transom import Config, SetupError, Transom, TransomMiddleware
+
+NOTE = "The gate is on the north side."
+BODY = {"model": "any", "messages": [{"role": "user", "content": "Hi"}], "input": "Hi"}
+
+pytestmark = pytest.mark.usefixtures("no_traceback")
+
+
+@pytest.fixture
+def model(server):
+    return server.model(4000)
+
+
+@pytest.fixture
+def reports():
+    return []
+
+
+@pytest.fixture
+def site(server, model, reports):
+    """An app that knows its users by their cookies, and holds the model's key itself."""
+
+    async def create(request):
+        return JSONResponse(await request.json(), 201)
+
+    async def with_key(scope, receive, send):
+        headers = [*scope.get("headers", ()), (b"x-api-key", model.key.encode())]
+        await app({**scope, "headers": headers}, receive, send)
+
+    @contextmanager
+    def site(remember="off", **options):
+        config = Config(store={"url": ":memory:", "remember": remember})
+        with (
+            Transom(config, context_window=4000, on_report=reports.append) as engine,
+            serving(TransomMiddleware(with_key, engine, **options)) as url,
+            httpx2.Client(base_url=url, verify=False, trust_env=False, timeout=30) as http,
+        ):
+            yield http
+
+    app = model_app(server.url, routes=[Route("/api/{rest:path}", create, methods=["POST"])])
+    return site
+
+
+def say(http, history, cookie):
+    history.append({"role": "user", "content": f"Question {len(history)}."})
+    answer = http.post("/v1/chat/completions", json={"model": "any", "messages": history}, headers={"cookie": cookie})
+    history.append(answer.json()["choices"][0]["message"])
+    return answer.headers["x-transom-conversation"]
+
+
+def finds_the_note(http, model, history, cookie):
+    model.queue(calls("context_notes", action="read", name="plan"))
+    say(http, history, cookie)
+    return NOTE in model.requests[-1].last.text
+
+
+@pytest.mark.parametrize(
+    ("path", "options"),
+    [
+        ("/api/chats/7/messages", {}),
+        ("/api/v1/chats/7/messages", {}),
+        ("/api/forms/7/responses", {}),
+        ("/api/v1/messages", {"paths": ["/v1/chat/completions"]}),
+    ],
+)
+def test_an_apps_own_route_is_left_alone_whatever_its_body(site, reports, caplog, path, options):
+    with site(**options) as http:
+        answer = http.post(path, json=BODY)
+        assert (answer.status_code, answer.json(), reports) == (201, BODY, [])
+        assert not [name for name in answer.headers if name.startswith("x-transom")]
+        assert "x-transom-window" in http.post("/v1/chat/completions", json=BODY).headers
+    assert "not managed" not in caplog.text
+
+
+@pytest.mark.parametrize("paths", ["/v1/messages", [], ["/v1/*"]])
+def test_a_mistake_in_the_paths_names_its_fix(paths):
+    with pytest.raises(SetupError, match="paths: give a list of whole paths"):
+        TransomMiddleware(None, paths=paths)
+
+
+def test_a_cookie_that_changes_on_each_request_does_not_end_the_conversation(site, model):
+    with site() as http:
+        history = []
+        model.queue(calls("context_notes", action="write", name="plan", text=NOTE), words(100))
+        conversations = {say(http, history, f"user=ada; csrf={turn}") for turn in range(4)}
+        assert len(conversations) == 1
+        assert finds_the_note(http, model, history, "user=ada; csrf=last")
+
+
+def test_other_cookies_get_nothing_for_a_short_history_or_a_part_of_one(site, model):
+    with site() as http:
+        history = []
+        model.queue(calls("context_notes", action="write", name="plan", text=NOTE), "Hello.", words(100))
+        for _ in range(2):
+            say(http, history, "user=ada")
+        assert not finds_the_note(http, model, history[:2], "user=bob")
+        assert not finds_the_note(http, model, history[2:], "user=eve")
+        assert not finds_the_note(http, model, [{"role": "system", "content": "Serve Max."}, *history], "user=max")
+        assert finds_the_note(http, model, history, "user=ada")
+
+
+def test_with_a_memory_other_cookies_get_nothing_even_for_the_whole_history(site, model):
+    with site(remember="tenant") as http:
+        history = []
+        model.queue(calls("context_notes", action="write", name="plan", text=NOTE), words(100))
+        say(http, history, "user=ada")
+        assert not finds_the_note(http, model, history, "user=bob")
+
+
+def test_an_app_that_names_its_tenants_keeps_them_whole_and_apart(site, model, reports):
+    with site(tenant=lambda request: request.cookies.get("user")) as http:
+        history = []
+        model.queue(calls("context_notes", action="write", name="plan", text=NOTE), "Hello.", words(100))
+        for turn in range(3):
+            say(http, history, f"user=ada; csrf={turn}")
+        assert not finds_the_note(http, model, list(history), "user=bob; csrf=2")
+        assert finds_the_note(http, model, history, "user=ada; csrf=last")
+    assert [report.tenant for report in reports] == ["ada", "ada", "ada", "bob", "ada"]
