@@ -7,7 +7,7 @@ import pytest
 
 from tests.cli import transom
 from tests.harness import Error, Proxy, calls, words
-from tests.harness.moves import chat_until
+from tests.harness.moves import chat_until, use
 from tests.plain import asking, call, eventually
 from tests.stores import ask
 from tests.test_dashboard import SMALL, address, fail, name_of
@@ -68,6 +68,21 @@ def test_what_was_edited_out_is_not_shown_or_found(get, archiving, start):
     before, after = (get(f"conversations/{name_of(other)}/requests/{number}") for number in (3, 4))
     assert "medlar" not in str(before) and before["without_text"] == 0
     assert (after["messages"][-1]["text"], after["messages"][-1]["fate"]) == ("My safe is shut.", "in_view")
+
+
+def test_what_the_model_read_in_another_conversation_was_in_view(launch, start):
+    proxy = launch({"store": {"remember": "tenant"}, "budget": {"recall": False}})
+    earlier = start(SMALL, proxy=proxy)
+    earlier.say("The gate's code is zebrafish 4417.")
+    later = start(SMALL, proxy=proxy, model=earlier.model)
+    assert "4417" in use(later, "context_history", action="search", query="zebrafish")
+    path = f"/ui/api/conversations/{name_of(later)}/requests/1?q="
+    token = address(proxy).partition("=")[2]
+    assert call(proxy, f"{path}4417", key=token).json()["seen"]
+    assert f"[text of conversation {name_of(earlier)[:8]}]" in call(proxy, path, key=token).body.decode()
+
+    call(proxy, f"/ui/api/conversations/{name_of(earlier)}", key=token, method="DELETE")
+    assert b"4417" not in call(proxy, path, key=token).body
 
 
 def test_a_search_says_when_it_has_not_read_everything(archiving, start, monkeypatch):

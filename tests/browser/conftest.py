@@ -12,6 +12,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 DESKTOP, PHONE = {"width": 1280, "height": 860}, {"width": 375, "height": 740}
+# On a busy machine the page asks less often, and says so.
+FOLLOWING = re.compile(r"^(Live|Updated every \d+ s)$")
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from json import dumps, loads
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.conftest import DESKTOP, PHONE
+from tests.browser.conftest import DESKTOP, FOLLOWING, PHONE
 from tests.harness import Reply, calls, profile, words
 from tests.test_dashboard import KEYS, SECRETS, address, table_taken_away
 
@@ -114,7 +114,7 @@ def test_a_failing_store_and_a_stopped_server(visit, launch, start, snap):
         expect(page.get_by_role("alert")).to_contain_text("The store cannot be read (no such table")
         expect(page.locator("#detail")).to_be_visible()
         snap(page)
-    expect(page.get_by_role("status")).to_have_text("Live")
+    expect(page.get_by_role("status")).to_have_text(FOLLOWING)
     proxy.kill()
     expect(page.get_by_role("alert")).to_contain_text("Transom does not answer.")
     proxy.start()
@@ -155,7 +155,7 @@ def test_a_pause_of_the_server_is_shown_and_then_forgotten(visit, launch, start)
     expect(page.get_by_role("status")).to_have_text("Waiting for Transom")
     page.wait_for_timeout(3000)
     held[0].continue_()
-    expect(page.get_by_role("status")).to_have_text("Live")
+    expect(page.get_by_role("status")).to_have_text(FOLLOWING)
     start(SMALL, proxy=proxy).say("Someone else.")
     expect(page.locator("#list a")).to_have_count(2)
 
@@ -182,10 +182,10 @@ def test_a_cookie_that_was_copied_ends_with_signing_out(visit, launch, with_keys
     for page in pages:
         page.locator("[name=key]").fill(secret)
         page.keyboard.press("Enter")
-        expect(page.get_by_role("status")).to_have_text("Live")
+        expect(page.get_by_role("status")).to_have_text(FOLLOWING)
     assert secret not in str(own.context.cookies())
     copy = visit(f"{proxy.url}/ui", storage_state=own.context.storage_state())
-    expect(copy.get_by_role("status")).to_have_text("Live")
+    expect(copy.get_by_role("status")).to_have_text(FOLLOWING)
 
     own.get_by_role("button", name="Sign out").click()
     expect(copy.locator("[name=key]")).to_be_visible()

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.conftest import DESKTOP, PHONE
+from tests.browser.conftest import DESKTOP, FOLLOWING, PHONE
 from tests.harness import Error, Proxy, Reply, words
 from tests.harness.moves import chat_until, roll, use
 from tests.plain import asking, call
@@ -280,7 +280,7 @@ def test_without_its_token_the_page_says_where_to_get_it(visit, proxy):
     expect(page.locator("form")).to_contain_text("Run transom ui")
     page.get_by_label("Token").fill(address(proxy).partition("=")[2])
     page.keyboard.press("Enter")
-    expect(page.get_by_role("status")).to_have_text("Live")
+    expect(page.get_by_role("status")).to_have_text(FOLLOWING)
 
 
 def test_a_short_id_opens_and_the_keyboard_reaches_the_detail_in_one_step(visit, crowded):

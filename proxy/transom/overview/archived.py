@@ -50,6 +50,9 @@ async def passages_in(tables: Tables, conversation: Conversation, turns: Sequenc
 async def _passages(tables: Tables, archive: StoredArchive, turns: Sequence[Turn]) -> dict[Recalled | Quote, str]:
     recalls = [turn.recall for turn in turns if turn.recall]
     quotes = [quote for recall in recalls for quote in recall.quotes]
+    # A stored round has no text of another conversation.
+    rounds = (hidden for turn in turns for hidden in (*turn.rounds, turn.reply) if hidden)
+    quotes += (quote for hidden in rounds for quote in hidden.quotes if quote.conversation)
     key_of = {one.digest: one.key for one in archive.newest.messages.values()}
     own: dict[Recalled | Quote, int] = {quote: quote.key for quote in quotes if not quote.conversation}
     own |= {one: key_of[one.digest] for recall in recalls for one in recall.passages if one.digest in key_of}

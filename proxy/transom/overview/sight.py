@@ -159,7 +159,7 @@ def _added_by(window: Window | None, texts: Texts) -> Iterator[Added]:
             yield Added(f"A hidden call of {call.name}", f"{call.arguments}\n\n{result}")
     for passage, text in texts.passages.items():
         if isinstance(passage, Quote) and passage.conversation:
-            yield Added(f"Recalled from conversation {passage.conversation[:8]}", text)
+            yield Added(f"From conversation {passage.conversation[:8]}", text)
 
 
 def _role_of(entry: OutlineEntry, item: Item | None) -> str:

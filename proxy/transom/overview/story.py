@@ -13,6 +13,7 @@ from transom.history.outline import StoredOutline
 from transom.history.steps import Cut, Recalled, Step, Turn, Window, fold
 from transom.overview.fates import runs_of, sent_by
 from transom.window.prompts import escape, prompts
+from transom.window.quoting import with_placeholders
 
 _CAUSES = {
     "start": "The conversation began.",
@@ -203,7 +204,7 @@ class Story:
 def hidden_calls(turn: Turn) -> Iterator[tuple[Call, str]]:
     """The calls of Transom's tools, with their results."""
     for answer in filter(None, (*turn.rounds, turn.reply)):
-        for call, result in zip(answer.calls, answer.results, strict=True):
+        for call, result in zip(answer.calls, with_placeholders(answer), strict=True):
             if result is not None:
                 yield call, result
 

@@ -104,6 +104,16 @@ def without_marks(window: Window, quoted: Quoted) -> Window:
     return _in_window(window, filled)
 
 
+def with_placeholders(hidden: Round) -> tuple[str | None, ...]:
+    """A stored round's results for people to read, with the name of a conversation for each piece of it."""
+    names = {
+        _FIRST_MARK + 2 * number + form: f"[text of conversation {quote.conversation[:_SHORT_ID]}]"
+        for number, quote in enumerate(hidden.quotes)
+        for form in (0, 1)
+    }
+    return tuple(text and text.translate(names) for text in hidden.results)
+
+
 def _round_with_marks(quoted: Quoted, hidden: Round) -> Round:
     results = hidden.results
     for mark, piece in sorted(_pieces(hidden, quoted).items(), key=lambda pair: len(pair[1]), reverse=True):

@@ -3,7 +3,7 @@
 const TIMEOUT_MILLISECONDS = 20000;
 // A large store is asked less often, so that watching it takes no more than this share of the server's time.
 const BUSY_SHARE = 1 / 20;
-const LONGEST_WAIT_MILLISECONDS = 30000;
+const LONGEST_WAIT_MILLISECONDS = 15000;
 // The quickest of this many answers sets the pace, so that one pause of the server's does not.
 const ANSWERS_TIMED = 3;
 
