@@ -1,6 +1,8 @@
 """What the archive costs in CPU and in the store, and how a large memory answers."""
 
 import random
+import sqlite3
+from contextlib import closing
 from statistics import median
 
 from msgspec.json import decode, encode
@@ -83,6 +85,8 @@ async def memory(stage, options):
     for number in range(_CONVERSATIONS):
         await transom.ask(Conversation(f"kept-{number}", list(APIS)[number % 2], base + _TOKENS_EACH).next())
     stored = _store_bytes(transom)
+    with closing(sqlite3.connect(transom.store)) as store:
+        [[size]] = store.execute("SELECT sum(bytes) FROM archive_heads")
     del transom.config["budget"]
     await transom.start()
     rest, cpu, waits = transom.memory(), [], []
@@ -94,6 +98,7 @@ async def memory(stage, options):
             raise transom.invalid("recalled nothing")
     table.row(
         {
+            "Toward the limit of 58 MiB": size / _MIB,
             "Store, MiB": stored / _MIB,
             "First question, CPU s": cpu[0] / 1000,
             "Later ones, CPU ms": at_most(median(cpu[1:]), 50, unit=""),

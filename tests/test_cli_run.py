@@ -163,3 +163,23 @@ def test_a_terminals_ctrl_c_reaches_the_command_once(run):
     os.close(keyboard)
     os.close(terminal)
     assert (first, second, rest, it.returncode) == ("SIGINT\n", "SIGUSR1\n", "SIGTERM\n", 9)
+
+
+def say_in(folder, run, model, text, *flags):
+    """Runs a command that says one thing. Returns what the model was shown."""
+    script = f"{CHAT}\nchat([{{'role': 'user', 'content': {text!r}}}])"
+    folder.mkdir(exist_ok=True)
+    transom(*run, *flags, "--", sys.executable, "-c", script, cwd=folder, env={"KEY": model.key})
+    return model.requests[-1].text
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-archive"]], ids=["default", "off"])
+def test_the_archive_is_on_unless_it_is_turned_off(run, server, tmp_path, flags):
+    say_in(tmp_path / "shed", run, server.model(), "The gate is Quillon.", *flags)
+    assert (b"Quillon" in b"".join(file.read_bytes() for file in tmp_path.glob("store.db*"))) == (not flags)
+
+
+def test_a_memory_is_a_folders_whichever_key_is_used(run, server, tmp_path):
+    say_in(tmp_path / "shed", run, server.model(), "The gate is Quillon.", "--remember")
+    assert "Quillon" in say_in(tmp_path / "shed", run, server.model(), "What is the gate?", "--remember")
+    assert "Quillon" not in say_in(tmp_path / "barn", run, server.model(), "What is the gate?", "--remember")

@@ -10,6 +10,7 @@ from secrets import token_hex
 import pytest
 from aiohttp import web
 
+from tests.archived import chat_on, wordy
 from tests.harness import Gateway, Proxy, Server, Wrapped, calls, check_no_traceback, profile
 from tests.plain import eventually
 from tests.test_recall import ASK_GATE, BARE, GATE, has, tell
@@ -78,6 +79,15 @@ def test_a_paraphrase_is_found_only_with_the_setting(start, upstream, entrance, 
     assert has(ask(tell(by_meaning, GATE, BEAGLE), ASK_DOG), BEAGLE)
     assert not has(tell(by_words, GATE, BEAGLE).say(ASK_DOG), BEAGLE)
     assert not by_words.model.embedded
+
+
+def test_a_paraphrase_is_found_in_what_the_client_has_trimmed(start, upstream, tmp_path):
+    with Proxy(upstream.url, tmp_path, args=["--archive"]) as proxy:
+        talk = wordy(start(BY_MEANING, proxy=proxy, model=upstream.model()))
+        for text in ("Hello there.", GATE, BEAGLE):
+            talk.say(text)
+        assert BEAGLE not in chat_on(talk).request.text
+        assert has(ask(talk, ASK_DOG), BEAGLE)
 
 
 # Under `wrap`, the harness closes its client after each turn, which ends the calls in the background.

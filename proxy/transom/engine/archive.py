@@ -65,13 +65,15 @@ class Archive:
         """The name of a request's memory as the store has it, or nothing."""
         if self._remember == "off":
             return ""
-        if self._remember == "tenant":
+        if caller.project:
+            owner = ["project", caller.project]
+        elif self._remember == "tenant":
             owner = ["tenant", caller.tenant]
         elif end_user:
             owner = ["user", caller.tenant, end_user]
         else:
             return ""
-        return salted(self.store.tables.salt, json.dumps(owner))
+        return salted(self.store.tables.salt, json.dumps([*owner, caller.memory]))
 
     async def held_after(self, conversation: str, step: int) -> _Held | None:
         """None if a part of the line is lost, or if the store is down and this process does not have it."""

@@ -35,6 +35,10 @@ class Caller:
     parent_session: str = ""
     rollout: str = ""
     agent: str = ""
+    memory: str = ""
+    """The `x-transom-memory` header."""
+    project: str = ""
+    """The folder of `transom run`, if that has a memory."""
     command: str = ""
     """The `x-transom` header."""
     sub_agent: str = ""
@@ -69,6 +73,7 @@ def make_caller(tenant: str, headers: Mapping[str, str], query: bytes, withheld:
         parent_session=first_of(known.parent_headers),
         rollout=headers.get("x-transom-rollout", ""),
         agent=headers.get("x-transom-agent", ""),
+        memory=headers.get("x-transom-memory", "").strip(),
         command=headers.get("x-transom", "").strip().lower(),
         sub_agent=first_of(known.agent_headers),
         affinity=affinity,

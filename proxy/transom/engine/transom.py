@@ -172,6 +172,7 @@ class Transom:
         unmanaged = ""
         sessions = (value for name, value in caller.headers if name in self.config.server.session_headers)
         caller.session = next(sessions, caller.session)
+        caller.project = self.settings.project
         if self.config.has_client_keys:
             caller.known_by = KnownBy.NAME
         thread = ""
