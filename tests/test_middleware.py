@@ -131,7 +131,7 @@ def test_a_handoff_that_is_prepared_after_the_last_report_is_billed_with_the_nex
     assert unbilled() == 0
 
 
-def test_an_exception_in_a_call_for_a_handoff_is_logged_and_is_not_the_requests(host, model, caplog):
+def test_an_exception_in_a_call_for_a_handoff_is_logged_and_is_not_the_requests(host, model, reports, caplog):
     def fail_in_the_meter(request):
         host.failing.add(model.key)
         return "The user has said hello, and is waiting for an answer to that."
@@ -143,6 +143,8 @@ def test_an_exception_in_a_call_for_a_handoff_is_logged_and_is_not_the_requests(
     assert "rollover" in talk.say("More.").events
     assert logged(caplog) == ["LookupError('in the meter')"]
     assert [record.name for record in caplog.records if record.exc_info] == ["transom"]
+    wait_for(lambda: len(reports) == 2, 20)
+    assert [report.delivered for report in reports] == [True, True]
 
 
 def test_the_window_is_found_through_the_apps_model_list(host, server, model, reports, monkeypatch):
