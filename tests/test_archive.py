@@ -38,6 +38,7 @@ def trimmed_after(talk, *things):
     return talk
 
 
+@pytest.mark.slow
 def test_a_client_that_keeps_20_messages_has_ten_early_facts_recalled_across_a_kill(start, launch):
     proxy = launch(args=["--archive"])
     talk = wordy(start(LARGE, proxy=proxy, system="Be brief."))

@@ -179,6 +179,7 @@ def test_the_archive_is_on_unless_it_is_turned_off(run, server, tmp_path, flags)
     assert (b"Quillon" in b"".join(file.read_bytes() for file in tmp_path.glob("store.db*"))) == (not flags)
 
 
+@pytest.mark.slow
 def test_a_memory_is_a_folders_whichever_key_is_used(run, server, tmp_path):
     say_in(tmp_path / "shed", run, server.model(), "The gate is Quillon.", "--remember")
     assert "Quillon" in say_in(tmp_path / "shed", run, server.model(), "What is the gate?", "--remember")

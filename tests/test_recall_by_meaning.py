@@ -81,6 +81,7 @@ def test_a_paraphrase_is_found_only_with_the_setting(start, upstream, entrance, 
     assert not by_words.model.embedded
 
 
+@pytest.mark.slow
 def test_a_paraphrase_is_found_in_what_the_client_has_trimmed(start, upstream, tmp_path):
     with Proxy(upstream.url, tmp_path, args=["--archive"]) as proxy:
         talk = wordy(start(BY_MEANING, proxy=proxy, model=upstream.model()))

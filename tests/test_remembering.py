@@ -174,6 +174,7 @@ def test_a_rollover_does_not_copy_another_conversation_into_its_opening(site):
     assert "Ask again" in opening and "Quillon" not in opening
 
 
+@pytest.mark.slow
 def test_a_forgotten_conversation_is_out_at_once_in_another_process(start, launch):
     proxy = launch(args=["--remember", "tenant"])
     earlier = tell(wordy(start(LARGE, proxy=proxy)), "gate")
