@@ -149,9 +149,15 @@ def test_the_labels_of_the_chart_do_not_overlap(visit, proxy, start):
 
 def test_the_totals_are_those_that_the_demo_prints(visit, demo):
     page = visit(demo.url)
-    for row, name in (("Send everything", "Sending everything"), ("Transom", "Through Transom")):
-        cost = re.search(rf"^{row} +[\d,]+ +[\d.]+% +([\d,]+)", demo.printed, re.M)[1]
-        expect(page.locator("#totals .figure", has=page.get_by_text(name, exact=True))).to_contain_text(cost)
+
+    def printed(pattern):
+        return int(re.search(pattern, demo.printed, re.M)[1].replace(",", ""))
+
+    everything, transom = (printed(rf"^{row} +[\d,]+ +[\d.]+% +([\d,]+)") for row in ("Send everything", "Transom"))
+    # The page's figure is for input alone.
+    transom -= printed(r"([\d,]+) for the [\d,]+ tokens that they wrote")
+    for name, cost in (("Sending everything", everything), ("Through Transom", transom)):
+        expect(page.locator("#totals .figure", has=page.get_by_text(name, exact=True))).to_contain_text(f"{cost:,}")
 
 
 def test_each_window_of_the_demo_shows_its_cause_and_its_opening(visit, demo):
@@ -166,7 +172,8 @@ def test_each_window_of_the_demo_shows_its_cause_and_its_opening(visit, demo):
             window.locator("summary").first.click()
         expect(window).to_contain_text(f"<context_opening>\nContext window {number}.")
         expect(window).to_contain_text(re.compile(r"Left out.*#2–#\d+", re.S))
-    expect(page.locator("#windows section", has=page.get_by_role("heading", name="Recalled"))).to_contain_text("snap-")
+    recalled = page.locator("#windows section", has=page.get_by_role("heading", name="Recalled"))
+    expect(recalled.first).to_contain_text("snap-")
 
 
 def test_a_cut_handoff_is_shown_as_the_model_got_it(visit, proxy, start, snap):

@@ -79,7 +79,9 @@ def _whole(
     if state.progress.outlasted_cache:
         # Only the ask in the pause has kept the conversation in the cache. Other requests may have kept its base.
         return sent_whole(size, min(first.cached, int(state.client_base * ratio))), warm
-    if first.cached and first.prompt - first.cached <= (_CACHE_BLOCK if state.progress.rollovers else 0):
+    # If the model asked for the rollover, the first call was still in the old window, which is the larger.
+    began_in_new_window = state.progress.rollovers and first.prompt <= prompt
+    if first.cached and first.prompt - first.cached <= (_CACHE_BLOCK if began_in_new_window else 0):
         # The same request was sent before, as for a reply that is asked for again.
         unchanged = size
     return sent_whole(size, max(0, unchanged)), warm

@@ -24,7 +24,7 @@ export function showList({ conversations, more, unsearched, without_text: withou
   // A search says how many it could not read, and the plain list explains its rows without a title.
   const unread = isSearch ? withoutText : conversations.filter(({ title, archived }) => !title && !archived).length;
   byId("list-no-text").hidden = !unread;
-  const consequence = isSearch ? "so only some of their words could be searched" : "so they have no title";
+  const consequence = isSearch ? "so only some words could be searched there" : "so there is no title to show";
   write(byId("list-no-text").firstElementChild, `The messages of ${count(unread ?? 0, "conversation")} are not stored, ${consequence}.`);
 }
 
