@@ -18,7 +18,10 @@ from tests.inprocess import Site, seeds
 MODELS = {"large": {"context_window": 16_000}, "quiet": {"context_window": 16_000, "tools": False}}
 THINGS = ("gate", "ferry", "locker")
 SECRET = re.compile(r"zq\d+x")
-MOVES = 130
+MOVES = 120
+ANN = "sk-one", "ann", ""
+OWNERS = [ANN, ANN, ("sk-two", "ann", ""), ("sk-one", "bob", ""), ("sk-one", None, ""), ("sk-one", "ann", "garden")]
+"""Each is a key, an end user and the name of a memory."""
 
 
 @dataclass
@@ -47,18 +50,16 @@ class World:
     def play(self):
         moves = {self.tell: 8, self.ask: 5, self.search: 4, self.note: 1, self.roll: 1, self.edit: 3, self.delete: 2}
         moves |= {self.fork: 2, self.retry: 1, self.title: 1, self.forget: 0.6, self.restart: 0.6}
+        for owner in OWNERS:
+            self.begin(owner)
         for _ in range(MOVES):
             if len(self.branches) < 3 or self.random.random() < 0.05:
-                self.begin()
+                self.begin(self.random.choice(OWNERS))
             [move] = self.random.choices(list(moves), list(moves.values()))
             move(self.random.choice(self.branches))
 
-    def begin(self):
+    def begin(self, owner):
         pick = self.random.choice
-        owner = "sk-one", "ann", ""
-        if self.random.random() < 0.55:
-            other = pick([(0, "sk-two"), (1, "bob"), (1, None), (2, "garden")])
-            owner = tuple(other[1] if at == other[0] else part for at, part in enumerate(owner))
         key, user, memory = owner
         headers = {"x-transom-memory": memory}
         if self.random.random() < 0.5:
