@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from tests.harness import Call, Model, Reply, calls, words
+from tests.harness import PATHS, Call, Model, Reply, calls, words
 from tests.harness.moves import proceed, roll, use
 from tests.inprocess import Site
 
@@ -171,6 +171,22 @@ def test_saving_space_costs_no_fact_and_is_no_event(begin, save_space):
     turn = proceed(talk)
     assert handoff_of(turn) == facts and turn.request.opening.count(facts) == 2
     assert "edited" not in turn.events
+
+
+@pytest.mark.parametrize("api", PATHS)
+@pytest.mark.parametrize(("now", "is_edit"), [("", False), ("berth", False), ("berth is secret", True)])
+def test_only_its_text_says_whether_a_short_result_was_cut_to_under_half(begin, api, now, is_edit):
+    talk = begin(api)
+    chat(talk, "Hello", "Listen.")
+    talk.model.queue(calls("read", path="harbour.toml"))
+    talk.say("Read the settings.")
+    talk.give("berth number 55120781")
+    roll(talk, "We lie at 55120781.")
+    chat(talk, "Go on.")
+    talk.edit("berth number 55120781", now)
+    turn = proceed(talk)
+    assert handoff_of(turn) == ("We lie at [removed]." if is_edit else "We lie at 55120781.")
+    assert ("edited" in turn.events) == is_edit
 
 
 def test_retrieved_text_that_is_stripped_from_a_question_stays_in_the_note(begin, api):

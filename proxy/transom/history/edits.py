@@ -15,7 +15,7 @@ from itertools import groupby
 from transom.history.items import Role
 from transom.history.kinds import is_blanked
 from transom.history.match import Match, core_of
-from transom.history.outline import Author, OutlineEntry
+from transom.history.outline import Author, OutlineEntry, size_of
 
 
 def edited_messages(match: Match) -> list[OutlineEntry]:
@@ -94,8 +94,7 @@ def _is_shortened(match: Match, was: OutlineEntry, position: int) -> bool:
     """Whether a tool message has lost its calls or results, or most of them."""
     if not was.is_tool_message:
         return False
-    history = match.history
-    item = history[position]
+    item = match.history[position]
     is_left_out = not (item.calls or item.results)
-    is_halved = 2 * history.weight(position, position + 1) < was.weight
+    is_halved = 2 * size_of(item) < was.size
     return is_left_out or is_halved or any(is_blanked(result.text) for result in item.results)

@@ -4,7 +4,7 @@ from transom.history.history import History
 from transom.history.items import Item, Role
 from transom.history.kinds import Kind, text_of
 from transom.history.match import core_of
-from transom.history.outline import SYSTEM_PROMPT, Author, OutlineEntry
+from transom.history.outline import SYSTEM_PROMPT, Author, OutlineEntry, size_of
 
 # Examples are few and short. More than this in a first request is a conversation that began elsewhere.
 _MOST_SEEDED_REPLIES = 16
@@ -18,13 +18,14 @@ def entry_of(history: History, position: int, message_id: int, replier: Author) 
     core = digest & 0xFFFFFFFF
     author = replier if role == Role.ASSISTANT else Author.CLIENT
     is_tool_message = role == Role.TOOL or bool(history.facts.calling[position])
+    size = size_of(history.peek(position)) if is_tool_message else 0
     if role == Role.USER:
         item = history.peek(position)
         core = core_of(item)
         author = Author.PERSON if _is_a_persons(item) else Author.CLIENT
         is_tool_message = bool(item.results)
-    weight = min(history.weight(position, position + 1), 0xFFFFFFFF)
-    return OutlineEntry(digest, message_id, core, weight, role, author, is_tool_message)
+        size = size_of(item) if is_tool_message else 0
+    return OutlineEntry(digest, message_id, core, size, role, author, is_tool_message)
 
 
 def first_user(history: History) -> int:

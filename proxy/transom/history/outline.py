@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from transom.history.items import Role
+from transom.history.items import Item, Role
 
 SYSTEM_PROMPT = 2
 """The digest of each leading system message. The diff must not see it change, as it is compared apart."""
 
 # This layout is part of the store's format. The columns below are read from it by their offsets.
 _LAYOUT = struct.Struct("<QIIIBB?x")
+_CHARACTERS_PER_TOKEN = 4
 
 Piece = tuple[int, int] | bytes
 """A range of the parent's entries, or entries of its own."""
@@ -38,7 +39,8 @@ class OutlineEntry(NamedTuple):
     id: int
     core: int
     """A short digest of the message without the blocks that a known client adds."""
-    weight: int
+    size: int
+    """The `size_of` a tool message, and 0 for any other."""
     role: int
     author: int
     is_tool_message: bool
@@ -52,6 +54,13 @@ class OutlineEntry(NamedTuple):
     @property
     def is_real_reply(self) -> bool:
         return self.author in (Author.MODEL, Author.UNKNOWN)
+
+
+def size_of(item: Item) -> int:
+    """The characters of what a message says. Ids and names are left out, since their lengths differ between APIs."""
+    texts = item.text, *(call.arguments for call in item.calls), *(result.text for result in item.results)
+    media = _CHARACTERS_PER_TOKEN * sum(tokens for _, tokens in item.media)
+    return min(sum(len(text.strip()) for text in texts) + media, 0xFFFFFFFF)
 
 
 def packed(entries: Iterable[OutlineEntry]) -> bytes:
