@@ -122,6 +122,44 @@ def test_one_cached_answer_does_not_make_another_chat_look_like_an_edit(site, ap
     assert conversation_of(ask(bo, "And now?")) == conversation_of(bo.turns[0])
 
 
+def confide_in_a_question(talk, secret):
+    talk.model.queue(calls("context_notes", action="write", name="account", text=secret), answer_to(secret[::-1]))
+    return talk.say(f"My account is {secret}. How do I close it?")
+
+
+def reword_from_cache(talk, secret):
+    """The cache matches by meaning, and gives the answer that `confide_in_a_question` got."""
+    talk.add("user", "How do I close my account?")
+    talk.add("assistant", answer_to(secret[::-1]))
+
+
+@pytest.mark.parametrize(("opening", "is_cached"), [(1, True), (1, False), (3, False)])
+def test_a_cached_answer_to_a_reworded_question_brings_nothing(site, api, opening, is_cached):
+    ada = site.talk(Model(6000), "m", api)
+    bo = ada.fork()
+    for button in BUTTONS[:opening]:
+        ask(ada, button)
+    confide_in_a_question(ada, "acct-1")
+    for button in BUTTONS[:opening]:
+        (answer_from_cache if is_cached else ask)(bo, button)
+    reword_from_cache(bo, "acct-1")
+    assert [secrets_shown(bo, f"Question {n}") for n in range(4)] == [set()] * 4
+    assert secrets_shown(ada) == {"acct-1"}
+
+
+@pytest.mark.parametrize(("headers", "first_kept"), [({}, 2), ({"x-session-id": str(uuid.uuid4())}, 0)])
+def test_an_app_that_unwraps_each_question_keeps_all_but_its_first_notes(site, api, headers, first_kept):
+    talk = site.talk(Model(6000), "m", api, headers=headers)
+    for turn in range(14):
+        context = f"<context>{words(40, turn)}</context> "
+        note = calls("context_notes", action="write", name="account", text="acct-1")
+        talk.model.queue(*[note] * (turn == first_kept), answer_to(f"Question {turn}"))
+        talk.say(f"{context}Question {turn}")
+        talk.edit(context, "")
+    assert len(set(map(conversation_of, talk.turns[first_kept:]))) == 1
+    assert secrets_shown(talk) == {"acct-1"}
+
+
 @pytest.mark.parametrize("cached", [1, 3])
 @pytest.mark.parametrize("has_own_start", [False, True])
 def test_answers_from_a_cache_bring_nothing(site, api, cached, has_own_start):
@@ -231,6 +269,20 @@ class App:
         self.check(other, confide(other.talk, other.secret))
         self.chat(person)
 
+    def reword(self, _):
+        """Two newcomers begin alike, and the second gets the first one's answer to a question in other words."""
+        if self.shares_a_session:
+            return
+        first, second = (Person(self.blank.fork(), len(self.people) + n) for n in range(2))
+        self.people += first, second
+        greeting = self.rng.choice(["Good morning", f"Good day {len(self.people)}"])
+        self.check(first, ask(first.talk, greeting))
+        self.check(first, confide_in_a_question(first.talk, first.secret))
+        self.rng.choice([ask, answer_from_cache])(second.talk, greeting)
+        reword_from_cache(second.talk, first.secret)
+        self.read_note(second)
+        self.tally["reworded"] += 1
+
     def read_note(self, person):
         person.note_what_is_sent()
         shown = secrets_shown(person.talk, f"What is my account, {len(self.tally)} {self.rng.random()}?")
@@ -251,11 +303,12 @@ class App:
 def test_hidden_text_reaches_only_those_who_sent_what_it_was_made_from(site, seed):
     app = App(site, seed)
     moves = {app.press: 12, app.chat: 6, app.read_note: 5, app.look_up: 2, app.newcomer: 1, app.fork: 0.5}
+    moves[app.reword] = 0.7
     for _ in range(220):
         [move] = app.rng.choices(list(moves), list(moves.values()))
         move(app.rng.choice(app.people[:3] + app.people))
     assert app.tally["remembered"], app.tally
-    assert app.shares_a_session or (app.tally["cached"] and app.tally["example"]), app.tally
+    assert app.shares_a_session or all(app.tally[kind] for kind in ("cached", "example", "reworded")), app.tally
 
 
 def user(text):

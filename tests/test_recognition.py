@@ -154,13 +154,23 @@ def test_a_user_field_narrows_the_tenant(start, api, field):
 )
 def test_a_random_call_id_is_proof_after_an_edit(start, api, call_id, proves):
     talk = start(LARGE, api, tools=["searchKnowledgeBase"])
+    talk.model.queue("Welcome aboard.")
     talk.say("Hi")
     confide(talk, Reply(calls=[Call("searchKnowledgeBase", id=call_id)]))
     talk.add_results("Done.")
-    talk.edit("my papers", "the deeds")
+    talk.edit("aboard", "ashore")
     assert is_recognised(talk) == proves
-    assert "the deeds" in talk.turns[-1].request.text
-    assert "my papers" not in talk.turns[-1].request.text
+    assert "ashore" in talk.turns[-1].request.text
+    assert "aboard" not in talk.turns[-1].request.text
+
+
+def test_a_call_id_that_a_cache_may_have_repeated_for_a_reworded_question_is_no_proof(start, api):
+    talk = start(LARGE, api, tools=["searchKnowledgeBase"])
+    talk.say("Hi")
+    confide(talk, Reply(calls=[Call("searchKnowledgeBase", id="call_Zq81LmN4vB7xK2pW")]))
+    talk.add_results("Done.")
+    talk.edit("my papers", "the deeds")
+    assert not is_recognised(talk)
 
 
 def test_a_call_id_issued_twice_is_no_proof(start, api):

@@ -40,9 +40,7 @@ def is_doubtful(sender: Sender, match: Match) -> bool:
 def beats_doubtful(rival: Match, doubtful: Match) -> bool:
     """`rival` gave a reply that stands earlier in the history."""
     if _may_be_cached(doubtful) and rule_of(rival) < rule_of(doubtful):
-        has_seen_the_other_words = any(pair.new < rival.echo.start for pair in doubtful.reworded_user_messages())
-        explains_more = doubtful.lacks_user_messages() or has_seen_the_other_words
-        return explains_more and rival.step.conversation != doubtful.step.conversation
+        return rival.step.conversation != doubtful.step.conversation
     return rival.diff.kept_count > doubtful.diff.kept_count
 
 
@@ -55,4 +53,4 @@ def beats_provisional(rival: Step, provisional: Step) -> bool:
 
 def _may_be_cached(match: Match) -> bool:
     """A cache repeats a reply's text. Only a copied example repeats its random call id, and rule 4 allows for that."""
-    return match.proof is Proof.REPLIES and (match.lacks_user_messages() or any(match.reworded_user_messages()))
+    return match.proof is Proof.REPLIES and match.lacks_user_messages()

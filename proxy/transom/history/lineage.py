@@ -19,7 +19,7 @@ class Past(Struct, frozen=True, array_like=True, gc=False):
     altered: bool = False
     """A message or the system prompt has changed, moved or gone."""
     missing_user_digest: int = 0
-    """A digest of the user messages that have gone, or 0 if none has."""
+    """A digest of the user messages that have gone or been reworded, or 0 if none has."""
     trimmed: bool = False
     """The client has dropped its oldest messages."""
     renumbered: bool = False

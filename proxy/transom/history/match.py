@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from transom.history.canonical import digest, extend
-from transom.history.diff import Diff, Pair, all_kept, diff
+from transom.history.diff import Diff, all_kept, diff
 from transom.history.history import History
 from transom.history.items import Item, Role
 from transom.history.keys import random_ids
@@ -61,28 +61,21 @@ class Match(NamedTuple):
         return self.missing_user_digest() != 0
 
     def missing_user_digest(self) -> int:
-        """A digest of the user messages that the line has had and this request lacks, or 0 if there are none."""
+        """A digest of the user messages that the line has had and this request lacks, or 0 if there are none.
+
+        A reworded message is lacking too, even if its reply stands: a cache may have given that to somebody else.
+        """
         lost = self.step.lineage.past.missing_user_digest
-        for entry in map(self.outline.__getitem__, sorted([*self.diff.gone, *self._replaced_user_messages()])):
+        reworded = (old for old, new in self.diff.changed if self._is_reworded(old, new))
+        for entry in map(self.outline.__getitem__, sorted([*self.diff.gone, *reworded])):
             if entry.author == Author.PERSON:
                 lost = extend(lost, entry.digest)
         return lost
 
-    def reworded_user_messages(self) -> Iterator[Pair]:
-        """Those in which the person's own words have changed."""
-        for pair in self.diff.changed:
-            entry = self.outline[pair.old]
-            if entry.author == Author.PERSON and entry.core != core_of(self.history[pair.new]):
-                yield pair
-
-    def _replaced_user_messages(self) -> list[int]:
-        """An edit leaves the reply standing. Where that differs too, another exchange has taken this one's place."""
-        if not self.diff.changed:
-            return []
-        roles = self.outline.roles
-        differing = {*self.diff.gone, *(pair.old for pair in self.diff.changed)}
-        reworded = (pair.old for pair in self.reworded_user_messages())
-        return [old for old in reworded if roles.find(Role.ASSISTANT, old) in differing]
+    def _is_reworded(self, old: int, new: int) -> bool:
+        """Whether a person's own words have changed."""
+        entry = self.outline[old]
+        return entry.author == Author.PERSON and entry.core != core_of(self.history[new])
 
     def adds_replies(self) -> bool:
         """Whether a reply that the step's request did not have stands before the echo."""

@@ -9,9 +9,9 @@ that the same person is asking. Each rule has a `Proof`. Strongest first, the re
 4. `CALL_ID` or `REPLIES`: holds less, but shares more with the step than two people do by chance. The proof is named
    by whether the echo has a random call id. Only replies that Transom delivered count, and all that applies must hold:
    - It shares a user message, and either a random call id or 400 characters of replies.
-   - If user messages are gone, or are replaced along with their replies, it shares three replies. Either three have a
-     random call id, or the replies have 400 characters and the request has one of these: an end user, half of the
-     step's messages, 200 typed characters.
+   - If user messages are gone or reworded, it shares three replies. Either three have a random call id, or the
+     replies have 400 characters and the request has one of these: an end user, half of the step's messages, 200 typed
+     characters.
    - If the system prompt differs, it has the line's first user message, and a random call id or 4,000 bytes of replies.
 
 Two cases have tests of their own in place of rule 4: a session that differs (`_is_fork`), and a key that differs

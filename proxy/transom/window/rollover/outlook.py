@@ -15,7 +15,7 @@ Transom's count waits for any of these reasons:
 
 All but the fifth say that rolling over would do harm. While one of them holds, the model gets no reminder or fallback.
 The first four hold only while the request may work as the client sent it, since otherwise going direct would be no
-better.
+better. To go *direct* is to send it in that form, and `window/direct.py` says when that may work.
 
 Two other outcomes are no wait:
 - If the request cannot work direct because of new tool results that no window can hold, they are cut in any case. So
