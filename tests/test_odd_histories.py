@@ -47,6 +47,13 @@ def test_a_change_to_a_thriftier_tokenizer_is_not_taken_for_truncation(start):
     assert talk.say("And on").left == "unknown"
 
 
+def test_hidden_thinking_that_the_server_drops_is_not_taken_for_truncation(start):
+    talk = start(UNKNOWN, "messages")
+    talk.model.script = lambda request: Reply("Noted.", reasoning="", usage=(3700 + 10 * len(request.messages), 2000))
+    talk.say(words(3000))
+    assert [talk.say("Go on").left for _ in range(3)] == ["unknown"] * 3
+
+
 def test_a_prefill_does_not_answer_the_request(start):
     talk = start(MEDIUM)
     while talk.say(f"Question {len(talk.history)}: {words(400, seed=len(talk.history))}").left > 1000:

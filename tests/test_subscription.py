@@ -6,7 +6,7 @@ import anthropic
 import pytest
 
 from tests.cli import transom, wait_for
-from tests.harness import Error, check_promises, profile
+from tests.harness import Error, check_promises, profile, words
 from tests.harness.moves import chat_until, proceed
 from transom import Config
 from transom.launcher.prepare import prepare
@@ -62,9 +62,33 @@ def test_a_token_that_transom_replaces_with_its_own_key_does_not_count(start, la
 def test_a_later_window_that_is_refused_goes_as_the_client_sent_it(start, subscriber):
     subscriber.script = lambda request: REFUSAL if request.opening else "Fine."
     talk = start(SMALL, "messages", model=subscriber)
-    for turn in (chat_until(talk, 2), proceed(talk)):
-        assert turn.requests[-2].opening and turn.requests[-1].body == turn.sent.body
-        assert turn.text == "Fine." and "untouched" in turn.events
+    turn = chat_until(talk, 2)
+    assert turn.requests[-2].opening and turn.requests[-1].body == turn.sent.body
+    assert turn.text == "Fine." and "untouched" in turn.events
+
+
+@pytest.fixture
+def refused(start, server):
+    """A conversation whose second window was refused, far below the model's own window."""
+    model = server.model(30_000, key=oauth_token())
+    model.script = lambda request: REFUSAL if request.opening else "Fine."
+    talk = start(SMALL, "messages", model=model)
+    chat_until(talk, 2)
+    return talk
+
+
+def test_after_that_refusal_no_window_is_tried_and_no_handoff_is_asked_for(refused):
+    before = len(refused.model.requests)
+    turns = [refused.say(words(1500, number)) for number in range(8)]
+    assert [request.body for request in refused.model.requests[before:]] == [turn.sent.body for turn in turns]
+    assert all("untouched" in turn.events for turn in turns)
+
+
+def test_a_window_is_tried_again_once_the_history_is_too_long_and_kept_if_it_is_taken(refused):
+    refused.model.script = lambda request: "Fine."
+    turns = [refused.say(words(1500, number)) for number in range(24)]
+    assert not turns[0].request.opening
+    assert all(request.opening for turn in turns[-3:] for request in turn.requests)
 
 
 def test_if_that_is_too_long_the_client_hears_so_as_it_would_alone(start, subscriber):

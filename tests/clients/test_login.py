@@ -94,7 +94,8 @@ def test_if_a_window_is_refused_all_the_same_the_work_goes_on_and_the_user_is_to
     model.handoff = REFUSAL
     assert "All done." in run(home)
     resent = [request for request in refused(model) if not request.asks_for_handoff]
-    assert f"refused {len(resent)} requests with Transom's additions" in home.stderr
+    assert len(resent) == 1 and "refused 1 request with Transom's additions" in home.stderr
+    assert model.requests.index(resent[0]) == max(map(model.requests.index, refused(model)))
     assert "your subscription does not cover" in home.stderr
     last = model.requests[-1]
     assert "<context_" not in str(last.body) and sum(len(message.calls) for message in last.messages) == 24

@@ -41,6 +41,8 @@ class Quirk(StrEnum):
     """The prompt and max tokens together must fit the window."""
     TRUNCATES = "truncates"
     """The upstream cuts what is over the step's `ceiling`, and refuses nothing."""
+    NO_OPENING = "no-opening"
+    """The upstream refuses a window that has an opening, so requests go as the client sent them."""
 
 
 class Cut(Record, frozen=True):

@@ -53,6 +53,9 @@ class Carried:
         if quirk is Quirk.INLINE:
             self.developer = False
 
+    def unlearn(self, quirk: Quirk) -> None:
+        self.quirks = tuple(known for known in self.quirks if known is not quirk)
+
     def window_opened(self) -> None:
         self.requests = 0
         self.prepared = None

@@ -1,6 +1,7 @@
 """How much of Transom's a request carries upstream.
 
-Every request starts in the usual form. A remedy only moves it down this list, so the tries come to an end:
+A request starts in the usual form, or in the last if the upstream has refused the conversation's openings.
+A remedy only moves it down this list, so the tries come to an end:
 
     USUAL -> NO_CALLS    The model spent its reply on a broken call, or the server could not parse a call.
           -> NO_TOOLS    The model goes on calling Transom's tools, and `tool_choice: none` cannot stop it.

@@ -4,7 +4,7 @@ from transom.history.items import Role
 from transom.history.steps import Step
 from transom.window.actions import Stall
 from transom.window.inputs import Reply
-from transom.window.state import TELLING_SIZE, WindowState, reasoning_tokens
+from transom.window.state import TELLING_SIZE, WindowState, holds_reasoning, reasoning_tokens
 
 # The least growth, in tokens, whose absence from a report is no accident of counting.
 _TELLING_GROWTH = 50
@@ -75,4 +75,4 @@ def _may_be_counted_otherwise(state: WindowState, reply: Reply, echo_at: int) ->
     history = state.history
     asked_at = max(0, history.roles.rfind(Role.USER, 0, echo_at))
     since = (history[at] for at in range(asked_at, len(history)))
-    return bool(reasoning_tokens(reply, state.meter)) or any(item.reasoning or item.media for item in since)
+    return bool(reasoning_tokens(reply, state.meter)) or any(holds_reasoning(item) or item.media for item in since)

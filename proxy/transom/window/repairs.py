@@ -140,7 +140,11 @@ def _drop_reasoning(state: WindowState, _: Refusal) -> Remedy | None:
 
 def _as_sent(state: WindowState, _: Refusal) -> Remedy | None:
     """No window would be taken, so even a history that is too long goes. That refusal makes the client compact."""
-    return Remedy(form=Form.AS_SENT, last_try=True) if state.has_additions else None
+    if not state.has_additions:
+        return None
+    # Where the window has tools, they may be all that was refused, and the next request tries it without them.
+    quirk = Quirk.NO_OPENING if state.window.opening and not state.tools else None
+    return Remedy(quirk, form=Form.AS_SENT, last_try=True)
 
 
 _inline = _quirk(Quirk.INLINE, lambda state: state.carried.developer and state.tools)

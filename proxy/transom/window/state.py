@@ -94,8 +94,8 @@ class WindowState:
         self.last_reply = history.reply_before(echo.stop) if echo and not self.unseen else newest
         """All that follows it is unanswered input."""
 
-        self.progress = Progress()
         self.carried = Carried.after(parent, inputs)
+        self.progress = Progress(Form.AS_SENT if Quirk.NO_OPENING in self.carried.quirks else Form.USUAL)
         self.capacity = Capacity(inputs, self.carried, inputs.client_base())
         self.gauge = Gauge(unreported=True)
         if parent and parent.model == inputs.model:
@@ -386,6 +386,8 @@ class WindowState:
                 self._disengage(TOO_LARGE_WITH_ADDITIONS)
         if progress.last_try:
             self._learn_from_last_try()
+        elif self.window.opening and not self.bypasses_window:
+            self.carried.unlearn(Quirk.NO_OPENING)
         self.size += spoken
         return spoken
 
@@ -465,7 +467,7 @@ class WindowState:
         history, match, window = self.history, self.match, self.window
         if match and not recount:
             size, start = match.step.size, match.echo.stop
-            if match.step.reasoning and any(_holds_reasoning(history[i]) for i in match.echo):
+            if match.step.reasoning and any(holds_reasoning(history[i]) for i in match.echo):
                 size += int(match.step.reasoning / self.gauge.scale)
         else:
             size, start = self.meter.additions(history, window), window.start or history.head
@@ -579,7 +581,7 @@ class WindowState:
         self.progress.note_untouched(self.fit.untouched_because)
 
 
-def _holds_reasoning(item: Item) -> bool:
+def holds_reasoning(item: Item) -> bool:
     """Reasoning that is not shown comes back inside its signature."""
     return bool(item.reasoning) or item.signed or item.role == Role.ASIDE
 
