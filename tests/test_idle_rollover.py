@@ -240,6 +240,16 @@ def test_a_clients_suggestion_request_does_not_take_the_pause_over(world):
     assert talk.say("Go on.").window == 2
 
 
+@pytest.mark.parametrize(
+    "ask", ["CRITICAL: Respond with TEXT ONLY", "You are performing a CONTEXT CHECKPOINT COMPACTION"]
+)
+def test_no_ask_in_a_pause_after_the_client_has_compacted(world, ask):
+    talk = world.talk(world.engine())
+    talk.fork().say(f"{ask}. Sum it all up.")
+    world.wait(1000)
+    assert not talk.model.asks
+
+
 def test_a_handoff_from_before_an_edit_is_not_used(world):
     talk = world.talk(world.engine())
     world.wait(1000)

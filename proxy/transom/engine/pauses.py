@@ -15,7 +15,7 @@ from transom.engine.calls import Calls
 from transom.engine.handover import Handover
 from transom.engine.services import Services
 from transom.history.canonical import digest
-from transom.history.kinds import is_side_request
+from transom.history.kinds import is_side_request, is_summary_request
 from transom.history.steps import Pause, Prepared, Step
 from transom.threads import in_thread
 from transom.window.inputs import Reply
@@ -46,6 +46,7 @@ class Pauses:
         self._prices = prices
         self._began = self._timers.clock.now()
         self._is_main = False
+        self._ends_pause = False
         self._key = digest("main line", conversation)
         """The newest step under this key is where the conversation stands, whichever process recorded it."""
         self._step = 0
@@ -54,13 +55,16 @@ class Pauses:
     @property
     def keys(self) -> list[int]:
         """Further keys for this request's step."""
-        return [self._key] if self._is_main else []
+        return [self._key] if self._ends_pause else []
 
     async def resume(self, departs: bool) -> None:
         """Opens a new window if the cache has expired. A request `departs` if it has another model or system prompt."""
         state, caller = self._state, self._caller
-        self._is_main = not (departs or caller.parent_session or caller.sub_agent or is_side_request(state.history))
-        if self._is_main:
+        is_sub_agent = bool(caller.parent_session or caller.sub_agent)
+        self._is_main = not (departs or is_sub_agent or is_side_request(state.history))
+        # The client's summary will replace the history, so no request could use a handoff of it.
+        self._ends_pause = self._is_main or (not is_sub_agent and is_summary_request(state.history))
+        if self._ends_pause:
             self._timers.drop([self._conversation])
         pause = state.carried.pause
         if pause is None or self._began < pause.lapses or not await self._handover.has(pause.prepared):

@@ -26,6 +26,7 @@ class KnownClient(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     summaries: tuple[str, ...] = ()
     summary_questions: tuple[str, ...] = ()
     side_requests: tuple[str, ...] = ()
+    summary_requests: tuple[str, ...] = ()
     blanked_results: tuple[str, ...] = ()
     program_tags: tuple[str, ...] = ()
     program_blocks: tuple[str, ...] = ()

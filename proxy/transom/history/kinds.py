@@ -77,7 +77,15 @@ def is_blanked(result: str) -> bool:
 
 def is_side_request(history: History) -> bool:
     """Whether a known client has made this request for itself, such as for a title."""
-    marks = any_of("side_requests")
+    return _asks_with(history, any_of("side_requests", "summary_requests"))
+
+
+def is_summary_request(history: History) -> bool:
+    """Whether a known client has made this side request in order to compact its history."""
+    return _asks_with(history, any_of("summary_requests"))
+
+
+def _asks_with(history: History, marks: re.Pattern[str]) -> bool:
     newest = history.roles.rfind(Role.USER, history.roles.rfind(Role.ASSISTANT) + 1)
     first = history.roles.find(Role.USER) if Role.ASSISTANT not in history.roles else -1
     items = (history[at] for at in {newest, first} if at >= 0)
