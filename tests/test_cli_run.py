@@ -73,7 +73,8 @@ sys.exit(7)
     windows = len({request.window for request in model.requests})
     assert windows > 1
     assert "and the model takes 4,000. Resume it only through Transom" in summary[-2]
-    assert summary[-1].startswith(f"transom: The session has had {windows} windows. Its input cost ")
+    assert summary[-1].startswith(f"transom: The session has had {windows} context windows. Its input cost ")
+    assert summary[-1].endswith("so that overstates what it would have paid.")
     conversation = re.search(r"transom show (\w+) --store \S+store.db", done.stderr)[1]
     assert (tmp_path / "log").read_text().count(f'"conversation":"{conversation}"') == 12
 
@@ -91,7 +92,7 @@ chat([{{"role": "user", "content": "Write a title."}}])
     done = transom(*run, "--work-budget", "12k", sys.executable, "-c", script, env={"KEY": model.key})
 
     said = re.fullmatch(
-        r"transom: The session has had (\d+) windows?\. At list prices, Transom (\w+) .* "
+        r"transom: The session has had (\d+) context windows?\. At list prices, Transom (\w+) .* "
         r"\((\d+)% of the input's cost\) against sending the whole history each time\.",
         done.stderr.splitlines()[-1],
     )

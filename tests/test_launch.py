@@ -227,6 +227,15 @@ def test_a_work_budget_of_none_turns_off_the_default_and_the_configs(launch, tmp
     assert "no work budget" in launched.first_line
 
 
+def test_the_first_line_says_where_requests_go_and_what_will_happen(launch):
+    assert launch("ollama run m").first_line == (
+        "ollama runs through Transom, which passes its requests on to the Ollama server at 127.0.0.1:11434. "
+        "After about 100,000 tokens, or sooner if space runs out, the conversation goes on in a fresh context window, "
+        "with a summary."
+    )
+    assert "For this run, codex has its own compaction as a last resort." in launch("codex").first_line
+
+
 THREAD = "01a2d741-e586-7e83-9595-effa1492db69"
 USERS = {"thread-id": THREAD, "x-codex-turn-metadata": '{"thread_source":"user"}'}
 TITLE = {"thread-id": "title", "x-codex-turn-metadata": '{"thread_source":"thread_title"}'}

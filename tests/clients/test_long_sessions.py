@@ -203,7 +203,7 @@ def test_the_resume_command_that_a_terminal_shows_last_works(home, model, name, 
         terminal.wait_for("Surveyed.")
         terminal.type("/exit")
         screen = terminal.ended()
-        assert "The session has had 1 window." in screen.partition("ended with")[0].strip().splitlines()[-1]
+        assert "had 1 context window." in screen.partition("ended with")[0].strip().splitlines()[-1]
         # Claude Code's own command names no file of Transom's, unless the user's settings had to be overridden.
         assert ("--settings" in screen) == in_settings
 

@@ -32,6 +32,8 @@ class Ending(NamedTuple):
     """It is the command's status as a shell gives it."""
     resume: list[str] | None
     """This command resumes the client's session."""
+    compacts_at: int | None
+    """The client shortens its own history at this many tokens."""
 
 
 def open_log(path: Path | None) -> IO[str]:
@@ -82,7 +84,7 @@ def run_beside_proxy(settings: Settings, command: list[str], environment: Mappin
         settings = replace(settings, config=launch.config)
         set_up_logging(settings.config.server.log_level)
         status = asyncio.run(main())
-        return Ending(status, launch.resume)
+        return Ending(status, launch.resume, launch.compacts_at)
 
 
 def _unproxied(environment: Mapping[str, str]) -> dict[str, str]:

@@ -19,7 +19,12 @@ Port = Annotated[int | None, Option(metavar="N", help="The port to listen on. De
 Store = Annotated[str | None, Option(metavar="PATH|URL", help="An SQLite file or a postgresql:// URL.")]
 ContextWindow = Annotated[str | None, Option(metavar="N", help="The model's window in tokens, such as 32768 or 32k.")]
 WorkBudget = Annotated[
-    str | None, Option(metavar="N", help="Tokens that a window may hold beyond its base, or `none`.")
+    str | None,
+    Option(
+        metavar="N",
+        help="Start a fresh context window after this many tokens, not counting the system prompt and the tools. "
+        "With `none`, use all that the model takes.",
+    ),
 ]
 Archive = Annotated[
     bool | None,
@@ -30,7 +35,11 @@ Archive = Annotated[
 ]
 IdleRollover = Annotated[
     bool | None,
-    Option("--idle-rollover", help="In a pause, pay for a handoff before the cache expires, to go on in a new window."),
+    Option(
+        "--idle-rollover",
+        help="While you are away, pay for a summary before the provider's cache expires, "
+        "so that coming back costs less.",
+    ),
 ]
 Workers = Annotated[int | None, Option(metavar="N", help="Server processes. Default: 1.")]
 Model = Annotated[str | None, Option(metavar="NAME", help="A model, as clients name it.")]

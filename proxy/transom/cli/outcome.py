@@ -45,7 +45,7 @@ def read_outcome(store: schema.Store, conversations: Collection[str]) -> RunSumm
 
 
 def in_words(outcome: RunSummary) -> str:
-    windows = f"The session has had {counted(outcome.windows, 'window')}."
+    windows = f"The session has had {counted(outcome.windows, 'context window')}."
     costs = outcome.costs
     if costs is None or costs.saving is None:
         return f"{windows} Its cost was not recorded."

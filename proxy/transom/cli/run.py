@@ -39,13 +39,15 @@ def run(
     ] = None,
     log: Annotated[Path | None, Option(metavar="FILE", help="Append the proxy's log to this file.")] = None,
 ) -> None:
-    """Run a command with a proxy of its own.
+    """Run a coding agent, or any other command, through Transom.
 
-    The proxy takes a free port on loopback, before the providers that the command would have used. A coding agent
-    that Transom knows is pointed at it, for this run only. Any other command gets its address in `OPENAI_BASE_URL`,
-    `OPENAI_API_BASE` and `ANTHROPIC_BASE_URL`. `--upstream` stands in for OpenAI and Anthropic. The work budget is
-    100,000 tokens unless you set one. All the command's requests are one rollout. Signals are passed on, and its exit
-    status is Transom's (128 + N after signal N). A summary follows on stderr.
+    For example: `transom run -- claude`. Transom starts a proxy on this machine for this run only, and passes the
+    agent's requests on to its usual provider. After about 100,000 tokens, the conversation goes on in a fresh context
+    window, with a summary that the model writes. At the end, Transom says how to resume and what it saved or lost.
+
+    A command that Transom does not know gets the proxy's address in `OPENAI_BASE_URL`, `OPENAI_API_BASE` and
+    `ANTHROPIC_BASE_URL`. `--upstream` takes the place of OpenAI and Anthropic. Signals are passed on to the command,
+    and Transom exits with its status (128 + N after signal N).
     """
     flags = {
         "upstream": upstream,
@@ -69,7 +71,7 @@ def run(
         start = file.tell()
         ending = run_beside_proxy(settings, command, dict(os.environ), file)
         file.seek(start)
-        for line in summarise(file, settings.config.store, {"config": config, "log": log, **flags}, ending.resume):
+        for line in summarise(file, settings.config.store, {"config": config, "log": log, **flags}, ending):
             open_console(stderr=True).print(f"transom: {plain(line)}", style="dim", soft_wrap=True)
     raise Exit(ending.status)
 

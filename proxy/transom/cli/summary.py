@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from transom.cli.child import Ending
 from transom.cli.outcome import RunSummary, in_words, read_outcome
 from transom.cli.terminal import counted
 from transom.config import schema
 from transom.errors import SetupError
+from transom.history.steps import Quirk
 from transom.window.actions import REFUSED_WITH_ADDITIONS
 from transom.window.inputs import Cause
 
@@ -21,12 +23,11 @@ _CLIENT_LEFT = 499
 # This finds a password in a URL, and a key in a query or in a client's inline settings.
 _SECRET = re.compile(r"""://[^/]*@|((?<!env_)key|token|secret|password|authorization|headers)["']?\s*[:=]""", re.I)
 _WITHHELD = "AS_BEFORE"
+_OVERSTATED = "Alone, the client would have had to shorten its history, so that overstates what it would have paid."
 
 
-def summarise(
-    log: Iterable[str], store: schema.Store, flags: Mapping[str, object], resume: list[str] | None
-) -> Iterator[str]:
-    """`flags` are those that `transom run` was given, and `resume` is the client's own command."""
+def summarise(log: Iterable[str], store: schema.Store, flags: Mapping[str, object], ending: Ending) -> Iterator[str]:
+    """`flags` are those that `transom run` was given."""
     # Libraries may write to the log too.
     records: list[Record] = [json.loads(line) for line in log if line.startswith('{"time":')]
     # Codex tries a WebSocket first and then uses HTTP, so nothing has failed.
@@ -48,10 +49,15 @@ def summarise(
         store_flags = {name: flags[name] for name in ("config", "store")}
         yield f"For the details: {_command('show', outcome.conversation, *_written(store_flags))}"
         yield from _outgrown(outcome, answered)
-    if resume:
-        yield f"To resume through Transom: {_command('run', *_written(flags), '--', *resume)}"
+    if ending.resume:
+        yield f"To resume through Transom: {_command('run', *_written(flags), '--', *ending.resume)}"
     if outcome:
-        yield in_words(outcome)
+        is_too_long = any(_outgrows_client(record, ending.compacts_at) for record in answered)
+        yield f"{in_words(outcome)} {_OVERSTATED}" if is_too_long else in_words(outcome)
+
+
+def _outgrows_client(record: Record, compacts_at: int | None) -> bool:
+    return any(limit and record["received"] > limit for limit in (record["context_window"], compacts_at))
 
 
 def _troubles(records: list[Record], requests: list[Record], answered: list[Record]) -> Iterator[str]:
@@ -72,7 +78,12 @@ def _refused_additions(requests: list[Record]) -> Iterator[str]:
     resent = [record for record in requests if record.get("untouched_because") == REFUSED_WITH_ADDITIONS]
     if resent:
         yield f"The provider refused {counted(len(resent), 'request')} with Transom's additions, and took each without."
-    if any(Cause.SUBSCRIPTION in record.get("repairs", ()) for record in requests):
+    if any(Quirk.NO_OPENING in record.get("quirks", ()) for record in requests):
+        yield (
+            "Anthropic said that your subscription does not cover a conversation that Transom has shortened, so the "
+            "whole history was sent from then on. Use an API key, or start a new session without Transom."
+        )
+    elif any(Cause.SUBSCRIPTION in record.get("repairs", ()) for record in requests):
         yield (
             "Anthropic said that your subscription does not cover a request that Transom had changed, so it went as "
             "the client sent it. If that goes on, use an API key, or start a new session without Transom."

@@ -7,6 +7,7 @@ from transom.config.schema import Config, Model
 from transom.errors import SetupError
 from transom.launcher.clients import CLIENTS, unknown
 from transom.launcher.launch import Launch
+from transom.window.settings import Budget
 
 DEFAULT_WORK_BUDGET = 100_000
 # A window may pass its limit by a buffer of a tenth of its room. The rest is for one more reply and its results.
@@ -58,15 +59,21 @@ def _with_own_choice(table: Model) -> Model:
 
 def _claim(launch: Launch) -> str:
     budget = launch.config.budget
-    size = f"a work budget of {budget.work_budget:,} tokens" if budget.work_budget else "no work budget"
-    if budget.auto_compact_limit:
-        size += f" (at most {budget.auto_compact_limit:,} to a window)"
     providers = ", ".join(launch.providers.reached)
-    claim = f"{launch.name} reaches {providers} through Transom, with {', '.join([size, *launch.changes])}."
+    claim = f"{launch.name} runs through Transom, which passes its requests on to {providers}. {_when_it_acts(budget)}"
+    if launch.changes:
+        claim += f" For this run, {launch.name} has {' and '.join(launch.changes)}."
     # Only a request shows whether the client uses a login, which may be in the system's keychain.
     if budget.tools == "auto" and any(name.split()[0] == "anthropic" for name in launch.providers.reached):
         claim += " On a Claude subscription login, Transom is quiet: it adds no tools or reminders."
     return claim
+
+
+def _when_it_acts(budget: Budget) -> str:
+    goes_on = "goes on in a fresh context window, with a summary"
+    if budget.work_budget:
+        return f"After about {budget.work_budget:,} tokens, or sooner if space runs out, the conversation {goes_on}."
+    return f"There is no work budget, so when space runs out, the conversation {goes_on}."
 
 
 def _why_missed(launch: Launch) -> str:

@@ -17,7 +17,7 @@ def redirect(launch: Launch) -> None:
         address = launch.config.upstream.url.removesuffix("/v1")
     else:
         address = _address(launch.environment.get(_HOST, ""))
-    launch.set_url(launch.providers.redirect("ollama", address), _HOST)
+    launch.set_url(launch.providers.redirect("the Ollama server", address), _HOST)
 
 
 def _address(setting: str) -> str:
