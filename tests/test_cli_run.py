@@ -74,7 +74,7 @@ sys.exit(7)
     assert windows > 1
     assert "and the model takes 4,000. Resume it only through Transom" in summary[-2]
     assert summary[-1].startswith(f"transom: The session has had {windows} context windows. Its input cost ")
-    assert summary[-1].endswith("so that overstates what it would have paid.")
+    assert summary[-1].endswith("so this comparison favours Transom.")
     conversation = re.search(r"transom show (\w+) --store \S+store.db", done.stderr)[1]
     assert (tmp_path / "log").read_text().count(f'"conversation":"{conversation}"') == 12
 

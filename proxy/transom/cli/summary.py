@@ -23,7 +23,7 @@ _CLIENT_LEFT = 499
 # This finds a password in a URL, and a key in a query or in a client's inline settings.
 _SECRET = re.compile(r"""://[^/]*@|((?<!env_)key|token|secret|password|authorization|headers)["']?\s*[:=]""", re.I)
 _WITHHELD = "AS_BEFORE"
-_OVERSTATED = "Alone, the client would have had to shorten its history, so that overstates what it would have paid."
+_OVERSTATED = "Alone, the client would have had to shorten its history, so this comparison favours Transom."
 
 
 def summarise(log: Iterable[str], store: schema.Store, flags: Mapping[str, object], ending: Ending) -> Iterator[str]:
