@@ -103,7 +103,7 @@ def test_large_requests_are_refused_in_any_form_and_small_ones_go_on(hasty, mode
 
 
 def test_running_out_of_memory_is_a_503_too(hasty, model, monkeypatch):
-    monkeypatch.setattr("transom.engine.exchange.Exchange.prepare", lambda *_: bytearray(2**62))
+    monkeypatch.setattr("transom.engine.transom.situation_of", lambda *_: bytearray(2**62))
     answer = call(hasty, "messages", asking("messages"), model.key)
     assert (answer.status, answer.headers["retry-after"]) == (503, "5") and "memory" in answer.error("messages")
 

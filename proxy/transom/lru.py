@@ -59,6 +59,8 @@ class Lru(Generic[K, V]):
             self.pop(key)
 
     def pop(self, key: K) -> V | None:
+        if key not in self._entries:
+            return None
         with self._lock:
             value, size = self._entries.pop(key, (None, 0))
             self._size -= size

@@ -1,65 +1,52 @@
-"""One managed request: recognise it, call the upstream until there is a reply for the client, and record a step."""
+"""The loop of one managed request: it calls the upstream until there is a reply for the client."""
 
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
 from transom.engine import causes
-from transom.engine.archive import Archivist, left_archive
-from transom.engine.background import HEAVY_TOKENS, is_long, maybe_in_thread
+from transom.engine.background import is_long, maybe_in_thread
 from transom.engine.baseline import Answered, baseline_of
 from transom.engine.bookkeeper import Bookkeeper
-from transom.engine.caller import Caller
 from transom.engine.calls import Calls, Failure
 from transom.engine.downstream import Downstream
 from transom.engine.embeddings import Embedder
 from transom.engine.finder import Finder
 from transom.engine.handover import Handover
-from transom.engine.indexes import Owner
 from transom.engine.pauses import Pauses
-from transom.engine.quiet import quiet_because
-from transom.engine.recognise import recognise
+from transom.engine.recording import record_steps
 from transom.engine.report import Report, report_headers
-from transom.engine.sender import end_user_of
-from transom.engine.services import Services
+from transom.engine.situation import Situation
 from transom.errors import EmptyAnswer
 from transom.history.canonical import measure
 from transom.history.history import History
-from transom.history.items import Item, Role
+from transom.history.items import Role
 from transom.history.match import Proof
 from transom.history.sources import trace
-from transom.history.steps import Prepared, Quirk, Step, Usage, Window
+from transom.history.steps import Prepared, Quirk, Usage
 from transom.search.ranking import Scores
-from transom.store.archive import Addition
-from transom.store.rows import Origin, SessionPart
-from transom.store.tables import Entry
 from transom.upstream.backend import JSON, Headers, Target
 from transom.upstream.discovery import warn_of_shift
 from transom.upstream.refusals import may_blame_additions, read_refusal, refuses_any_tool
-from transom.upstream.table import bounds_output_too
 from transom.window import policy
 from transom.window.actions import CutResults, Remedy, RollOver, Send
-from transom.window.counting import Meter
-from transom.window.inputs import Cause, Inputs, Refusal, Reply
+from transom.window.inputs import Cause, Refusal, Reply
 from transom.window.overflow import means_overflow, stall
 from transom.window.recall import Question
 from transom.window.repairs import MAX_REPAIRS, last_try, remedy_for
 from transom.window.rollover.ahead import count_at_rollover, will_roll_over
 from transom.window.rollover.next_window import next_window
 from transom.window.rollover.outlook import weigh
-from transom.window.state import WindowState
 from transom.window.tools import Tool, ToolResults
 from transom.window.view import Keep, View, in_view
 from transom.wire.apis import COUNT_TOKENS
 from transom.wire.bill import total_of, with_costs
 from transom.wire.joiner import Joiner
-from transom.wire.render import own_tools, render
-from transom.wire.request import Request
-from transom.wire.responses.joiner import ResponsesJoiner
+from transom.wire.render import render
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -69,82 +56,35 @@ _FOR_LACK_OF_THE_WINDOW = (Cause.OVERFLOW, Cause.REASONING_INVALID, Cause.REASON
 
 
 class Exchange:
-    def __init__(self, services: Services, request: Request, target: Target, caller: Caller) -> None:
-        self._services = services
-        self._request = request
-        self._target = target
-        self._caller = caller
+    def __init__(self, situation: Situation, writer: Target | None, embedding_target: Target | None) -> None:
+        """The targets are those of `handoff_model` and `embedding_model`."""
+        self._situation = situation
+        self._services = services = situation.services
+        self._request = request = situation.request
+        self._caller = caller = situation.caller
+        self._state = state = situation.state
+        self._conversation = conversation = situation.conversation
+        self._embedding_target = embedding_target
+        self._finder = Finder(services.indexes, situation.index_owner, state, situation.archivist)
+        self._calls = Calls(request, situation.target, caller, state, services.rollouts)
+        self._bookkeeper = Bookkeeper(
+            services.store, caller, state.params.model, conversation, situation.known.listed_as, situation.prices
+        )
+        self._handover = Handover(
+            services.handoffs, state, self._calls, situation.recognised.sender, writer, self._bookkeeper
+        )
         caller.headers = [*(header for header in caller.headers if header[0] != "content-type"), JSON]
         self._repairs: tuple[Cause, ...] = ()
         self._takes_no_tools = False
         self._answers: list[Answered] = []
         self.refused: Failure | None = None
         self._recorded: Report | None = None
-        self.embedding_target: Target | None = None
         self._embedder: Embedder | None = None
         self._pauses: Pauses | None = None
 
-    async def prepare(self, meter: Meter, continues: int, writer: Target | None) -> None:
-        """`continues` is the step that a `previous_response_id` names, and `writer` the target of `handoff_model`."""
-        services, request, caller, route = self._services, self._request, self._caller, self._target.route
-        history, params = request.history, request.params
-        loading = request.api.loading(request)
-        self._known = known = services.models.facts(caller.tenant, self._target, loading)
-        self._found = found = await services.models.window(known, self._target, caller.headers, loading)
-        self._prices = await services.models.prices(known, request)
-        self._recognised = recognised = await recognise(services.store, request, caller, continues)
-        match, window, self._conversation = recognised.match, recognised.window, recognised.conversation
-        reply = history.reply_before(len(history)) if match is None or match.echo.stop < len(history) - 1 else None
-        archive = services.archive
-        follows_unknown = reply is not None and history.chain[reply.start] in known.unknown
-        # A client that is never recognised would have its whole history stored again with every request.
-        may_archive = match or not follows_unknown
-        archivist = Archivist(archive, request, caller, recognised) if archive and may_archive else None
-        self._archivist = archivist
-        if archivist and window:
-            window = await archivist.with_quoted_text(window)
-        inputs = Inputs(
-            history=history,
-            outline=recognised.numbered.outline,
-            params=params,
-            budget=route.settings,
-            meter=meter,
-            model=route.model,
-            context_window=found.tokens if found else None,
-            tools_json=partial(own_tools, request.api),
-            api=request.api.name,
-            session=recognised.sender.session,
-            agent=caller.agent,
-            window_is_guessed=found is None or found.guessed,
-            output_shares=bounds_output_too(found, route.model),
-            price_tier=found.price_tier if found else None,
-            quiet_because=quiet_because(self._target, known, caller),
-            server_system=known.found.system if known.found and known.found.server else None,
-            saved_tokens=known.found.saved_tokens if known.found else 0,
-            rollover_wanted=caller.command == "rollover",
-            system_changed=match is not None and match.step.lineage.system != recognised.sender.system,
-            compacted=recognised.compacted,
-            archive_has_more=archivist is not None and archivist.has_more,
-            reads_memory=archivist is not None and archivist.reads_memory,
-            follows_unknown=follows_unknown,
-            known_quirks=services.models.quirks(known, request),
-        )
-        counted = match.echo.stop if match and match.exact else 0
-        heavy = history.weight(counted, len(history)) > HEAVY_TOKENS
-        self._state = await maybe_in_thread(heavy, partial(WindowState, inputs, match, window))
-        self._finder = Finder(services.indexes, self._index_owner, self._state, archivist)
-        self._calls = Calls(request, self._target, caller, self._state, services.rollouts)
-        self._bookkeeper = Bookkeeper(
-            services.store, caller, params.model, self._conversation, known.listed_as, self._prices
-        )
-        self._handover = Handover(
-            services.handoffs, self._state, self._calls, recognised.sender, writer, self._bookkeeper
-        )
-
     @property
     def is_crowded_out(self) -> bool:
-        """The model's saved messages leave a window too little, and only the server can drop them."""
-        return self._found is not None and self._state.inputs.saved_tokens > self._found.tokens // 2
+        return self._situation.is_crowded_out
 
     async def run(self, downstream: Downstream) -> None:
         try:
@@ -157,15 +97,17 @@ class Exchange:
         downstream.headers = self._headers
         downstream.joiner = joiner = request.api.joiner(request)
         account = calls.account = await self._services.rollouts.account(self._caller, self._conversation)
-        if self.embedding_target and state.budget.recall:
+        if self._embedding_target and state.budget.recall:
             self._embedder = Embedder(
-                self._services.embeddings, self.embedding_target, request, self._caller,
-                self._index_owner, self._conversation, account,
+                self._services.embeddings, self._embedding_target, request, self._caller,
+                self._situation.index_owner, self._conversation, account,
             )  # fmt: skip
         before_last_try: tuple[Failure, Joiner] | None = None
         if state.budget.idle_rollover:
-            self._pauses = Pauses(self._services, state, self._handover, self._caller, self._conversation, self._prices)
-            await self._pauses.resume(self._origin().departs)
+            self._pauses = Pauses(
+                self._services, state, self._handover, self._caller, self._conversation, self._situation.prices
+            )
+            await self._pauses.resume(self._situation.origin().departs)
         while True:
             if account:
                 account.check()
@@ -210,7 +152,7 @@ class Exchange:
             return await downstream.end(200, joiner.finish(calls.bill()), joiner.streaming)
         finally:
             if is_indexed_ahead:
-                self._services.indexes.prepare_ahead(self._index_owner, searched)
+                self._services.indexes.prepare_ahead(self._situation.index_owner, searched)
             if self._embedder and is_embedded_ahead:
                 self._embedder.catch_up(searched)
             # A client may hang up as soon as it has the last event.
@@ -221,7 +163,7 @@ class Exchange:
 
     async def count_tokens(self, downstream: Downstream) -> None:
         """Answers with the upstream's count of the window, or with Transom's own where the upstream has none."""
-        caller, target = self._caller, self._target
+        caller, target = self._caller, self._situation.target
         state = self._state
         view = await self._next_view(None)
         # Clients also count parts of a request, such as its tools beside a dummy message, and add the counts up.
@@ -260,12 +202,12 @@ class Exchange:
             proof=state.match.proof if state.match else proof,
             window=state.window.number,
             context_window=state.capacity.context_window,
-            found=self._found,
+            found=self._situation.found,
             base=state.base,
             limits=state.limits,
             used=state.used,
             remaining=state.remaining,
-            received=self._tokens_received(),
+            received=self._situation.tokens_received(),
             billed=total_of(calls.billed),
             calls=len(calls.billed),
             tools=state.tools,
@@ -280,14 +222,6 @@ class Exchange:
             prepares_handoff=progress.prepares_handoff,
             cause=causes.of_upstream(self.refused) if self.refused else "",
         )
-
-    def _tokens_received(self) -> int:
-        """An estimate of what the client sent. It rests on the upstream's count while the window holds all of that."""
-        state, history = self._state, self._request.history
-        counted = state.progress.sent - int((state.base - state.client_base) * state.gauge.scale)
-        if counted > 0 and not (state.window.opening or state.window.cuts):
-            return counted
-        return int((state.client_base + history.weight(history.head, len(history))) * state.gauge.scale)
 
     async def _next_view(self, downstream: Downstream | None) -> View:
         """With no `downstream` the request is only counted, and nothing is asked of the model."""
@@ -329,12 +263,6 @@ class Exchange:
         """Runs work that grows with the history, in a thread if the history is long."""
         return await maybe_in_thread(is_long(self._request.history), partial(work, *arguments, **options))
 
-    @property
-    def _index_owner(self) -> Owner:
-        """A client that is never recognised begins a conversation with each request, and still needs only one index."""
-        is_never_recognised = self._state.unseen and self._state.inputs.follows_unknown
-        return self._recognised.sender.tenant if is_never_recognised else self._conversation
-
     async def _nearest(self, question: Question, history: History) -> Scores:
         by_meaning = await self._calls.timed(self._embedder.nearest(question, history)) if self._embedder else {}
         if by_meaning is None:
@@ -347,7 +275,7 @@ class Exchange:
         if state.progress.last_try:
             return False
         if refusal.limit:
-            self._services.models.doubt_window(self._known)
+            self._services.models.doubt_window(self._situation.known)
         if refusal.cause is Cause.OVERFLOW:
             state.overflowed(refusal)
         if len(self._repairs) >= MAX_REPAIRS:
@@ -369,7 +297,7 @@ class Exchange:
     async def _take_in(self, reply: Reply, emptied: bool) -> None:
         state = self._state
         self._answers.append(Answered(reply.measured or Usage(), state.base + state.size))
-        warn_of_shift(self._found, reply.measured)
+        warn_of_shift(self._situation.found, reply.measured)
         spoken = state.count_reply(reply, stall(state, reply))
         if reply.overflowed and not reply.goes_on:
             # The client has this reply already, so only the next request can make use of what it shows.
@@ -411,65 +339,20 @@ class Exchange:
         return Prepared(secrets.randbits(63), history.id_of(len(history)), measure(said[-1])[0])
 
     async def _record(self, joiner: Joiner) -> None:
-        services, state, request, tenant = self._services, self._state, self._request, self._caller.tenant
+        services, state, request = self._services, self._state, self._request
         if state.unseen:
-            self._known.unknown.keep(state.history.chain[-1], True)
+            self._situation.known.unknown.keep(state.history.chain[-1], True)
         if self._repairs:
-            services.models.learn_quirks(self._known, state.carried.quirks)
+            services.models.learn_quirks(self._situation.known, state.carried.quirks)
         if self._takes_no_tools and not request.params.tool_names:
-            services.models.learn_no_tools(self._known, request)
+            services.models.learn_no_tools(self._situation.known, request)
         if state.progress.seems_truncated:
-            services.models.doubt_window(self._known)
+            services.models.doubt_window(self._situation.known)
         self._recorded = replace(self.report(200), delivered=True)
         if not services.store.takes_steps_of(self._conversation):
             return
-        baseline = baseline_of(state, self._answers, self._calls.charges, self._calls.billed, self._prices)
-        reading = self._recorded.reading(baseline)
-        origin = self._origin()
-        numbered = self._recognised.numbered
-        now = int(time.time())
-        for echo in joiner.echoes():
-            lineage, keys = self._recognised.lineage(state.history, echo)
-            step, window = state.step(services.store.new_id(), self._conversation, lineage, reading)
-            step, window, archived = await self._archived(step, window, echo)
-            link = None
-            if isinstance(joiner, ResponsesJoiner) and joiner.id and request.value("store", bool) is not False:
-                link = await services.chains.link(request, tenant, state.match, step.id, joiner.id, joiner.as_history())
-            keys += self._handover.keys
-            if self._pauses:
-                step = self._pauses.recording(step)
-                keys += self._pauses.keys
-            entry = Entry(step, numbered.stored, keys, tenant, request.api.name, now, link, origin, archived)
-            await services.store.add(entry, window, numbered.outline)
-            # With several choices, only the first step counts as a request.
-            reading = replace(reading, calls=0)
-            recalled = state.turn.recall.passages if state.turn.recall else ()
-            if not origin.departs:
-                services.store.excerpts.take(self._conversation, state.history, recalled, numbered.past.trimmed)
-
-    async def _archived(
-        self, step: Step, window: Window, reply: Sequence[Item]
-    ) -> tuple[Step, Window, Addition | None]:
-        if self._archivist:
-            return await self._archivist.record(step, window, reply)
-        parent = self._state.parent
-        return step, window, left_archive(step) if parent and parent.archive else None
-
-    def _origin(self) -> Origin:
-        caller, state, parent = self._caller, self._state, self._state.parent
-        before = parent and parent.reading.baseline
-        # Some clients change their system prompt on every request.
-        new_system = state.inputs.system_changed and not (before and before.system_changed)
-        part = SessionPart.WITH_TOOLS if state.params.tool_names else SessionPart.PLAIN
-        return Origin(
-            end_user_of(self._request),
-            caller.parent_session or caller.session,
-            SessionPart.SUB_AGENT if caller.parent_session or caller.sub_agent else part,
-            self._known.listed_as,
-            parent is not None and (parent.model != state.inputs.model or new_system),
-            began=int(1000 * (time.time() - time.perf_counter() + caller.began)),
-            new_session="" if parent and parent.lineage.session == self._recognised.sender.session else caller.session,
-        )
+        baseline = baseline_of(state, self._answers, self._calls.charges, self._calls.billed, self._situation.prices)
+        await record_steps(self._situation, joiner, self._recorded.reading(baseline), self._handover.keys, self._pauses)
 
     def _headers(self) -> Headers:
         state = self._state

@@ -2,9 +2,10 @@
 
 import logging
 import secrets
+import time
 from collections.abc import Sequence
 from datetime import date
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -77,7 +78,7 @@ async def recognise(store: Store, request: Request, caller: Caller, previous_ste
     if summary:
         numbered = numbered._replace(past=replace(numbered.past, summary=summary))
     days = match.step.lineage.past.days if match else ()
-    history.days = with_day(days, numbered.past.first_new_id if match else 0, date.today().toordinal())
+    history.days = with_day(days, numbered.past.first_new_id if match else 0, _day_in(int(time.time()) // 60))
     if history.days != numbered.past.days:
         numbered = numbered._replace(past=replace(numbered.past, days=history.days))
     if numbered.past.renumbered:
@@ -90,3 +91,9 @@ async def recognise(store: Store, request: Request, caller: Caller, previous_ste
         log.warning(_TRIMMED, step.conversation)
     taken = step.id if step.lineage.provisional is None else step.lineage.provisional
     return Recognised(sender, step.conversation, numbered, *found, taken if search.store_failed else None)
+
+
+@lru_cache(1)
+def _day_in(minute: int) -> int:
+    """Asking for the local date reads the time zone's file, so it is done once a minute."""
+    return date.fromtimestamp(60 * minute).toordinal()

@@ -28,6 +28,7 @@ from transom.engine.opener import Opener
 from transom.engine.passthrough import pass_through, refuse_stored
 from transom.engine.report import Report
 from transom.engine.services import Services
+from transom.engine.situation import situation_of
 from transom.engine.unmanaged import Unmanaged
 from transom.errors import HostError, OutOfMemory, Problem, SetupError, invalid
 from transom.history.match import Proof
@@ -170,8 +171,8 @@ class Transom:
         exchange = None
         error = ""
         unmanaged = ""
-        sessions = (value for name, value in caller.headers if name in self.config.server.session_headers)
-        caller.session = next(sessions, caller.session)
+        if session_headers := self.config.server.session_headers:
+            caller.session = next((value for name, value in caller.headers if name in session_headers), caller.session)
         caller.project = self.settings.project
         if self.config.has_client_keys:
             caller.known_by = KnownBy.NAME
@@ -281,15 +282,15 @@ class Transom:
         return request, step
 
     async def _exchange(self, request: Request, target: Target, caller: Caller, continues: int) -> Exchange:
-        exchange = Exchange(self.services, request, target, caller)
         settings = target.route.settings
         writer = None
         resolve = target.resolve or (lambda model: target._replace(route=self.route(model)))
         if (name := settings.handoff_model) and name != request.params.model:
             writer = resolve(name)
-        exchange.embedding_target = resolve(settings.embedding_model) if settings.embedding_model else None
-        await exchange.prepare(meter_for(settings.tokenizer), continues, writer)
-        return exchange
+        embedding_target = resolve(settings.embedding_model) if settings.embedding_model else None
+        meter = meter_for(settings.tokenizer)
+        situation = await situation_of(self.services, request, target, caller, meter, continues)
+        return Exchange(situation, writer, embedding_target)
 
 
 @cache

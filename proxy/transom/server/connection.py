@@ -10,6 +10,8 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from transom.server.packets import JoiningTransport
+
 DECLINED_UPGRADE = "x-transom-declined-upgrade"
 """The name under which the app finds an `Upgrade` header."""
 _UPGRADE = re.compile(rb"(?<=\r\n)upgrade(?=:)", re.IGNORECASE)
@@ -20,7 +22,7 @@ class _Timed(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
     """uvicorn's protocol, extended only through the methods of `asyncio.Protocol`."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:
-        super().connection_made(transport)
+        super().connection_made(JoiningTransport(transport))
         self.header_clock = HeaderClock(transport, self.header_timeout)
         self.upgrades = Upgrades()
 

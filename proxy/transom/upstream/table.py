@@ -144,8 +144,12 @@ def _hosts(model: str) -> dict[object, _Listing]:
 
 def bounds_output_too(found: Found | None, model: str) -> bool:
     """The table, and a list's `max_input_tokens`, give a limit on input alone for some models."""
-    input_only = found is None or any(name in found.source for name in _INPUT_ONLY_SOURCES)
-    return not (input_only or _INPUT_ONLY_FAMILY.search(model))
+    return found is not None and not _is_input_only(found.source, model)
+
+
+@lru_cache(100)
+def _is_input_only(source: str, model: str) -> bool:
+    return any(name in source for name in _INPUT_ONLY_SOURCES) or bool(_INPUT_ONLY_FAMILY.search(model))
 
 
 @cache

@@ -95,7 +95,7 @@ class Request:
             head = history.facts.fingerprints[: history.head]
             key = self.api, *fields, *map(xxh3_64_intdigest, fields.values()), *head
             try:
-                self._params = self.remembered(key, lambda: self.api.params(self), sum(map(len, fields.values())))
+                self._params = self.remembered(key, self._read_params, sum(map(len, fields.values())))
             except Problem:
                 self._params, self._has_odd_field = Params(model_in(fields), False, None, ""), True
         return self._params
@@ -103,15 +103,17 @@ class Request:
     @property
     def is_readable(self) -> bool:
         """Whether its history, and each field that Transom reads or edits, has a plain meaning."""
-        try:
-            if self.params.stream:
-                self.value("stream_options", dict[str, Any])
-            if self.value("store", bool) is False:
-                self.value("include", list[str])
-            self.api.is_self_managed(self)
-        except Problem:
-            return False
-        return not (self.unread or self._has_odd_field)
+        return self.params is not None and not (self.unread or self._has_odd_field)
+
+    def _read_params(self) -> Params:
+        """It also tries the fields that are read only later, so that an odd one raises Problem now."""
+        params = self.api.params(self)
+        if params.stream:
+            self.value("stream_options", dict[str, Any])
+        if self.value("store", bool) is False:
+            self.value("include", list[str])
+        self.api.is_self_managed(self)
+        return params
 
     def value(self, name: str, kind: Any) -> Any:
         return field_value(self.fields, name, kind)

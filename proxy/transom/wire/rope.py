@@ -35,8 +35,11 @@ class Rope:
         return views
 
     def part(self, start: int, stop: int) -> bytes | memoryview:
-        views = self.views(start, stop)
-        return views[0] if len(views) == 1 else b"".join(views)
+        number = bisect_right(self._offsets, start) - 1
+        offset = self._offsets[number]
+        if number < len(self.pieces) and stop <= self._offsets[number + 1]:
+            return memoryview(self.pieces[number])[start - offset : stop - offset]
+        return b"".join(self.views(start, stop))
 
     def agrees(self, other: "Rope", start: int, stop: int) -> bool:
         """Whether both have the same bytes from `start` to `stop`."""
