@@ -1,7 +1,8 @@
 """Records for the dashboard what no step holds: the cost of handoffs and of failed requests, and failed handoffs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from transom.cost import Prices, tally_of_calls
 from transom.engine import causes
@@ -13,7 +14,7 @@ from transom.upstream.message import keys_in, short_message
 from transom.wire.bill import Charge
 
 
-class Bookkeeper(NamedTuple):
+class Bookkeeper(Struct, frozen=True):
     store: Store
     caller: Caller
     model: str

@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from datetime import date
 from functools import lru_cache, partial
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from transom.engine.background import HEAVY_TOKENS, maybe_in_thread
@@ -34,7 +34,7 @@ _TRIMMED = (
 )
 
 
-class Recognised(NamedTuple):
+class Recognised(Struct, frozen=True):
     sender: Sender
     conversation: str
     numbered: Numbered
@@ -76,11 +76,11 @@ async def recognise(store: Store, request: Request, caller: Caller, previous_ste
     is_heavy = history.weight(match.echo.stop if match else 0, len(history)) > HEAVY_TOKENS
     numbered = await maybe_in_thread(is_heavy, partial(number, search.near_miss))
     if summary:
-        numbered = numbered._replace(past=replace(numbered.past, summary=summary))
+        numbered = replace(numbered, past=replace(numbered.past, summary=summary))
     days = match.step.lineage.past.days if match else ()
     history.days = with_day(days, numbered.past.first_new_id if match else 0, _day_in(int(time.time()) // 60))
     if history.days != numbered.past.days:
-        numbered = numbered._replace(past=replace(numbered.past, days=history.days))
+        numbered = replace(numbered, past=replace(numbered.past, days=history.days))
     if numbered.past.renumbered:
         history.renumber(numbered.outline.ids, numbered.past.next_id)
     if found is None:

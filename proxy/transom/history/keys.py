@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from transom.history.canonical import canonical_arguments, digest
 from transom.history.history import History
@@ -15,7 +16,7 @@ _FEWEST_CHARACTERS = 7
 _MOST_CALL_KEYS = 64
 
 
-class Sender(NamedTuple):
+class Sender(Struct, frozen=True):
     """Who is asking, as digests."""
 
     tenant: int
@@ -32,7 +33,7 @@ class Sender(NamedTuple):
     """The end user and the session without the key, if the key may rotate."""
 
 
-class Keys(NamedTuple):
+class Keys(Struct, frozen=True):
     exact: int
     """The history and the system prompt, so that no number of similar chats can crowd a step out."""
     history: int

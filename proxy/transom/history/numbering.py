@@ -1,8 +1,8 @@
 """A request's own outline, in which each message keeps the id that it had and a new one gets the next."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from transom.history.canonical import extend, measure
@@ -20,7 +20,7 @@ _FEWEST_STEPS_BETWEEN_WHOLES = 32
 _MESSAGES_PER_STEP_BETWEEN_WHOLES = 4
 
 
-class Numbered(NamedTuple):
+class Numbered(Struct, frozen=True):
     outline: Outline
     stored: StoredOutline
     past: Past

@@ -4,6 +4,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 
 class SessionPart(IntEnum):
@@ -14,7 +15,7 @@ class SessionPart(IntEnum):
     WITH_TOOLS = 2
 
 
-class Origin(NamedTuple):
+class Origin(Struct, frozen=True):
     """Whose a request is. `user` and `session` reach the database only as salted digests."""
 
     user: str = ""

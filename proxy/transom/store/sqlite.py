@@ -60,14 +60,17 @@ class Sqlite:
         return await _fetch(self._browser, sql, values)
 
     async def write(self, statements: Sequence[Statement]) -> None:
-        async def transact() -> None:
-            async with _transaction(self._writer):
+        connection = self._writer._conn
+
+        def transact() -> None:
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
                 for sql, rows in statements:
                     if rows:
-                        # aiosqlite's debug log would show the values in a list, but not those in an iterator.
-                        await self._writer.executemany(sql.replace("$", "?"), iter(rows))
+                        connection.executemany(sql.replace("$", "?"), rows)
 
-        await self._as_writer(transact)
+        # aiosqlite's public methods would take a trip to its thread for each statement, and log the values.
+        await self._as_writer(lambda: self._writer._execute(transact))  # type: ignore[no-untyped-call]
 
     async def scrub(self) -> None:
         async def rewrite() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import astuple
 
 from transom.config import schema
@@ -51,7 +52,7 @@ class Link(NamedTuple):
     items: bytes
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True):
     step: Step
     outline: StoredOutline
     keys: list[int]

@@ -1,7 +1,6 @@
 """The window that a request inherits from the step that it continues, as it stands on today's history."""
 
-from typing import NamedTuple
-
+from msgspec import Struct
 from msgspec.structs import replace
 
 from transom.history.edits import edited_messages
@@ -22,7 +21,7 @@ from transom.window.rollover.opening import Shape, Writer
 from transom.window.tools import Tool, tool_names
 
 
-class Inherited(NamedTuple):
+class Inherited(Struct, frozen=True):
     window: Window
     rewritten: bool
     """It is not the stored window, so the next step must store it whole."""

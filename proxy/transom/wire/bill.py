@@ -6,6 +6,8 @@ from decimal import Decimal
 from functools import reduce
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from transom.history.steps import Usage
 from transom.wire.codec import Json, as_count, as_object
 
@@ -16,7 +18,7 @@ _AMOUNT = re.compile(r"\d{1,20}(?:\.\d{1,30})?(?:[eE][-+]?\d{1,2})?")
 _DEEPEST = 8
 
 
-class Charge(NamedTuple):
+class Charge(Struct, frozen=True):
     """One upstream call that was answered."""
 
     usage: Usage

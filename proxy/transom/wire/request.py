@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from transom.errors import Problem, invalid
@@ -22,7 +23,7 @@ T = TypeVar("T")
 Fields = dict[str, bytes]
 
 
-class Parsed(NamedTuple):
+class Parsed(Struct, frozen=True):
     """What can be used again for a later body that begins with the same bytes."""
 
     body: Rope
