@@ -138,7 +138,8 @@ class Gateway:
         address = call.address
         if request.unread and not request.fields and self._must_see_fields(client, call.api):
             raise request.unread
-        model, prefix = client.check_models(request.fields, address.model), self.guards.allowed_prefix(address)
+        model = client.check_models(request.fields, address.model)
+        prefix = self.guards.allowed_prefix(address)
         caller.checked_model |= bool(address.model and request.fields)
         caller.may_reach_stored = self.guards.passes(call.api.path[1:])
         target = self.router.target(model, provider_for(address.path, caller.headers), prefix, call.api.at_root)

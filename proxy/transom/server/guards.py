@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
+from functools import lru_cache
 from ipaddress import ip_address
 from urllib.parse import parse_qsl, urlsplit
 
@@ -121,7 +122,7 @@ class Guards:
         is_allowed = is_loopback(name) or name in self._hosts or (admits_local and _is_local_host(name))
         if self._loopback and not is_allowed:
             raise Problem(403, "host_not_allowed", "This Host is not allowed. List it under [server] allowed_hosts.")
-        if origin in self._origins or (admits_local and _is_local_origin(origin)):
+        if origin and (origin in self._origins or (admits_local and _is_local_origin(origin))):
             return headers["origin"]
         # A page's plain GET carries no Origin, but browsers say where it is from.
         embedded = (
@@ -248,5 +249,6 @@ def _is_local_origin(origin: str) -> bool:
     return bool(separator) and scheme in _APP_SCHEMES
 
 
+@lru_cache(64)
 def _host_name(host: str) -> str:
     return host.lower() if host.endswith("]") else host.lower().rsplit(":", 1)[0]
