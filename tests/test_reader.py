@@ -81,3 +81,12 @@ def test_a_flood_of_values_is_told_from_text_wherever_an_escape_falls(monkeypatc
     assert len(Reader(0).read(CHAT, body_of(texts)).history) == 2
     with pytest.raises(Problem, match="JSON values"):
         Reader(0).read(CHAT, body_of(texts, stop=[text] * 101))
+
+
+def test_a_long_history_of_known_messages_is_read_in_slices():
+    texts = [f"Message {n}" for n in range(20_000)]
+    reader = Reader(10**9)
+    reader.read(CHAT, body_of(texts))
+    *pauses, request = reader.reading(CHAT, Rope([body_of(texts[1:] + texts[:1])]))
+    assert len(pauses) >= 4
+    assert [item.text for item in map(request.history.peek, range(len(texts)))] == texts[1:] + texts[:1]

@@ -451,7 +451,7 @@ async def test_a_hosts_debug_log_gets_no_stored_text_and_no_salt(url, caplog):
     with caplog.at_level(logging.DEBUG):
         async with opened(url) as tables:
             await tables.add([entry(1)])
-    assert "INSERT INTO steps" in caplog.text
+    assert "transact" in caplog.text
     assert "Written in" not in caplog.text and tables.salt not in caplog.text
 
 

@@ -6,8 +6,6 @@ The unit is the weighted token: the price of one plain input token in a small pr
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from msgspec import Struct
-
 from transom.history.steps import Reading, Usage, Weighed
 
 HOUR = 3600
@@ -25,7 +23,7 @@ class Rates(NamedTuple):
     output: float = 5
 
 
-class Prices(Struct, frozen=True):
+class Prices(NamedTuple):
     """One model's prices."""
 
     rates: Rates = Rates()

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import astuple
 
 from transom.config import schema
@@ -52,7 +51,7 @@ class Link(NamedTuple):
     items: bytes
 
 
-class Entry(Struct, frozen=True):
+class Entry(NamedTuple):
     step: Step
     outline: StoredOutline
     keys: list[int]

@@ -157,8 +157,10 @@ def _send(state: WindowState, rollout_left: int | None, outlook: Outlook | None)
 
 def _can_add(state: WindowState, *texts: str) -> bool:
     """Whether the provider takes these fragments, and they leave the reply its space."""
-    space = state.capacity.space_after_base(state.fit, state.gauge)
-    return state.takes_text and (space is None or state.size + state.meter.fragments(texts) <= space)
+    largest = state.capacity.largest_prompt
+    cap = state.limits.cap if state.limits else None
+    used = state.gauge.read(state.base + state.size + state.meter.fragments(texts))
+    return state.takes_text and (largest is None or used <= max(largest, cap or 0))
 
 
 def _warnings(state: WindowState) -> tuple[str, str]:

@@ -38,6 +38,7 @@ _LONG_HISTORY, _LARGE_BODY = 64, 2**18
 _SCANNED_AT_ONCE = 2**20
 # In bytes to decode.
 _WORK_OF_A_MESSAGE, _WORK_AT_ONCE = 4000, 160_000
+_MESSAGES_AT_ONCE = 4000
 _BYTES_PER_FACT = 400
 _TYPICAL_BODY = 128 * 1024
 
@@ -117,6 +118,19 @@ class Reader:
         yield request
 
     def _extend(self, api: Api, split: _Split, loaded: dict[int, Item]) -> Generator[None, None, Parsed]:
+        """Even messages that have been seen before take too long together, so they are added in slices."""
+        parsed, position = split.base, split.position
+        total = len(parsed.starts) + len(split.messages)
+        for first in range(0, len(split.messages) or 1, _MESSAGES_AT_ONCE):
+            if first:
+                position = parsed.ends[-1] - (len(split.body) - len(split.text))
+                yield
+            messages = split.messages[first : first + _MESSAGES_AT_ONCE]
+            part = split._replace(base=parsed, position=position, messages=messages)
+            parsed = yield from self._add(api, part, loaded, total)
+        return parsed
+
+    def _add(self, api: Api, split: _Split, loaded: dict[int, Item], total: int) -> Generator[None, None, Parsed]:
         base, messages = split.base, split.messages
         # Messages that have been seen before are looked up with no Python code for each.
         fingerprints = list(map(xxh3_64_intdigest, messages, repeat(len(api.name))))
@@ -128,7 +142,7 @@ class Reader:
             if (known := self._facts.get(fingerprint)) is None:
                 item, known = _read_message(api, messages[number], index, fingerprint)
                 self._facts.keep(fingerprint, known)
-                if number >= len(messages) - _KEPT_ITEMS:
+                if index >= total - _KEPT_ITEMS:
                     loaded[index] = item
             facts[number] = known
             work += _WORK_OF_A_MESSAGE + len(messages[number])
