@@ -134,7 +134,7 @@ class Asker:
         """The first place with space for most of what is needed, or else the one with the most. And that space."""
         cramped: list[tuple[_Place | None, int]] = [(None, 0)]
         for place in filter(self._takes_text, self._places() if self._cut is None else ()):
-            if (space := self._space(place, window)) >= needed - self._needed // 2:
+            if (space := self._space(place, window)) >= max(needed - self._needed // 2, _LEAST_SPACE):
                 return place, space
             cramped.append((place, space))
         if trimmed := self._trimmed(window, needed):
