@@ -6,6 +6,7 @@ import pty
 import re
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ import pytest
 
 from tests.cli import TRANSOM, environment, is_up, transom
 from tests.harness import Reply, words
+from transom.cli.account import is_own_by_process, is_own_in_proc
 
 CHAT = """
 import json, os, sys, urllib.error, urllib.request
@@ -185,3 +187,44 @@ def test_a_memory_is_a_folders_whichever_key_is_used(run, server, tmp_path):
     say_in(tmp_path / "shed", run, server.model(), "The gate is Quillon.", "--remember")
     assert "Quillon" in say_in(tmp_path / "shed", run, server.model(), "What is the gate?", "--remember")
     assert "Quillon" not in say_in(tmp_path / "barn", run, server.model(), "What is the gate?", "--remember")
+
+
+@pytest.mark.slow
+def test_a_memory_in_the_settings_keeps_end_users_apart_under_run(run, server, tmp_path):
+    model = server.model()
+    script = """
+import os, openai
+client = openai.OpenAI(api_key=os.environ["KEY"])
+for user, text in ("ann", "The gate is Quillon."), ("ann", "What is the gate?"), ("bob", "What is that gate?"):
+    client.chat.completions.create(model="scripted", messages=[{"role": "user", "content": text}], user=user)
+"""
+    (config := tmp_path / "app.toml").write_text('[store]\nremember = "user"\n')
+    transom(*run, "--config", config, "--", sys.executable, "-c", script, env={"KEY": model.key})
+    assert ["Quillon" in request.text for request in model.requests] == [True, True, False]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Only root can act as another account.")
+def test_another_account_is_refused_the_memory_although_it_has_the_address_and_the_key(run, server):
+    model = server.model()
+    script = f"""{CHAT}
+chat([{{"role": "user", "content": "The gate is Quillon."}}])
+chat([{{"role": "user", "content": "What is the gate?"}}])
+os.setuid(65534)
+try:
+    chat([{{"role": "user", "content": "What is that gate?"}}])
+except urllib.error.HTTPError as error:
+    print(error.code, json.load(error)["error"]["code"])
+"""
+    done = transom(*run, "--remember", "--", sys.executable, "-c", script, env={"KEY": model.key})
+    assert done.stdout == "403 other_account\n"
+    assert ["Quillon" in request.text for request in model.requests] == [True, True]
+
+
+@pytest.mark.parametrize("is_own", [is_own_by_process, *[is_own_in_proc] * (sys.platform == "linux")])
+def test_only_an_open_connection_counts_as_the_accounts_own(is_own):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()):
+            accepted, client = listener.accept()
+            assert is_own(client, listener.getsockname()) and not is_own(client, ("127.0.0.1", 1))
+        with accepted:
+            assert not is_own(client, listener.getsockname())

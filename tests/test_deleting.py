@@ -17,6 +17,7 @@ from tests.plain import asking, call, eventually
 from tests.stores import contents
 from tests.test_forgetting import MODEL, SECRET, add, id_of, ids_in, noting, session, stored_bytes
 from tests.test_store import entry
+from transom.store.database import StoreFailure
 
 ROUTE = "/v1/transom/conversations"
 RECALLING = profile(context_window=4000)
@@ -197,12 +198,12 @@ def test_a_tenant_that_anyone_can_be_deletes_only_by_id(launch, single_tenant):
     assert call(proxy, f"{ROUTE}/{name}", key=key, method="DELETE").json() == {"deleted": [name]}
 
 
-def test_deleting_a_response_deletes_its_copy_and_the_last_takes_the_conversation(proxy, start, server):
+def test_deleting_a_response_deletes_its_copy_and_the_last_takes_the_conversation(door, start, server):
     talk, stranger = (start(MODEL, "responses") for _ in range(2))
     talk.say("Hello.")
     noting(talk, "Use red.")
     talk.say(f"Keep {SECRET} in mind.")
-    url, name = str(proxy.store), id_of(talk)
+    url, name = str(door.store), id_of(talk)
     *earlier, last = (turn.body["id"] for turn in talk.turns)
 
     def delete_response(response, asker=talk):
@@ -224,6 +225,23 @@ def test_deleting_a_response_deletes_its_copy_and_the_last_takes_the_conversatio
     assert name in ids_in(url)
     delete_response(earlier[1])
     assert name not in ids_in(url)
+
+
+async def test_an_async_client_deletes_a_response_and_is_told_if_the_copy_stays(library, server, monkeypatch):
+    async def failing(*_):
+        raise StoreFailure("The disk is full.")
+
+    own = openai.AsyncOpenAI(base_url=server.url, api_key=server.model().key, max_retries=0)
+    async with library.wrap(own) as client:
+        response = await client.responses.create(model=MODEL.name, input=SECRET)
+        passed = len(server.other_requests)
+        with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError, match="nothing was deleted"):
+            patch.setattr("transom.store.forgetting.forget_response", failing)
+            await client.responses.delete(response.id)
+        assert await library.transom.conversations.alist() and server.other_requests[passed:] == []
+        with pytest.raises(openai.NotFoundError):
+            await client.responses.delete(response.id)
+    assert not await library.transom.conversations.alist()
 
 
 def test_with_client_keys_only_its_owner_deletes_a_response(launch, server):

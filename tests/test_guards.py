@@ -175,11 +175,12 @@ def test_local_apps_reach_the_model_while_transom_holds_no_key(proxy, server):
             assert call(proxy, "/api/chat", headers=headers, method="OPTIONS").status == 204
 
 
-def test_local_apps_reach_neither_a_key_nor_transoms_own_pages(keyed, proxy, launch, nothing_goes_upstream):
+def test_local_apps_reach_no_key_no_memory_and_none_of_transoms_own_pages(keyed, proxy, launch, nothing_goes_upstream):
     holding = launch({"upstream": {"api_key_env": "UPSTREAM_KEY"}}, env={"UPSTREAM_KEY": UPSTREAM_KEY})
     own_pages = [*ADMIN_ROUTES, ("/healthz", None), ("/readyz", None)]
     model_routes = [*API_ROUTES, ("/api/chat", asking("chat"))]
-    for target, routes in (keyed, model_routes + own_pages), (holding, model_routes), (proxy, own_pages):
+    guarded = [(holding, model_routes), (launch(args=["--remember", "tenant"]), model_routes)]
+    for target, routes in (keyed, model_routes + own_pages), *guarded, (proxy, own_pages):
         for path, body in routes:
             for headers in LOCAL_APPS:
                 for method in (None, "OPTIONS"):

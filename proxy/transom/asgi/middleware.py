@@ -18,12 +18,13 @@ from transom.asgi.streaming import Streaming
 from transom.config.keywords import Options
 from transom.engine import causes
 from transom.engine.caller import Caller, KnownBy, make_caller
+from transom.engine.chains import deleted_response
 from transom.engine.downstream import Downstream
 from transom.engine.transom import Transom, engine_for
 from transom.engine.unmanaged import why_no_model_call
 from transom.errors import Problem, host_errors
 from transom.upstream.backend import Target
-from transom.wire.apis import Place, api_at, is_model_call
+from transom.wire.apis import RESPONSES, Place, api_at, is_model_call
 from transom.wire.request import Request
 
 _SDK_HEADERS = ("anthropic-version", "x-stainless-lang")
@@ -64,6 +65,8 @@ class TransomMiddleware:
 
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send_once_written)
+        if scope["type"] == "http" and (response := deleted_response(scope["method"], scope["path"])):
+            return await self._delete(scope, receive, send, response)
         if scope["type"] != "http" or scope["method"] != "POST" or not (place := api_at(scope["path"])):
             return await self.app(scope, receive, send)
         headers = read_headers(scope)
@@ -75,6 +78,15 @@ class TransomMiddleware:
             return await self._read(scope, receive, send, place, headers, allowance)
         finally:
             allowance.release()
+
+    async def _delete(self, scope: Scope, receive: Receive, send: Send, response: str) -> None:
+        """Transom's copy of a response goes first, and then the app gets the request."""
+        if {**scope, "path": scope["path"].rstrip("/").rpartition("/")[0]} in self._paths:
+            try:
+                await self.transom.forget_response(lambda: self._caller(scope, read_headers(scope)).tenant, response)
+            except Problem as problem:
+                return await Downstream(send).refuse(problem, RESPONSES)
+        return await self.app(scope, receive, send)
 
     async def _read(
         self, scope: Scope, receive: Receive, send: Send, place: Place, headers: Mapping[str, str], allowance: Allowance

@@ -62,6 +62,9 @@ def run(
     rollout = f"run-{secrets.token_hex(8)}"
     settings = settings_from(config, rollout_id=rollout, remember="tenant" if remember else None, **flags, **own)
     settings = _with_archive_of_run(settings)
+    if remember:
+        # People who share a store may have folders of the same name, but not the same home.
+        settings = replace(settings, project=f"{Path.home()}\n{Path.cwd()}")
     flags["remember"] = remember or None
 
     from transom.cli.child import open_log, run_beside_proxy
@@ -81,6 +84,4 @@ def _with_archive_of_run(settings: "Settings") -> "Settings":
     store = settings.config.store
     if "archive" not in store.model_fields_set and "://" not in store.url:
         store = store.model_copy(update={"archive": True})
-    # People who share a store may have folders of the same name, but not the same home.
-    project = f"{Path.home()}\n{Path.cwd()}" if store.remember != "off" else ""
-    return replace(settings, config=settings.config.model_copy(update={"store": store}), project=project)
+    return replace(settings, config=settings.config.model_copy(update={"store": store}))

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from transom.cli.account import for_own_account
 from transom.config.schema import Upstream
 from transom.config.sources import Settings
 from transom.launcher.providers import Way
@@ -44,7 +45,7 @@ async def switch(
         return await apps[base](scope, receive, send)
 
     async with AsyncExitStack() as stack:
-        yield route
+        yield route if settings.config.store.remember == "off" else for_own_account(route)
 
 
 def _base(url: str, version: str) -> str:

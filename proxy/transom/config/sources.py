@@ -77,7 +77,7 @@ class Settings:
     overrides: Mapping[Location, str]
     """The flag or variable behind each value that has one."""
     project: str = ""
-    """`transom run` names its folder here. With `remember`, that is then the memory of every key and end user."""
+    """`transom run --remember` names its folder here, which is then the memory of every key and end user."""
 
 
 def library_settings(

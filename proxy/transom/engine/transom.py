@@ -159,6 +159,11 @@ class Transom:
             return unread_request(api, body, problem.with_traceback(None))
         return request
 
+    async def forget_response(self, tenant: Callable[[], str], response: str) -> None:
+        """Raises Problem if a copy may have stayed. A tenant's digest needs the store's salt, so it is made late."""
+        await asyncio.wrap_future(self._opened().tried)
+        await self.services.chains.forget(tenant(), response)
+
     async def preview(self, request: Request, target: Target, caller: Caller) -> Report:
         """Reports how the request stands before any call. Nothing is recorded."""
         return (await self._exchange(request, target, caller, 0)).report(200)

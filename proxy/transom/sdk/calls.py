@@ -19,13 +19,14 @@ from starlette.types import Message, Send
 from transom.asgi.piped import Piped, decode_headers
 from transom.engine import causes
 from transom.engine.caller import make_caller
+from transom.engine.chains import deleted_response
 from transom.engine.downstream import Downstream
 from transom.engine.transom import Transom
 from transom.engine.unmanaged import why_no_model_call
 from transom.errors import HostError, Problem, host_errors
 from transom.sdk.signing import signer_of, unsigned
 from transom.upstream.backend import Body, Headers, Target, is_event_stream, merged
-from transom.wire.apis import Place, is_model_call
+from transom.wire.apis import RESPONSES, Place, is_model_call
 
 T = TypeVar("T")
 _Handler = Callable[[Send], Awaitable[object]]
@@ -68,6 +69,7 @@ class _Call:
         self._began = time.perf_counter()
         self._signer = signer_of(request.headers)
         self._unmanaged = ""
+        self._deleted = deleted_response(request.method, request.url.path)
 
     async def send(self, method: str, path: str, headers: Headers, body: Body) -> "_Answer":
         return await self._open(method, self.base_url + path, headers, body)
@@ -115,13 +117,25 @@ class _Call:
         if not is_model_call(request):
             self._unmanaged = why_no_model_call(request)
             return None
-        tenant = transom.tenant_of({"authorization": self._signer} if self._signer else headers)
-        caller = make_caller(tenant, headers, url.query)
+        caller = make_caller(self._tenant(), headers, url.query)
         if self._signer:
             caller.headers = unsigned(caller.headers)
         self.base_url, self._headers = f"{url.scheme}://{url.netloc.decode()}{place.prefix}", caller.headers
         target = Target(transom.route(request.params.model), self, self, detached=self._detached())
         return lambda send: transom.handle(request, target, caller, Downstream(send), place.count_only)
+
+    def _tenant(self) -> str:
+        return self._transom.tenant_of({"authorization": self._signer} if self._signer else dict(self._request.headers))
+
+    async def _forget(self) -> Any:
+        """Deletes the copy of a response. Returns the answer for the client if that fails, and otherwise None."""
+        try:
+            await self._transom.forget_response(self._tenant, self._deleted)
+        except Problem as problem:
+            refusal = self._httpx.Response(problem.status, json=RESPONSES.error(problem), request=self._request)
+            refusal.elapsed = timedelta(seconds=time.perf_counter() - self._began)
+            return refusal
+        return None
 
     def _marked(self, response: Any) -> Any:
         """For a response that went past Transom. It says so if its request was one to a model."""
@@ -159,6 +173,8 @@ async def _hosted(work: Awaitable[T]) -> T:
 
 class AsyncCall(_Call):
     async def respond(self, place: Place | None) -> Any:
+        if self._deleted and (refusal := await self._forget()):
+            return refusal
         if not (self._may_manage(place) and place and (handle := await self._handler(place))):
             return self._marked(await self._http.send(self._request, **self._options))
         self._closing: list[asyncio.Future[object]] = []
@@ -207,6 +223,8 @@ class SyncCall(_Call):
     """
 
     def respond(self, place: Place | None) -> Any:
+        if self._deleted and (refusal := self._transom.services.background.submit(self._forget()).result()):
+            return refusal
         if not (self._may_manage(place) and place and (start := self._begin(place))):
             return self._marked(self._http.send(self._request, **self._options))
         response = self._response(start["status"], start["headers"], self.close)

@@ -73,7 +73,7 @@ def _holds_upstream_key(config: Config) -> bool:
 
 def _has_nothing_to_guard(config: Config) -> bool:
     """Whether a caller gains nothing from Transom that the upstream would not give it."""
-    return not (config.keys or _holds_upstream_key(config))
+    return not (config.keys or _holds_upstream_key(config) or config.store.remember != "off")
 
 
 def check_exposure(config: Config) -> None:
