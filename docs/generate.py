@@ -20,9 +20,9 @@ WIDTH = 130
 
 # The heading, the table's model, the model whose keys another section lists, and a note.
 SECTIONS = [
-    ("[upstream]", schema.Upstream, None, "`[upstreams.NAME]` has the same keys, and needs its `url`."),
-    ("[budget]", Budget, None, "W is the model's context window."),
-    ('[models."PATTERN"]', schema.Model, Budget, "Any `[budget]` key, and these."),
+    ("[upstream]", schema.Upstream, None, "A table `[upstreams.NAME]` has the same keys, and must have a `url`."),
+    ("[budget]", Budget, None, "[How it works](how-it-works.md#the-budget) explains the limit and the room."),
+    ('[models."PATTERN"]', schema.Model, Budget, "This table takes any key of `[budget]`, and also these."),
     ("[server]", schema.Server, None, ""),
     ("[store]", schema.Store, None, ""),
     ("[rollout]", schema.Rollout, None, ""),

@@ -26,10 +26,10 @@ def config(
     work_budget: WorkBudget = None,
     workers: Workers = None,
 ) -> None:
-    """Print the resolved settings, and where each came from.
+    """Print the settings that are in force, and where each came from.
 
-    The output is a config file that gives the same settings whatever later catalogs and defaults say. With `--model`
-    it holds that model's merged settings alone. Passwords and keys are left out. No upstream is asked.
+    The output is itself a config file. Use it to keep the same settings even if a later release changes its defaults.
+    With `--model`, it has only the settings for that model. Passwords and keys are left out, and no upstream is called.
     """
     from rich.text import Text
 

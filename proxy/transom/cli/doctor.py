@@ -22,7 +22,8 @@ def doctor(
         str | None,
         Option(
             metavar="VARIABLE",
-            help="Holds the key that a client would send. Default: OPENAI_API_KEY or ANTHROPIC_API_KEY, for its owner.",
+            help="The variable that holds the key which a client would send. Default: OPENAI_API_KEY if the "
+            "upstream is OpenAI, and ANTHROPIC_API_KEY if it is Anthropic.",
         ),
     ] = None,
     upstream: Upstream = None,
@@ -31,10 +32,10 @@ def doctor(
     context_window: ContextWindow = None,
     work_budget: WorkBudget = None,
 ) -> None:
-    """Check the config, the store, the upstream, a model's window and its tool support.
+    """Check the config, the store, the upstream, and a model's context window and support for tools.
 
-    It holds one short exchange with the model, of about a thousand tokens, and stores nothing of it. Without
-    `--model` it takes the upstream's only model, if there is just one. The status is 1 if a check fails.
+    This holds one short exchange with the model, of about a thousand tokens, and stores nothing of it. You can leave
+    out `--model` if the upstream has only one. The exit status is 1 if a check fails.
     """
     flags = {"upstream": upstream, "store": store, "context_window": context_window, "work_budget": work_budget}
     settings = settings_from(config, **flags)

@@ -14,19 +14,24 @@ def forget(
     conversation: ConversationId = None,
     user: Annotated[
         str | None,
-        Option(metavar="NAME", help="Delete all of this `safety_identifier`, `user` or `metadata.user_id`."),
+        Option(
+            metavar="NAME",
+            help="Delete the conversations of this end user, as named in `user`, `safety_identifier` or "
+            "`metadata.user_id`.",
+        ),
     ] = None,
     tenant: Annotated[
         str | None,
-        Option(metavar="NAME", help="Delete all of this tenant's."),
+        Option(metavar="NAME", help="Delete the conversations of this tenant."),
     ] = None,
     config: ConfigFile = None,
     store: Store = None,
 ) -> None:
-    """Delete a conversation with its side requests and sub-agents, or all of an end user's or a tenant's.
+    """Delete one conversation, or all those of an end user or a tenant.
 
-    If you give several of ID, --user and --tenant, only what fits them all is deleted. Running servers
-    drop them from memory within seconds. The status is 1 if nothing was deleted.
+    A conversation's sub-agents and side requests, such as for a title, are deleted with it. If you give several of ID,
+    --user and --tenant, only what fits them all is deleted. Running servers drop their copies within seconds. The exit
+    status is 1 if nothing was deleted.
     """
     from transom.cli.show import refuse_id
     from transom.cli.stored import with_store

@@ -9,7 +9,12 @@ from transom.errors import SetupError
 
 
 def new(
-    name: Annotated[str, Argument(metavar="NAME", help="The key's name, which is its tenant.")],
+    name: Annotated[
+        str,
+        Argument(
+            metavar="NAME", help="A name for the key. Its conversations are listed under this name, as their tenant."
+        ),
+    ],
     model: Annotated[
         list[str] | None, Option(metavar="PATTERN", help="A model that it may use. Repeat it for more. Default: all.")
     ] = None,
@@ -18,8 +23,8 @@ def new(
 ) -> None:
     """Make a key for a client.
 
-    The key goes to stderr, this once. Its table, which holds only a digest, goes to stdout:
-    `transom key new ci >> transom.toml`.
+    The key is shown once, on stderr. A table for the config file goes to stdout, and holds only the key's digest. So
+    you can add it with `transom key new ci >> transom.toml`.
     """
     import tomli_w
 

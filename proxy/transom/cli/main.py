@@ -22,7 +22,8 @@ def make_app() -> "Typer":
 
     app = Typer(
         name="transom",
-        help="An OpenAI-compatible reverse proxy that gives any client an endless conversation.",
+        help="Transom sits between your app and a model, and lets a conversation go on past the model's limit. "
+        "Try `transom demo`.",
         callback=version.common,
         no_args_is_help=True,
         add_completion=False,

@@ -12,12 +12,18 @@ if TYPE_CHECKING:
 
 ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="A TOML config file.")]
 Upstream = Annotated[
-    str | None, Option(metavar="URL", help="The model server. Default: OpenAI, and Anthropic for Messages.")
+    str | None,
+    Option(metavar="URL", help="The server that runs the model. Default: OpenAI, or Anthropic for its Messages API."),
 ]
 Host = Annotated[str | None, Option(metavar="ADDRESS", help="The address to listen on. Default: 127.0.0.1.")]
 Port = Annotated[int | None, Option(metavar="N", help="The port to listen on. Default: 8787.")]
-Store = Annotated[str | None, Option(metavar="PATH|URL", help="An SQLite file or a postgresql:// URL.")]
-ContextWindow = Annotated[str | None, Option(metavar="N", help="The model's window in tokens, such as 32768 or 32k.")]
+Store = Annotated[
+    str | None,
+    Option(metavar="PATH|URL", help="Where Transom keeps its records: an SQLite file or a postgresql:// URL."),
+]
+ContextWindow = Annotated[
+    str | None, Option(metavar="N", help="The most tokens that the model can take, such as 32768 or 32k.")
+]
 WorkBudget = Annotated[
     str | None,
     Option(
@@ -41,14 +47,20 @@ IdleRollover = Annotated[
         "so that coming back costs less.",
     ),
 ]
-Workers = Annotated[int | None, Option(metavar="N", help="Server processes. Default: 1.")]
-Model = Annotated[str | None, Option(metavar="NAME", help="A model, as clients name it.")]
+Workers = Annotated[int | None, Option(metavar="N", help="The number of server processes. Default: 1.")]
+Model = Annotated[str | None, Option(metavar="NAME", help="A model, by the name that a client would use.")]
 ConversationId = Annotated[
-    str | None, Argument(metavar="[ID]", help="The `x-transom-conversation` header of a reply, or its start.")
+    str | None, Argument(metavar="[ID]", help="A conversation's id, or the start of one. `transom show` lists them.")
 ]
-Tenant = Annotated[str | None, Option(metavar="NAME", help="Only this tenant's.")]
+Tenant = Annotated[
+    str | None, Option(metavar="NAME", help="Only the conversations of this tenant, as `transom show` names it.")
+]
 User = Annotated[
-    str | None, Option(metavar="NAME", help="Only this `safety_identifier`, `user` or `metadata.user_id`.")
+    str | None,
+    Option(
+        metavar="NAME",
+        help="Only the conversations of this end user, as named in `user`, `safety_identifier` or `metadata.user_id`.",
+    ),
 ]
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from transom.replay.costs import Comparison
     from transom.replay.files.chat import Chat
 
-Svg = Annotated[Path | None, Option(metavar="FILE", help="Draw tokens against turns into this file.")]
+Svg = Annotated[Path | None, Option(metavar="FILE", help="Draw a chart of each turn's tokens into this file.")]
 
 _DEMO_PAUSE_SECONDS = 0.04
 # The comma in 32,000 is not one.
@@ -29,9 +29,18 @@ _BETWEEN_BUDGETS = re.compile(r"(?<!\d),|,(?!\d{3}(?:,|$))")
 
 
 def replay(
-    file: Annotated[Path, Argument(metavar="FILE", help="A client's session or export, messages, or requests.")],
+    file: Annotated[
+        Path,
+        Argument(
+            metavar="FILE", help="An agent's session, a chat app's export, or a JSON file of messages or requests."
+        ),
+    ],
     chat: Annotated[
-        str | None, Option(metavar="WHICH", help="A chat's number, id or title. Default: list them, if several.")
+        str | None,
+        Option(
+            metavar="WHICH",
+            help="The chat to replay, by its number, id or title. Without it, a file's chats are listed.",
+        ),
     ] = None,
     context_window: ContextWindow = None,
     work_budget: Annotated[
@@ -45,7 +54,7 @@ def replay(
     ] = None,
     svg: Svg = None,
 ) -> None:
-    """Run a saved conversation through Transom, with no key and no network, and compare its cost."""
+    """Show what a saved conversation would have cost with Transom. This needs no key and no network."""
     import asyncio
 
     from msgspec.json import format as indented
@@ -82,10 +91,12 @@ def replay(
 
 def demo(
     keep: Annotated[bool, Option("--keep", help="Stay up afterwards, so that you can open the dashboard.")] = False,
-    port: Annotated[int, Option(min=0, max=65535, show_default=False, help="Default: any free port.")] = 0,
+    port: Annotated[
+        int, Option(min=0, max=65535, show_default=False, help="The port to listen on. Default: any free port.")
+    ] = 0,
     svg: Svg = None,
 ) -> None:
-    """Watch a long conversation cross several windows, through the real proxy and a scripted model."""
+    """Watch a long conversation go through several windows. The model is scripted, so this needs no key."""
     import asyncio
 
     with suppress(KeyboardInterrupt):

@@ -33,14 +33,16 @@ def serve(
         str | None,
         Option(
             metavar="user|tenant|off",
-            help="Let a conversation recall the others of its end user, or of a tenant that is one person.",
+            help="Let a conversation recall the others of the same end user, or of the same key (`tenant`). Use "
+            "`tenant` only if each key is one person's.",
         ),
     ] = None,
 ) -> None:
-    """Run the proxy.
+    """Run Transom as a server, for any client whose base URL you can set.
 
-    It logs to stderr, and SIGHUP reloads the config file. SIGTERM or Ctrl-C lets open requests finish, and a second
-    one does not.
+    Give your client http://127.0.0.1:8787/v1, or the same without /v1 for Anthropic's clients. The log goes to stderr.
+    SIGHUP reloads the config file. Ctrl-C or SIGTERM stops the server once open requests have finished, and a second
+    one stops it at once.
     """
     flags: dict[str, object] = {"upstream": upstream, "host": host, "port": port, "store": store, "workers": workers}
     flags |= {"archive": archive, "remember": remember}

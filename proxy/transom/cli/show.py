@@ -25,10 +25,11 @@ def show(
     config: ConfigFile = None,
     store: Store = None,
 ) -> None:
-    """Show a conversation's windows, its steps, and all that Transom added.
+    """List the newest conversations, or show what Transom did in one of them.
 
-    Each step has the proof by which it was recognised, the tokens used, the limit and its events. A window without a
-    reminder says why. With no ID, the most recent conversations are listed, and then the failed and unmanaged requests.
+    With an ID, you see the conversation's windows and all the text that Transom added. For each request, you see how it
+    was recognised, the tokens used, the limit and what happened. If a window had no reminder, you see why. Without an
+    ID, you get the newest conversations, and then the requests that failed or were passed through.
     """
     from transom.cli.stored import with_store
     from transom.history.clients import lasting_user

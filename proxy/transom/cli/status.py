@@ -7,16 +7,16 @@ from transom.cli.options import ConfigFile, ConversationId, Store, Tenant, User
 
 def status(
     conversation: ConversationId = None,
-    session: Annotated[str | None, Option(metavar="ID", help="Only this value of the session header.")] = None,
+    session: Annotated[str | None, Option(metavar="ID", help="Only conversations with this session header.")] = None,
     tenant: Tenant = None,
     user: User = None,
     config: ConfigFile = None,
     store: Store = None,
 ) -> None:
-    """Print one line for a status bar: the window, how full it is, and the cost against sending everything.
+    """Print one line for a status bar: the window's number, how full it is, and what Transom has saved.
 
-    It is about the newest main line that the filters leave. JSON on stdin with a `session_id`, as Claude Code's
-    `statusLine` sends, stands for `--session`.
+    The line is about the newest conversation that fits your filters, apart from sub-agents and side requests. Claude
+    Code's `statusLine` sends JSON with a `session_id` on stdin, and that counts as `--session`.
     """
     from transom.cli.statusbar import print_status
 

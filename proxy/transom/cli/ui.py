@@ -22,14 +22,14 @@ def ui(
     browser: Annotated[bool, Option(help="Open it in a browser, if this is a terminal.")] = True,
     serve: Annotated[bool, Option(help="Serve it if no server does. Otherwise only print a server's address.")] = True,
 ) -> None:
-    """Print the dashboard's address, and open it.
+    """Open the dashboard in a browser, and print its address.
 
-    If a server is running, give the same `--config`, `--store` and `--port` as to it. Without `[keys]` the address
-    holds a token, which only someone who may read the store can get.
+    If a server is running, give this command the same `--config`, `--store` and `--port`. Unless the server has
+    `[keys]`, the address holds a token that signs you in. Only someone who can read the store can get that token.
 
-    If no server at that address has this store, as after `transom run`, the command serves the dashboard itself until
-    you press Ctrl-C. It always needs the token, and listens on 127.0.0.1, on `--port` if you give one and otherwise on
-    any free port. It changes the store only when you forget a conversation or sign out.
+    If no server at that address uses this store, as after `transom run`, the command serves the dashboard itself until
+    you press Ctrl-C. It then listens on 127.0.0.1, on `--port` or any free port, and always needs the token. It changes
+    the store only when you forget a conversation or sign out.
     """
     settings = settings_from(config, host=host, port=port, store=store).config
 

@@ -88,35 +88,37 @@ class Server(Table):
     port: Annotated[int, Field(ge=0, le=65535), Number] = 8787
     """The port to listen on."""
     workers: Annotated[int, Field(ge=1, le=256), Number] = 1
-    """Server processes. Each has caches of its own."""
+    """The number of server processes. Each has caches of its own."""
     max_body_bytes: Positive = 128 * 1024**2
-    """A larger request, before or after decompression, gets a 413."""
+    """A request that is larger than this, before or after decompression, gets a 413."""
     max_open_bytes: Positive | None = None
-    """The bound on one process's open bodies of over 1 MiB. Default: 1/32 of its memory, at most 512 MiB."""
+    """How many bytes of large requests one process works on at once. A request is large if it has over 1 MiB. Default:
+    1/32 of the process's RAM, at most 512 MiB."""
     queue_seconds: Seconds = 30
-    """How long a request past that bound waits before it gets a 503."""
+    """How long a large request waits for space under `max_open_bytes` before it gets a 503."""
     cache_bytes: Positive = 512 * 1024**2
-    """The bound on one process's caches together. By default, also at most a quarter of its memory."""
+    """How much RAM one process may use for its caches. If you do not set it, it is at most a quarter of the RAM."""
     allowed_origins: list[str] = []
     """Web pages that may call Transom, such as `http://localhost:3000`."""
     allowed_hosts: list[str] = []
-    """Names other than localhost under which a Transom on loopback may be reached."""
+    """Host names, besides localhost, that callers may use for a Transom that listens only on this machine."""
     passthrough_routes: list[str] = ["models", "embeddings"]
-    """With client keys, the only other `/v1` routes that are passed through."""
+    """If clients use `[keys]`, these are the only routes under `/v1` that they may call besides the model APIs."""
     forward_keys: bool = False
-    """Serve clients as without `[keys]`, on their own keys. `[keys]` then holds only admin and metrics keys."""
+    """Let clients use their own provider keys although there is a `[keys]` table. That table may then hold only admin
+    and metrics keys."""
     single_tenant: bool = False
-    """Without `[keys]`, treat all clients as one tenant. For tokens that rotate."""
+    """Without `[keys]`, treat all clients as one tenant. Use it if one person's key keeps changing."""
     session_headers: list[Annotated[str, Lower]] = []
     """Headers that name a client's conversation, besides those of the known clients."""
     hold_seconds: Seconds = 15
-    """How long a stream's 200 is held back for output, and then the gap between heartbeats."""
+    """How long a stream's status 200 is held back until there is output. It is also the time between heartbeats."""
     client_timeout: Seconds = 120
     """Seconds for which a client may stall in sending its request or in reading the reply."""
     drain_seconds: Seconds = 120
     """How long open requests get to finish after SIGTERM."""
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Lower] = "info"
-    """`warning` drops the line for each request."""
+    """How much is logged. With `warning`, there is no line for each request."""
     otlp_endpoint: Annotated[str, AfterValidator(_http_url)] | None = None
     """An OTLP/HTTP collector for spans, such as `http://127.0.0.1:4318`. It needs `transom[otel]`."""
 
@@ -125,13 +127,15 @@ class Store(Table):
     url: Annotated[str, AfterValidator(_store_url)] = Field(default_factory=default_store)
     """An SQLite file or a `postgresql://` URL. Default: `transom.db` in the user's state folder."""
     retention_days: Annotated[float, Field(gt=0, le=36500), Number] = 30
-    """Conversations that have been idle for this long are deleted."""
+    """A conversation is deleted after this many days without a request."""
     timeout: Seconds = 10
-    """Seconds that a request waits for the store before it is served without it."""
+    """How many seconds a request waits for the store. After that, it is served without the store."""
     archive: bool = False
-    """Store each message's text, so that what a client drops can be found. `transom run` turns it on for SQLite."""
+    """Store the text of every message, so that the model can find what the client drops. `transom run` turns this on if
+    the store is an SQLite file."""
     remember: Annotated[Literal["off", "user", "tenant"], Lower] = "off"
-    """Let the conversations of one end `user`, or of a one-person `tenant`, read each other. Implies `archive`."""
+    """Let a conversation recall the others of the same end `user`, or of the same `tenant`. Use `tenant` only if each
+    key is one person's. Both turn `archive` on."""
 
     @property
     def archives(self) -> bool:
@@ -144,19 +148,21 @@ class Store(Table):
 
 class Upstream(Table):
     url: Annotated[str, AfterValidator(_http_url)] = "https://api.openai.com/v1"
-    """The model server. `/v1` is added to a path that has no version. With none named, Messages goes to Anthropic."""
+    """The model server's address. Transom adds `/v1` if the path has no version. If you name no upstream, requests on
+    the Messages API go to Anthropic."""
     exact_url: bool = False
-    """Use the URL as it is written."""
+    """Use the URL exactly as it is written, without adding `/v1`."""
     api_key_env: VariableName | None = None
-    """The variable that holds its key. Default: the client's own key is forwarded."""
+    """The environment variable that holds the upstream's key. Default: the client's own key is forwarded."""
     api_key_header: Annotated[str, AfterValidator(_header_name)] | None = None
-    """The header that the key goes in. Default: `api-key` for Azure, else `authorization`, as a bearer token."""
+    """The header that carries the key. Default: `api-key` for Azure, and otherwise a bearer token in
+    `authorization`."""
     connect_timeout: Seconds = 10
-    """Seconds to connect."""
+    """How many seconds Transom waits for a connection."""
     idle_timeout: Seconds = 600
-    """Seconds for which it may send nothing."""
+    """For how many seconds the upstream may send nothing."""
     total_timeout: Seconds = 3600
-    """Seconds that one call may take in all."""
+    """How many seconds one call may take in all."""
 
     @property
     def url_secrets(self) -> list[str]:
@@ -187,33 +193,33 @@ class NamedUpstream(Upstream):
 
 class Model(Budget):
     upstream: str | None = None
-    """The name of an `[upstreams]` table. Default: `[upstream]`."""
+    """The name of the `[upstreams]` table that serves this model. Default: `[upstream]`."""
     model: str | None = None
-    """The model's name at its upstream, which makes this table's name an alias."""
+    """The model's name at its upstream. If you set it, clients use this table's name as an alias."""
     litellm: Annotated[bool | str, BeforeValidator(_litellm_name)] = False
-    """LiteLLM's name for a model that is not OpenAI-compatible, or true to translate every API to chat completions."""
+    """Call this model through LiteLLM. Give its name in LiteLLM, or true to translate every API to Chat Completions."""
     litellm_options: dict[str, Any] = {}
     """Further arguments for LiteLLM, such as a region."""
 
 
 class Rollout(Table):
     limit_tokens: Natural | None = None
-    """Upstream-reported tokens that an agent and its sub-agents may spend together."""
+    """The most tokens that an agent and its sub-agents may spend together, as the upstream reports them."""
     id: str | None = None
-    """Counts every request toward this one rollout. `transom run` sets it."""
+    """If this is set, all requests count toward one limit, which has this name. `transom run` sets it."""
 
 
 class Key(Table):
     key_env: VariableName | None = None
-    """The variable that holds the key."""
+    """The environment variable that holds the key."""
     sha256: Annotated[str, AfterValidator(_digest), Lower] | None = None
-    """Or the key's SHA-256 digest, as `transom key new` prints it."""
+    """The key's SHA-256 digest, in place of `key_env`. `transom key new` prints it."""
     models: list[str] | None = None
-    """Patterns of the models that it may use. Default: all."""
+    """Patterns for the models that the key may use. Default: all models."""
     admin: bool = False
-    """It may read `/metrics` and the dashboard, which shows every tenant's text."""
+    """The key may also read `/metrics` and open the dashboard, which shows every tenant's text."""
     metrics: bool = False
-    """It may read `/metrics`, and do nothing else."""
+    """The key may read `/metrics`, and do nothing else."""
 
     @model_validator(mode="after")
     def _one_source(self) -> "Key":

@@ -57,73 +57,86 @@ class Table(BaseModel):
 
 class Budget(Table):
     enabled: bool = True
-    """False makes Transom a plain proxy."""
+    """With false, Transom passes every request on unchanged."""
     context_window: Positive | None = None
-    """The model's window. Default: what the upstream reports, else LiteLLM's model table, else unknown."""
+    """The most tokens that the model can take. Default: what the upstream reports, or else LiteLLM's table."""
     output_reserve: Natural | None = None
-    """Kept free for the reply. Default: the request's max tokens up to W/4, or without them 4,096 up to W/8."""
+    """Tokens to keep free for the reply. Default: the request's max tokens, up to a quarter of the context window. If
+    the request has none, it is 4,096, up to an eighth."""
     work_budget: Positive | None = None
-    """Tokens that a window may hold beyond its base. Set it to work in less than the model allows."""
+    """The tokens that a window may hold on top of the system prompt and the tools. Smaller windows cost less."""
     auto_compact_limit: Positive | None = None
-    """Tokens that a window may hold in all."""
+    """The tokens that a window may hold in all, including the system prompt and the tools."""
     avoid_price_rise: bool | None = None
-    """Stay under the prompt size at which the price rises. Default: unless you set one of the two keys above."""
+    """Keep a window under the prompt size at which the model's price rises. Default: true, unless you set `work_budget`
+    or `auto_compact_limit`."""
     idle_rollover: bool = False
-    """In a pause, pay for a handoff before the prompt cache expires, and open a smaller window after it has."""
+    """In a pause, pay for a handoff before the prompt cache expires, so that coming back costs less."""
     cache_seconds: Annotated[int, Field(ge=1, le=86_400)] = 300
-    """How long the provider's prompt cache lasts, where the request's cache markers do not say."""
+    """How long the provider's prompt cache lasts, unless the request's cache markers say so themselves."""
     reminder_threshold: Positive | None = None
-    """The reminder comes when this many tokens remain. Default: 20% of the room."""
+    """Remind the model to roll over when this many tokens are left. Default: 20% of the room."""
     fallback_buffer: Positive | None = None
-    """Tokens past the limit in which the model may still hand off. Default: 10% of the room."""
+    """How far a window may go past its limit before Transom forces a rollover. Default: 10% of the room."""
     min_work_multiple: Annotated[float, Field(ge=0, le=1000)] = 2.0
-    """A work budget is raised to at least this multiple of the base."""
+    """Transom raises a work budget to at least this many times the size of the system prompt and the tools."""
     min_absolute_work_room: Natural = 4096
-    """A work budget is raised to at least this."""
+    """Transom raises a work budget to at least this many tokens."""
     user_trail_max_tokens: Natural | None = None
-    """For the user's earlier messages in an opening. Default: 10% of the room, at most 20,000, and 20% for rules."""
+    """The tokens that a new window may spend on the user's earlier messages. Default: 10% of the room, at most 20,000,
+    and 20% more for rules."""
     tail_max_tokens: Natural | None = None
-    """For the newest exchanges after a forced rollover. Default: 15% of the room."""
+    """The tokens that a new window may spend on the newest exchanges, after a rollover that the model did not ask for.
+    Default: 15% of the room."""
     tool_output_max_tokens: Positive | None = None
-    """A larger tool result is cut. Default: only one that no window can hold."""
+    """Cut any tool result that is larger than this. Default: cut a result only if no window can hold it."""
     keep_tools: list[str] | None = None
-    """Tools whose calls and results each new window carries. Default: the plans, lists and skills of known clients."""
+    """The tools whose calls and results go into each new window. Default: the tools that known agents use for plans,
+    to-do lists and skills."""
     max_hidden_rounds: Annotated[int, Field(ge=0, le=100)] = 8
-    """Hidden rounds in one request, after which Transom's tools only say that the limit is reached."""
+    """How often the model may use Transom's tools in one request. After that, they say that the limit is reached."""
     usage: Annotated[Literal["last", "billed"], Lower] = "last"
-    """The tokens in a reply's `usage`: the last round's, or with `billed` the sum, for a gateway that bills."""
+    """Which tokens a reply's `usage` reports: those of the last call to the model, or with `billed` those of all calls.
+    Use `billed` if a gateway bills by `usage`."""
     ask_for_handoff: bool = True
-    """Ask for a handoff at a rollover unless the model has given one."""
+    """At a rollover, ask the model for a handoff if it has not given one."""
     tools: Annotated[bool | Literal["auto"], WrapValidator(_yes_no_or_auto), Lower] = "auto"
-    """False: no tools, guidance or reminder. `auto` is false for a small model and a Claude subscription login."""
+    """Whether the model gets Transom's tools, guidance and reminder. With `auto` it does, unless it is a small model or
+    the request uses a Claude subscription login."""
     history_notes: bool = True
-    """False: only the two budget tools."""
+    """With false, the model does not get the tools `context_notes` and `context_history`."""
     recall: bool = True
-    """Put passages that have left the window in front of a message that asks about them."""
+    """Search what has left the window, and put matching passages in front of the user's new message."""
     engage: Annotated[Literal["always", "when_needed"], Lower] = "always"
-    """`when_needed` leaves the whole first window untouched."""
+    """When Transom begins to add its tools and texts. With `when_needed`, it adds nothing to the first window."""
     carrier: Annotated[Literal["auto", "developer", "inline"], Lower] = "auto"
-    """How fragments travel. `auto` is `developer` for OpenAI's hosted models and `inline` for all others."""
+    """How Transom sends its own texts: as `developer` messages, or `inline` in the client's messages. With `auto`,
+    OpenAI's hosted models get the first, and all others the second."""
     identity: Annotated[Literal["thread", "name"], Lower] = "thread"
-    """`name` tells the model an agent name in place of a thread id."""
+    """What the model is told to identify its conversation by: a thread id, or with `name` an agent's name."""
     agent_name: Text = ""
-    """That name, unless the `x-transom-agent` header gives one."""
+    """The name for `identity = "name"`. The request header `x-transom-agent` overrides it."""
     tokenizer: str | None = None
-    """The path of the model's Hugging Face `tokenizer.json`. Default: tiktoken's o200k."""
+    """The path of the model's Hugging Face `tokenizer.json`, for counting tokens. Default: tiktoken's o200k."""
     guidance_message: Text = Field(default_factory=lambda: prompts().guidance)
-    """Given once a window. `{window_size}` stands for a phrase that says how large it is. Blank: none."""
+    """The text that explains Transom to the model, at the start of each window. `{window_size}` stands for a phrase
+    that says how large the window is. Leave it blank to send none."""
     reminder_template: Text = Field(default_factory=lambda: prompts().reminder)
-    """The reminder. `{n_remaining}` stands for the tokens that remain."""
+    """The text of the reminder. `{n_remaining}` stands for the number of tokens that are left."""
     fallback_prompt: Text = Field(default_factory=lambda: prompts().fallback)
-    """Given when no tokens remain. Blank: none, and no buffer."""
+    """The last warning, which the model gets at the limit. If you leave it blank, Transom rolls over at the limit, with
+    no warning and no `fallback_buffer`."""
     handoff_prompt: Text = Field(default_factory=lambda: prompts().handoff_request)
-    """The ask for a handoff. `{n_words}` stands for its length, and `{topics}` for a list that suits a chat or work."""
+    """The text that asks for a handoff. `{n_words}` stands for the handoff's length, and `{topics}` for a list of
+    headings that suits a chat or a task."""
     handoff_model: str | None = None
-    """The model that writes handoffs, as clients name it. It gets no cache. Default: the conversation's own."""
+    """Another model to write the handoffs, by the name that a client would use. It cannot use the conversation's prompt
+    cache. Default: the conversation's own model."""
     embedding_model: str | None = None
-    """The embedding model with which recall also finds by meaning, as clients name it. Default: words alone."""
+    """An embedding model, by the name that a client would use. With it, recall also finds passages that use other
+    words. Default: recall goes by words alone."""
     seed_message: Text = Field(default_factory=lambda: prompts().seed)
-    """Ends each opening."""
+    """The text that ends the opening of each new window."""
 
     @property
     def stays_under_price_rise(self) -> bool:
