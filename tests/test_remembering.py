@@ -49,7 +49,7 @@ def test_a_first_message_gets_a_labelled_passage_from_another_conversation(site,
     earlier = tell(begin(site), "ferry", "gate")
     talk = begin(site, api, name)
     turn = talk.say(question("gate"))
-    label = rf"#\d+000006 user, {date.today()}, conversation {id_of(earlier)[:8]}: {fact('gate')}"
+    label = rf"#\d{{9}} user, {date.today()}, conversation {id_of(earlier)[:8]}: {fact('gate')}"
     assert re.search(label, recalled(turn))
     assert "From other conversations" in turn.request.text and "earlier in this conversation" not in turn.request.text
     assert ("other conversations." in turn.request.messages[0].text) == (name == "large")
@@ -110,6 +110,16 @@ def test_a_conversation_does_not_go_on_in_another_memory(site):
     talk.headers["x-transom-memory"] = "garden"
     talk.say("Go on.")
     assert id_of(talk) != before
+
+
+@pytest.mark.parametrize("session", ["default", "3f9a61c2-d07b-4e15-b81c-04e99a2f7d36"], ids=["usual", "random"])
+def test_the_archive_follows_a_conversation_to_another_key_only_in_a_random_session(site, session):
+    hers = tell(begin(site, session=session), "gate")
+    chat_on(hers, 8, keep=8)
+    his = begin(site, session=session, key="sk-two")
+    his.history = list(hers.history)
+    assert knows(his, "gate") == knows(begin(site, key="sk-two"), "gate") == (session != "default")
+    assert id_of(his) == id_of(hers) and knows(hers, "gate")
 
 
 def test_side_requests_and_sub_agents_neither_read_nor_feed_it(site):

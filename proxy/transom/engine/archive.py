@@ -18,7 +18,7 @@ from transom.history.archiving import Plan, Taken, fresh_plan, notes_of, plan_af
 from transom.history.history import History
 from transom.history.items import Item, Role
 from transom.history.kinds import is_side_request
-from transom.history.match import Proof
+from transom.history.match import Match, Proof
 from transom.history.steps import Step, Window
 from transom.history.whole import Whole
 from transom.lru import Lru
@@ -201,15 +201,19 @@ class Archivist:
                 quoted[quote.source] = remembered(item) if quote.conversation else item
 
     def _planned(self) -> Plan:
-        match, sender = self._recognised.match, self._recognised.sender
+        match = self._recognised.match
         if match is None or not match.step.archive:
             return fresh_plan(self._history)
         plan = plan_after(match, self._recognised.compacted)
-        # Another person may have copied the start and the end of this chat into an app with another system prompt.
-        is_doubted = match.proof in (Proof.CALL_ID, Proof.REPLIES) and match.step.lineage.system != sender.system
-        if is_doubted and plan.extent is Extent.MORE and not (sender.names_end_user or self._memory):
-            return fresh_plan(self._history)
-        return plan
+        return fresh_plan(self._history) if plan.extent is Extent.MORE and self._may_be_another(match) else plan
+
+    def _may_be_another(self, match: Match) -> bool:
+        """Whether another person could have made this request from a copy of a part of the chat."""
+        line, sender = match.step.lineage, self._recognised.sender
+        if line.tenant not in (0, sender.tenant) and not sender.session_is_random:
+            return True
+        has_other_system = match.proof in (Proof.CALL_ID, Proof.REPLIES) and line.system != sender.system
+        return has_other_system and not (sender.names_end_user or self._memory)
 
     async def _request_taken(self) -> Taken:
         if self._taken is None:

@@ -15,8 +15,8 @@ from transom.history.items import Item
 from transom.history.steps import Round, Step, Turn, Window
 from transom.window.labels import label, marked
 
-_IDS_PER_CONVERSATION = 10**6
-_FIRST_CONVERSATION, _CONVERSATIONS = 10**8, 8 * 10**8
+_FIRST_MEMORY_ID = 10**8
+_MEMORY_IDS = 8 * 10**8
 _SHORT_ID = 8
 _FIRST_MARK = 0x100000
 """Unicode's last plane is for private use."""
@@ -26,12 +26,16 @@ Quoted = Mapping[tuple[str, int], Item]
 
 
 def memory_id(conversation: str, message_id: int) -> int:
-    """The id by which the rest of a memory knows a message. It needs no argument of its own in the history tool."""
-    return (_FIRST_CONVERSATION + int(conversation, 16) % _CONVERSATIONS) * _IDS_PER_CONVERSATION + message_id
+    """The id by which the rest of a memory knows a message. It needs no argument of its own in the history tool.
+
+    A model has to copy it, so it has nine digits and no padding. Even in a memory of 100,000 messages, only about one
+    in 8,000 shares its id, and then the newer conversation's message is read.
+    """
+    return _FIRST_MEMORY_ID + int(conversation, 16) % _MEMORY_IDS + message_id
 
 
 def is_memory_id(message_id: int) -> bool:
-    return message_id >= _FIRST_CONVERSATION * _IDS_PER_CONVERSATION
+    return message_id >= _FIRST_MEMORY_ID
 
 
 def quote_of(whole: History, at: int, start: int, stop: int) -> Quote:
