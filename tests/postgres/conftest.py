@@ -32,8 +32,8 @@ class Postgres:
             shutil.chown(folder / "password", self.user)
         self._run("initdb", "data", "-U", "transom", "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8", "-N")
 
-    def start(self):
-        options = f"-p {self.port} -h 127.0.0.1 -k ''"
+    def start(self, options=""):
+        options = f"-p {self.port} -h 127.0.0.1 -k '' {options}"
         self._run("pg_ctl", "start", "-D", "data", "-l", "log", "-o", options)
 
     def stop(self, mode="fast"):

@@ -60,19 +60,10 @@ def test_conversations_are_stored_through_pgbouncer_in_transaction_mode(pooled, 
     assert "store has failed" not in proxy.log
 
 
-@pytest.mark.parametrize(
-    ("options", "warnings"),
-    [
-        ("connect_timeout=10", 0),
-        ("channel_binding=prefer&keepalives=1&pgbouncer=true", 0),
-        ("channel_binding=require", 1),
-    ],
-)
-async def test_a_url_may_have_libpqs_own_options(url, options, warnings, caplog):
-    for _ in range(2):
-        async with opened(f"{url}?{options}&application_name=kept%20too") as tables:
-            assert await tables.database.fetch("SHOW application_name") == [("kept too",)]
-    assert caplog.text.count("sslmode=verify-full") == warnings
+@pytest.mark.parametrize("options", ["connect_timeout=10", "channel_binding=prefer&keepalives=1&pgbouncer=true"])
+async def test_a_url_may_have_libpqs_own_options(url, options):
+    async with opened(f"{url}?{options}&application_name=kept%20too") as tables:
+        assert await tables.database.fetch("SHOW application_name") == [("kept too",)]
 
 
 async def test_a_connect_timeout_that_is_no_number_is_explained(url):

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
@@ -40,15 +41,16 @@ class Postgres:
         self._pools: dict[_User, asyncpg.Pool[asyncpg.Record]] = {}
 
     async def open(self, access: Access) -> None:
-        url, connect_seconds = for_asyncpg(self._url)
+        connecting = for_asyncpg(self._url)
         for user, most in _CONNECTIONS.items():
             self._pools[user] = await asyncpg.create_pool(
-                url,
+                connecting.url,
+                ssl=connecting.ssl,
                 min_size=0,
                 max_size=most,
                 connect=_connect,
                 reset=_nothing_to_reset,
-                timeout=connect_seconds or self._timeout,
+                timeout=connecting.seconds or self._timeout,
                 # A pooler such as PgBouncer may run the next transaction where a prepared statement is unknown.
                 statement_cache_size=0,
             )
@@ -114,6 +116,11 @@ class Postgres:
 async def _connect(*arguments: Any, **options: Any) -> Any:
     try:
         return await asyncpg.connect(*arguments, **options)
+    except ssl.SSLCertVerificationError as error:
+        raise StoreFailure(
+            f"its certificate is not trusted ({error.verify_message}). "
+            "Name the file of its certificate authority with sslrootcert= in the URL"
+        ) from None
     except ValueError:
         # asyncpg's own message may quote a part of the password.
         raise StoreFailure("its URL is not valid") from None

@@ -1,12 +1,10 @@
 """Hosting providers write their URLs for libpq, which has options that asyncpg would send to the server as settings."""
 
-import logging
-from functools import cache
+import os
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from transom.store.database import StoreFailure
-
-log = logging.getLogger("transom")
 
 _TUNING = frozenset(
     {"connect_timeout", "tcp_user_timeout", "keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count"}
@@ -14,29 +12,29 @@ _TUNING = frozenset(
 )
 """The store works as well without these. `pgbouncer` is Prisma's option, which poolers' URLs often have."""
 _PROTECTIONS = ("channel_binding", "gssencmode")
-"""asyncpg offers neither. Only the value `require` promises anything."""
+"""asyncpg offers neither. Both keep out a server that poses as the real one, and so does a check of its certificate."""
+_DEFAULT_ROOTS = "~/.postgresql/root.crt"
 
 
-@cache
-def for_asyncpg(url: str) -> tuple[str, int]:
-    """The URL without those options, and its `connect_timeout` or 0. The cache keeps a warning from being repeated."""
+class Connecting(NamedTuple):
+    url: str
+    seconds: int
+    """The URL's `connect_timeout`, or 0."""
+    ssl: bool | None
+    """True makes asyncpg check the server against the system's certificates. None leaves TLS to the URL."""
+
+
+def for_asyncpg(url: str) -> Connecting:
     address, _, query = url.partition("?")
-    options = {}
-    kept = []
-    for part in filter(None, query.split("&")):
-        name, _, value = part.partition("=")
-        options[name] = unquote(value)
-        if name not in _TUNING and name not in _PROTECTIONS:
-            kept.append(part)
-    for name in _PROTECTIONS:
-        if options.get(name) == "require" and options.get("sslmode") != "verify-full":
-            log.warning(
-                "The store's URL has %s=require, which Transom cannot honour. "
-                "To be sure of the server's identity, use sslmode=verify-full.",
-                name,
-            )
+    options = dict(part.partition("=")[::2] for part in query.split("&") if part)
     try:
-        seconds = max(0, int(options.get("connect_timeout", 0)))
+        seconds = max(0, int(unquote(options.get("connect_timeout", "0"))))
     except ValueError:
         raise StoreFailure("its connect_timeout is not a whole number of seconds") from None
-    return f"{address}?{'&'.join(kept)}" if kept else address, seconds
+    roots = options.get("sslrootcert") or os.environ.get("PGSSLROOTCERT")
+    if roots == "system" or any(options.get(name) == "require" for name in _PROTECTIONS):
+        options["sslmode"] = "verify-full"
+    has_own_roots = roots != "system" if roots else os.path.exists(os.path.expanduser(_DEFAULT_ROOTS))
+    uses_system_roots = options.get("sslmode") == "verify-full" and not has_own_roots
+    kept = [f"{name}={value}" for name, value in options.items() if name not in _TUNING and name not in _PROTECTIONS]
+    return Connecting(f"{address}?{'&'.join(kept)}" if kept else address, seconds, uses_system_roots or None)
