@@ -423,6 +423,18 @@ def test_edited_chats_go_on_from_a_store_of_the_first_release(tmp_path, launch, 
             assert "Half of the work is done." in talk.turns[-1].request.opening
 
 
+def test_a_stored_window_that_begins_inside_a_server_tools_call_gets_the_call_back(tmp_path, launch, server):
+    recording, url = json.loads((FORMATS / "2-server-tool.json").read_text()), str(tmp_path / "store.db")
+    asyncio.run(restore(url, recording))
+    proxy = launch(RECORDED_CONFIG, ["--store", url])
+    talk = Conversation(proxy.url, server.model(key="sk-messages"), "recorded", "messages", tools=["read"])
+    talk.history = recording["history"]
+    for _ in range(2):
+        [request] = talk.say("And then?").requests
+        assert request.opening and b"server_tool_use" in request.raw
+    check_fits(talk.model.requests)
+
+
 def test_the_current_format_is_recorded():
     assert (FORMATS / f"{len(list((database.files('transom.store') / 'migrations').iterdir()))}.json").exists()
 

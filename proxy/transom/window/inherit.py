@@ -64,12 +64,14 @@ def inherited_window(inputs: Inputs, match: Match, stored: Window) -> Inherited:
         window = replace(window, tools=names)
 
     has_other_texts = (window.removed, window.edits) != (stored.removed, stored.edits)
-    if window.opening and (has_other_texts or window.opening.basis != history.chain[window.start]):
+    # An older store's window may begin inside a provider's own tool call, whose result is refused without it.
+    splits_a_call = not match.step.lineage.has_outline and history.waits_at(window.start)
+    if window.opening and (has_other_texts or splits_a_call or window.opening.basis != history.chain[window.start]):
         window = _with_new_opening(inputs, window, window.opening)
     return Inherited(
         window,
         rewritten=window is not stored and by_ids(window, history) != stored,
-        recount=not match.exact or has_other_turns or has_other_texts,
+        recount=not match.exact or has_other_turns or has_other_texts or splits_a_call,
         has_edits=bool(edited),
         outdates_hidden_text=has_other_texts and _outdates(stored, window, {entry.id for entry in edited}),
     )
