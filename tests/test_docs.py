@@ -2,6 +2,7 @@
 
 import os
 
+import httpx2
 import pytest
 
 import transom
@@ -30,6 +31,20 @@ def model(server, monkeypatch, tmp_path):
     yield model
     for engine in engines.values():
         engine.close()
+
+
+@pytest.fixture(autouse=True)
+def async_clients_are_closed(monkeypatch):
+    """An SDK closes a forgotten async client when it is collected, and that fails on the event loop of a later test."""
+    clients, initialise = [], httpx2.AsyncClient.__init__
+
+    def keep(client, **options):
+        initialise(client, **options)
+        clients.append(client)
+
+    monkeypatch.setattr(httpx2.AsyncClient, "__init__", keep)
+    yield
+    assert [client for client in clients if not client.is_closed] == []
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
