@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from transom.engine.calls import Failure
+from transom.engine.causes import of_upstream
 from transom.upstream.refusals import read_refusal
 from transom.window.inputs import Cause, Refusal
 
@@ -315,3 +317,11 @@ def test_every_collected_sample():
         signature = (sample["provider"], sample["kind"]) == ("gemini", "reasoning_state")
         expected = Refusal(expected_cause(sample), sample["limit"], sample["prompt_tokens"], with_output, signature)
         assert {read_refusal(sample["status"], error.encode()) for error in errors} == {expected}, body
+
+
+@pytest.mark.parametrize(
+    "message", [*(messages[0] for messages in WORDINGS.values()), "Invalid fallback_credit_token."]
+)
+def test_a_refusal_that_transom_understands_has_a_sentence_of_its_own(message):
+    is_understood = read_refusal(400, envelope(message)).cause is not Cause.OTHER
+    assert ("it refused the request" not in of_upstream(Failure(400, envelope(message)))) == is_understood

@@ -42,6 +42,9 @@ _BY_REFUSAL = {
     Cause.REASONING_MISSING: "it wants earlier reasoning back",
     Cause.REASONING_INVALID: "it refused earlier reasoning",
     Cause.MESSAGE_FIELD: "it refused a field of a message",
+    Cause.STREAM_OPTIONS: "it refused to report usage in a stream",
+    Cause.INCLUDE: "it refused to include encrypted reasoning",
+    Cause.TURN_TOKEN: "it refused a resumption token or a fallback credit token",
     Cause.SUBSCRIPTION: "the subscription does not cover this request",
 }
 # These are the usual wordings of troubles that a status does not tell apart.
