@@ -13,7 +13,7 @@ Span = tuple[int, int]
 # Rules are looked for at the two ends of a long message, since its middle is what was pasted.
 _READ_AT_EACH_END = 1500
 # Text without punctuation is taken in pieces, so that a part of it can be quoted.
-_SENTENCE = re.compile(r"(?=\S)(?:[^.!?\n。！？]|[.!?](?=\S)){1,300}\w{0,30}[.!?。！？]*")
+_SENTENCE = re.compile(r"(?=\S)(?:[^.!?\n。！？؟]|[.!?](?=\S)){1,300}\w{0,30}[.!?。！？؟]*")
 _CLAUSE_BEGINS = r"(?:^[\W\d]{0,8}|[,;:，；：—] ?| [-–] )"
 _PIN = re.compile(r"<keep>((?:(?!<keep>).)*?)</keep>", re.DOTALL | re.IGNORECASE)
 
@@ -42,8 +42,12 @@ def outer_sentences(text: str) -> list[Span]:
     return [found.span() for found in (*first, *last)]
 
 
+def ends_in_question_mark(sentence: str) -> bool:
+    return sentence.endswith(("?", "？", "؟"))
+
+
 def force_of(sentence: str) -> Force:
-    if sentence.endswith(("?", "？")) and not _makes_a_request().search(sentence):
+    if ends_in_question_mark(sentence) and not _makes_a_request().search(sentence):
         return Force.NONE
     return next((force for force, phrases in _phrases().items() if phrases.search(sentence)), Force.NONE)
 

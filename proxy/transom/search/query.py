@@ -1,8 +1,8 @@
 """What is searched for when a person has typed a message."""
 
-import re
 from typing import NamedTuple
 
+from transom.history.wording import ends_in_question_mark, sentences
 from transom.search.index import encode
 from transom.search.ranking import ends_of
 from transom.search.words import fold, languages, terms_of
@@ -11,8 +11,6 @@ _BRIEF_BYTES = 180
 """A longer message brings its own material, and seldom hangs on an old fact."""
 _VERY_SHORT_BYTES = 26
 """A message this short leaves its subject to the exchange before it, as "Where does she live?" does."""
-
-_SENTENCE = re.compile(r".+?(?:[.!?]+(?:\s|$)|[\n。！？؟]|$)", re.DOTALL)
 
 
 class Query(NamedTuple):
@@ -29,8 +27,7 @@ def query_of(typed: str) -> Query | None:
     It is None for small talk, and for a long text that asks nothing, which was usually pasted.
     """
     ends = ends_of(typed.strip())
-    sentences = [sentence.strip() for sentence in _SENTENCE.findall(ends)]
-    questions = " ".join(filter(_asks, sentences))
+    questions = " ".join(filter(_asks, (ends[start:stop].strip() for start, stop in sentences(ends))))
     text = next(filter(terms_of, (questions, ends)), None)
     if text is None or (not questions and len(ends) < len(typed.strip())):
         return None
@@ -48,4 +45,4 @@ def own_words(blocks: list[str]) -> str:
 
 
 def _asks(sentence: str) -> bool:
-    return sentence.rstrip().endswith(("?", "？", "؟")) or bool(languages().asking.search(fold(sentence)))
+    return ends_in_question_mark(sentence) or bool(languages().asking.search(fold(sentence)))
