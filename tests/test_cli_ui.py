@@ -61,7 +61,7 @@ for n in range(24):
     said = transom("run", *flags, sys.executable, "-c", script, env={"KEY": model.key}).stderr
     windows = len({request.window for request in model.requests})
     last_line = said.splitlines()[-1]
-    assert windows > 2 and f"has had {windows} windows" in last_line
+    assert windows > 2 and f"has had {windows} context windows" in last_line
 
     named = shlex.split(said.partition("For the details: transom ")[2].splitlines()[0])
     assert f"window {windows}" in transom(*named).stdout.lower()

@@ -131,7 +131,7 @@ def test_the_default_budget_rolls_over_before_the_client_compacts(home, model, c
     assert reader.summaries == 0
     assert rollovers(model) >= 1
     assert 100_000 < largest(model) < most
-    assert f"has had {rollovers(model) + 1} windows" in home.stderr.splitlines()[-1]
+    assert f"has had {rollovers(model) + 1} context windows" in home.stderr.splitlines()[-1]
 
 
 def resume_command(output):
