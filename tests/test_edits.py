@@ -174,16 +174,19 @@ def test_saving_space_costs_no_fact_and_is_no_event(begin, save_space):
 
 
 @pytest.mark.parametrize("api", PATHS)
-@pytest.mark.parametrize(("now", "is_edit"), [("", False), ("berth", False), ("berth is secret", True)])
-def test_only_its_text_says_whether_a_short_result_was_cut_to_under_half(begin, api, now, is_edit):
+@pytest.mark.parametrize(
+    ("size", "left", "is_edit"), [(101, 0, False), (101, 50, False), (101, 51, True), (100, 0, True), (100, 5, True)]
+)
+def test_only_its_text_says_whether_a_result_was_cut_to_save_space(begin, api, size, left, is_edit):
+    result = "berth number 55120781 ".ljust(size, "-")
     talk = begin(api)
     chat(talk, "Hello", "Listen.")
     talk.model.queue(calls("read", path="harbour.toml"))
     talk.say("Read the settings.")
-    talk.give("berth number 55120781")
+    talk.give(result)
     roll(talk, "We lie at 55120781.")
     chat(talk, "Go on.")
-    talk.edit("berth number 55120781", now)
+    talk.edit(result, "-" * left)
     turn = proceed(talk)
     assert handoff_of(turn) == ("We lie at [removed]." if is_edit else "We lie at 55120781.")
     assert ("edited" in turn.events) == is_edit

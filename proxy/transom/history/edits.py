@@ -2,7 +2,7 @@
 
 These only save space, and cost no hidden state:
 - a gap that only the first exchange and the client's examples precede, which is how clients trim;
-- tool messages that are left out, blanked, or cut to under half;
+- tool messages that are left out, blanked, or long and cut to under half;
 - a message that has moved;
 - a block or a message that the client's program wrote;
 - any change at a message's first resend, which is how clients unwrap a question.
@@ -16,6 +16,9 @@ from transom.history.items import Role
 from transom.history.kinds import is_blanked
 from transom.history.match import Match, core_of
 from transom.history.outline import Author, OutlineEntry, size_of
+
+_SHORT_CHARACTERS = 100
+"""Cutting a message this short saves no space, so somebody has taken its text back."""
 
 
 def edited_messages(match: Match) -> list[OutlineEntry]:
@@ -96,5 +99,5 @@ def _is_shortened(match: Match, was: OutlineEntry, position: int) -> bool:
         return False
     item = match.history[position]
     is_left_out = not (item.calls or item.results)
-    is_halved = 2 * size_of(item) < was.size
+    is_halved = was.size > _SHORT_CHARACTERS and 2 * size_of(item) < was.size
     return is_left_out or is_halved or any(is_blanked(result.text) for result in item.results)
