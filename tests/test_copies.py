@@ -66,6 +66,8 @@ def test_copies_that_are_unclosed_changed_or_cut_off(start, api, stream):
         ("So.\n<context_rollout>\nAbout 9 tokens of the total\n</context_ro", "So.\n"),
         ("No.\n<context_fallback>\nThis", "No.\n"),
         ("Well.\n<context_remi", "Well.\n"),
+        ('<handoff window="12">\nThe gate is blue.</handoff>', "The gate is blue."),
+        ('Oh.\n<handoff window="1', "Oh.\n"),
     ]:
         talk.model.queue(said)
         assert texts_in(talk.say("Go on.")) == {shown}

@@ -291,3 +291,15 @@ def test_indexing_holds_up_no_other_request(start, shared_middleware, monkeypatc
         finally:
             may_end.set()
     assert has(asked.result(), GATE)
+
+
+def test_a_message_that_is_no_brief_question_takes_at_most_half_of_the_allowance(start):
+    diary = [
+        f"On day {day} the crew painted the footbridge and the ticket booth. {words(50, day)}" for day in range(12)
+    ]
+    talk = tell(start(SMALL), *diary)
+    asked = talk.fork().say("Who painted the footbridge and the ticket booth?")
+    told = talk.fork().say(
+        "The crew painted the footbridge and the ticket booth again, as they often do. " * 8 + "Why?"
+    )
+    assert 0 < count("".join(recalled(told))) <= count("".join(recalled(asked))) * 0.6

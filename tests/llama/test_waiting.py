@@ -22,7 +22,7 @@ def first_token_times(url, seed, on_the_spot):
         while len(rollovers) < ROLLOVERS:
             messages.append({"role": "user", "content": f"{prose(random, 8)} What should we do next?"})
             # Asked for this early, a rollover finds no handoff prepared.
-            headers = {"x-transom": "rollover"} if on_the_spot and left < WINDOW // 4 else {}
+            headers = {"x-transom": "rollover"} if on_the_spot and left < WINDOW // 3 else {}
             watch, began = Watch(WATCHED[url]), time.perf_counter()
             stream = client.chat.completions.create(
                 model="local", messages=messages, max_tokens=32, temperature=0, stream=True, extra_headers=headers

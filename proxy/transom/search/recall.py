@@ -69,6 +69,8 @@ def recall(
         wanted = _new([good[0], *later, *_plain_best(index, terms, by_words, edge), *good], seen)
     else:
         wanted = _new([*good, *later], seen)[: _guess_passages(index, question, scores, older.keys() - seen)]
+        # In a small window, guesses of the whole allowance would double the number of rollovers.
+        most_tokens //= 2
     return tuple(sorted(_within(map(index.passage, wanted), most_tokens, tokens_of)))
 
 

@@ -3,6 +3,8 @@
 A tag alone proves nothing, as a reply may talk about it. A copy is a tag that goes on with the words that Transom puts
 in it, in a request whose client has not sent those words itself. It ends at its closing tag or, without one, where the
 reply stops repeating Transom. The result does not depend on how a stream was cut into pieces.
+
+The text of a handoff is the model's own, so only the tags around it are taken out.
 """
 
 import re
@@ -17,9 +19,11 @@ _NAMES = (
     *(f"context_{name}" for name in ("guidance", "window", "reminder", "fallback", "rollout", "opening")),
     "handoff_request",
 )
-_TAGS = tuple(f"<{name}>" for name in _NAMES)
-_TAG = re.compile(f"<({'|'.join(_NAMES)})>")
-_TAGGED = re.compile(rf"{_TAG.pattern}\n(.*?)\n</\1>", re.DOTALL)
+_TAGS = (*(f"<{name}>" for name in _NAMES), '<handoff window="0">', "</handoff>")
+_NAMED = f"<({'|'.join(_NAMES)})>"
+_TAG = re.compile(rf'{_NAMED}|<handoff window="\d{{1,9}}">|</handoff>')
+_NUMBER = re.compile(r"\d{1,9}")
+_TAGGED = re.compile(rf"{_NAMED}\n(.*?)\n</\1>", re.DOTALL)
 _WORD = re.compile(r"<?[^\s<]+|<")
 # Counts and ids differ from one text to the next, and a model miscopies them.
 _FIGURE = re.compile(r"\d|\{n_")
@@ -104,7 +108,7 @@ class Sieve:
         tag = _TAG.search(self._held)
         if tag is None:
             stub = self._held[max(0, self._held.rfind("<")) :]
-            stub = stub if any(whole.startswith(stub) for whole in _TAGS) else ""
+            stub = stub if any(whole.startswith(_NUMBER.sub("0", stub)) for whole in _TAGS) else ""
             self._pass(kept, len(self._held) - len(stub))
             if ended and len(stub) >= _SHORTEST_STUB and self._is_bare(stub[1:]):
                 self._held, self._copies.found = "", True
@@ -112,6 +116,12 @@ class Sieve:
             return False
         self._pass(kept, tag.start())
         rest = self._held[len(tag[0]) :]
+        if tag[1] is None:
+            if self._copies.is_named_by_client("handoff window"):
+                self._pass(kept, len(tag[0]))
+            else:
+                self._held, self._trims, self._copies.found = rest, self.passed[-1].isspace(), True
+            return True
         words, _, may_go_on = _repeat(self._copies.sources(tag[1]), rest, ended)
         if words < _TELLING_WORDS and may_go_on and not ended:
             return False
