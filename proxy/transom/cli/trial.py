@@ -79,19 +79,18 @@ def _budget(report: Report, route: Route) -> Finding:
     if limits is None:
         text = "Tokens left are unknown: no reminder comes, and no rollover until the upstream reports an overflow."
         return Finding("warn", "budget", text)
+    when = f"The rollover comes at {limits.limit:,} tokens. A client's max tokens move that."
     if report.quiet_because:
         text = (
             f"Windows are quiet, as {report.quiet_because}. They have no reminder and no tools, unless you set "
-            f"tools = true. The rollover comes at {limits.limit:,} tokens."
+            f"tools = true. {when}"
         )
         return Finding("ok", "budget", text)
     if not report.tools:
         key = "engage" if route.settings.tools else "tools"
         what = "The first window has" if route.settings.tools else "Windows have"
         source = route.sources.get(key)
-        text = (
-            f"{what} no reminder and no tools, by `{key}` in {source}. The rollover comes at {limits.limit:,} tokens."
-        )
+        text = f"{what} no reminder and no tools, by `{key}` in {source}. {when}"
         return Finding("warn", "budget", text)
     rollover = min(filter(None, (limits.limit + limits.buffer, limits.cap)))
     text = (

@@ -159,7 +159,7 @@ def tune_process() -> None:
 def _announce(settings: Settings, address: str) -> None:
     tune_process()
     also = ", and Anthropic for Messages" if settings.config.names_no_upstream else ""
-    log.info("Listening on %s/v1, before %s%s", address, settings.config.upstream.base_url, also)
+    log.info("Listening on %s/v1, and forwarding to %s%s", address, settings.config.upstream.base_url, also)
 
 
 def _worker_app(settings: Settings, read: Callable[[], Settings], address: str, metrics_folder: Path) -> App:
