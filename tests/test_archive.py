@@ -147,6 +147,16 @@ def test_after_a_compaction_the_model_reads_an_early_result(site, api):
     assert "48213" in recalled(talk.say("What is the tunnel port?"))
 
 
+def test_a_clients_order_to_write_a_summary_is_not_recalled_as_the_users(site, api):
+    talk = work(begin(site, api, session=True, tools=["read"]))
+    talk.model.queue("The summary of the tunnel, written in haste.")
+    talk.say("CRITICAL: Respond with TEXT ONLY. Summarise the work on the tunnel port.")
+    talk.history = []
+    talk.say(SUMMARY)
+    shown = recalled(talk.say("What is the tunnel port?"))
+    assert "48213" in shown and "CRITICAL" not in shown and "in haste" not in shown
+
+
 def test_trimmed_messages_are_found_in_later_windows_too(site):
     talk = trimmed_after(begin(site), "gate")
     roll(talk)

@@ -8,6 +8,7 @@ from transom.history.canonical import measure
 from transom.history.edits import left_to_save_space
 from transom.history.history import History
 from transom.history.items import Item, Role
+from transom.history.kinds import is_summary_request, without_summary_request
 from transom.history.match import Match
 from transom.history.steps import Window
 
@@ -66,7 +67,9 @@ def take_request(plan: Plan, history: History) -> Taken:
     """The system prompt is not archived."""
     texts: dict[int, bytes] = {}
     added = [
-        _archived(history.peek(at), history.id_of(at), history.digests[at], _day(history, at), texts)
+        _archived(
+            without_summary_request(history.peek(at)), history.id_of(at), history.digests[at], _day(history, at), texts
+        )
         for at in plan.positions
         if at >= history.head and history.roles[at] != Role.ASIDE
     ]
@@ -77,6 +80,9 @@ def take_reply(request: Taken, history: History, reply: Sequence[Item], notes: I
     """Adds a reply to its request's changes, with the line's notes if they have changed."""
     changes, texts = request.changes, dict(request.texts)
     today = _day(history, len(history))
+    if is_summary_request(history):
+        # The summary is in view from the next request on, so recall must not bring it a second time.
+        reply = ()
     said = enumerate((item for item in reply if item.role == Role.ASSISTANT), history.id_of(len(history)))
     added = (*changes.added, *(_archived(item, number, measure(item)[0], today, texts) for number, item in said))
     written = None

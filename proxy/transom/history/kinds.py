@@ -11,6 +11,8 @@ from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from transom.history.clients import all_clients, any_of
 from transom.history.history import History
 from transom.history.items import Item, Role
@@ -83,6 +85,15 @@ def is_side_request(history: History) -> bool:
 def is_summary_request(history: History) -> bool:
     """Whether a known client has made this side request in order to compact its history."""
     return _asks_with(history, any_of("summary_requests"))
+
+
+def without_summary_request(item: Item) -> Item:
+    """The message without a known client's order to write a summary, which nobody must take for the user's later."""
+    texts = item.blocks or (item.text,)
+    kept = tuple(text for text in texts if not any_of("summary_requests").match(text.lstrip()))
+    if item.role != Role.USER or len(kept) == len(texts):
+        return item
+    return replace(item, text="\n".join(kept), blocks=kept)
 
 
 def _asks_with(history: History, marks: re.Pattern[str]) -> bool:
