@@ -98,16 +98,16 @@ def test_a_loss_is_shown_as_a_loss(visit, launch, start, snap):
     talk = start(PRICED, proxy=proxy, system=words(1100))
     model = talk.model
 
-    def cached(request, before):
-        """The whole request before, if this one begins with it."""
-        return before.tokens if before and request.items[: len(before.items)] == before.items else 0
+    def cached(request, earlier):
+        """The longest earlier request that this one begins with."""
+        return max((one.tokens for one in earlier if request.items[: len(one.items)] == one.items), default=0)
 
     def weighted(requests):
-        return sum(1.25 * one.tokens - 1.15 * cached(one, before) for before, one in pairwise([None, *requests]))
+        return sum(1.25 * one.tokens - 1.15 * cached(one, requests[:at]) for at, one in enumerate(requests))
 
     def answer(request):
         text = f"Progress {len(model.requests)}: the work goes well, and the next step is clear."
-        return Reply(text, cached=cached(request, [None, *model.requests][-2]))
+        return Reply(text, cached=cached(request, model.requests[:-1]))
 
     model.script = model.handoff = answer
     for number in range(20):
