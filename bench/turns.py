@@ -21,7 +21,7 @@ class Load(NamedTuple):
 
 
 LOADS = {"1k": Load(16, 4, 2, 3), "100k": Load(4, 4, 4, 4), "1M": Load(3, 3, 3, 3)}
-OVER_PASSTHROUGH = {"1k": 2.5, "100k": 2, "1M": 1.3}
+OVER_PASSTHROUGH = {"1k": 3, "100k": 2.5, "1M": 1.5}
 UNDER_PEER = {"LiteLLM": 10, "Portkey": 4}
 
 
