@@ -188,7 +188,7 @@ class Archivist:
             has_gone_on = Role.ASSISTANT in history.roles
             claim = 2 * has_gone_on + bool(self._request.params.tool_names)
             head = Head(self._conversation, step.id, self._memory, self._session, claim, size)
-        addition = Addition(self._conversation, step.id, plan.base, changes, texts, head)
+        addition = Addition(self._conversation, step.id, plan.base, changes, texts, head, plan.drops_text)
         self._archive.advance(addition)
         return step, window, addition
 

@@ -26,6 +26,8 @@ class Plan(NamedTuple):
     """The messages of the history whose text is taken."""
     withdrawn: tuple[int, ...] = ()
     erased: tuple[int, ...] = ()
+    drops_text: bool = False
+    """The client has let go of messages with this request, so the archive now has their only copy."""
 
 
 class Taken(NamedTuple):
@@ -52,7 +54,8 @@ def plan_after(match: Match, compacted: bool) -> Plan:
 
     differing = {*diff.gone, *(pair.old for pair in diff.changed)}
     kept = differing if compacted or not echo else left_to_save_space(match)
-    if any(outline[old].is_compared for old in kept):
+    drops_text = any(outline[old].is_compared for old in kept)
+    if drops_text:
         extent = Extent.MORE
     replaced = [outline[old] for old in sorted(differing - kept) if outline[old].is_compared]
     withdrawn += (entry.id for entry in replaced)
@@ -60,7 +63,7 @@ def plan_after(match: Match, compacted: bool) -> Plan:
     withdrawn += (outline[old].id for old, new in diff.moved if new >= echo.start)
     positions += (*diff.added, *(new for old, new in diff.changed if old not in kept))
     erased = {entry.digest for entry in replaced}.difference(history.digests)
-    return Plan(match.step.id, extent, positions, tuple(withdrawn), tuple(sorted(erased)))
+    return Plan(match.step.id, extent, positions, tuple(withdrawn), tuple(sorted(erased)), drops_text)
 
 
 def take_request(plan: Plan, history: History) -> Taken:

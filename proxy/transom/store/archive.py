@@ -45,11 +45,13 @@ class Addition(NamedTuple):
     """None for the first step after the archive was turned off, which only takes the conversation out of its memory."""
     texts: dict[int, bytes]
     head: Head | None
+    drops_text: bool = False
 
     @property
-    def changes_a_memory(self) -> bool:
-        """Other conversations read such a step from the store, so it cannot wait for a batch."""
-        return self.head is not None and (self.changes is None or bool(self.head.memory))
+    def is_urgent(self) -> bool:
+        """It cannot wait for a batch if a crash would lose the only copy of a text, or if a memory reads it."""
+        changes_a_memory = self.head is not None and (self.changes is None or bool(self.head.memory))
+        return self.drops_text or changes_a_memory
 
 
 def archive_statements(additions: Sequence[Addition]) -> list[Statement]:

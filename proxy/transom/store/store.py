@@ -187,8 +187,8 @@ class Store:
         with self._lock:
             self._unwritten.append((entry, size))
             self._unwritten_bytes += size
-        is_read_by_others = entry.archived is not None and entry.archived.changes_a_memory
-        if self.shared or is_read_by_others or step.holds_something or step.rollover_asked or entry.link:
+        is_urgent = entry.archived is not None and entry.archived.is_urgent
+        if self.shared or is_urgent or step.holds_something or step.rollover_asked or entry.link:
             await self.written()
         elif not (self._write_is_due or self.failure):
             self._write_is_due = True
