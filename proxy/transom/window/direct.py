@@ -57,8 +57,9 @@ def _low_estimate(state: WindowState, left_behind: range) -> float:
 def _left_out(state: WindowState, left_behind: range) -> int:
     """The unscaled tokens of the client's messages that the window does not show."""
     history, meter, window = state.history, state.meter, state.window
-    # The cuts of a first window stay when it is sent without Transom's additions.
-    cuts = tuple(cut for cut in window.cuts if cut.index >= window.start) if window.opening else ()
+    # The cuts that a setting makes in a first window stay when it is sent without Transom's additions.
+    are_wanted = state.budget.tool_output_max_tokens and not window.opening
+    cuts = () if are_wanted else tuple(cut for cut in window.cuts if cut.index >= window.start)
     shortened = [cut.index for cut in cuts]
     cut_away = meter.messages(history, shortened, ()) - meter.messages(history, shortened, cuts)
     return meter.messages(history, left_behind, ()) + cut_away
