@@ -46,8 +46,8 @@ def run(
     window, with a summary that the model writes. At the end, Transom says how to resume and what it saved or lost.
 
     A command that Transom does not know gets the proxy's address in `OPENAI_BASE_URL`, `OPENAI_API_BASE` and
-    `ANTHROPIC_BASE_URL`. `--upstream` takes the place of OpenAI and Anthropic. Signals are passed on to the command,
-    and Transom exits with its status (128 + N after signal N).
+    `ANTHROPIC_BASE_URL`. With `--upstream`, requests that were meant for OpenAI or Anthropic go there instead. Signals
+    are passed on to the command, and Transom exits with its status (128 + N after signal N).
     """
     flags = {
         "upstream": upstream,

@@ -20,7 +20,7 @@ def ui(
     config: ConfigFile = None,
     store: Store = None,
     browser: Annotated[bool, Option(help="Open it in a browser, if this is a terminal.")] = True,
-    serve: Annotated[bool, Option(help="Serve it if no server does. Otherwise only print a server's address.")] = True,
+    serve: Annotated[bool, Option(help="Serve the dashboard from this command if no server does.")] = True,
 ) -> None:
     """Open the dashboard in a browser, and print its address.
 

@@ -62,7 +62,7 @@ class Budget(Table):
     """The most tokens that the model can take. Default: what the upstream reports, or else LiteLLM's table."""
     output_reserve: Natural | None = None
     """Tokens to keep free for the reply. Default: the request's max tokens, up to a quarter of the context window. If
-    the request has none, it is 4,096, up to an eighth."""
+    the request sets none, the default is 4,096 or an eighth of the context window, whichever is less."""
     work_budget: Positive | None = None
     """The tokens that a window may hold on top of the system prompt and the tools. Smaller windows cost less."""
     auto_compact_limit: Positive | None = None
@@ -83,8 +83,8 @@ class Budget(Table):
     min_absolute_work_room: Natural = 4096
     """Transom raises a work budget to at least this many tokens."""
     user_trail_max_tokens: Natural | None = None
-    """The tokens that a new window may spend on the user's earlier messages. Default: 10% of the room, at most 20,000,
-    and 20% more for rules."""
+    """The tokens that a new window may spend on the user's earlier messages. Default: 10% of the room, up to 20,000
+    tokens. Messages that state a rule may then take a further 20% of the room."""
     tail_max_tokens: Natural | None = None
     """The tokens that a new window may spend on the newest exchanges, after a rollover that the model did not ask for.
     Default: 15% of the room."""
@@ -113,7 +113,8 @@ class Budget(Table):
     """How Transom sends its own texts: as `developer` messages, or `inline` in the client's messages. With `auto`,
     OpenAI's hosted models get the first, and all others the second."""
     identity: Annotated[Literal["thread", "name"], Lower] = "thread"
-    """What the model is told to identify its conversation by: a thread id, or with `name` an agent's name."""
+    """Each window begins by telling the model which conversation it is in. With `thread` that text gives an id, and
+    with `name` it gives `agent_name`."""
     agent_name: Text = ""
     """The name for `identity = "name"`. The request header `x-transom-agent` overrides it."""
     tokenizer: str | None = None
