@@ -4,6 +4,8 @@ import re
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import compress, count
+from operator import not_
 from typing import Any
 
 import msgspec
@@ -22,6 +24,8 @@ _BEGINNING_CHARACTERS = 40
 class CallTraits(msgspec.Struct, frozen=True, gc=False):
     id: str
     name: str
+    number: int
+    """Its place among the calls of its message."""
     target: int
     """Equal for calls that touched the same file, or ran the same command."""
 
@@ -29,6 +33,9 @@ class CallTraits(msgspec.Struct, frozen=True, gc=False):
 class Traits(msgspec.Struct, frozen=True, gc=False):
     """What a rollover needs to know of every message. It holds no text."""
 
+    length: int = 0
+    """The characters of its text, without the white space at its ends."""
+    has_attachments: bool = False
     typed: int = 0
     """The bytes that the user typed."""
     typed_in_result: bool = False
@@ -69,10 +76,12 @@ def traits_of(history: History, stop: int) -> list[Traits]:
     """Those of the messages before `stop`. Each message is read once while its cache lasts."""
     known = _known_for(history)
     fingerprints = history.facts.fingerprints[:stop]
-    return [
-        traits or known.keep(fingerprints[index], _traits(history.load(index)))
-        for index, traits in enumerate(map(known.get, fingerprints))
-    ]
+    traits: list[Any] = list(map(known.get, fingerprints))
+    for index in compress(count(), map(not_, traits)):
+        fingerprint = fingerprints[index]
+        # A message may repeat one that this loop has read.
+        traits[index] = known.get(fingerprint) or known.keep(fingerprint, _traits(history.load(index)))
+    return traits
 
 
 def clear_traits() -> None:
@@ -88,13 +97,15 @@ def _known_for(history: History) -> Memo[int, Traits]:
 def _traits(item: Item) -> Traits:
     results, running = item.results, _shared(item.running)
     traits = Traits(
+        length=len(item.text.strip()),
+        has_attachments=item.role == Role.USER and bool(item.media) and not results,
         has_results=bool(results),
         changes_tools=item.changes_tools,
         compaction=item.compaction,
         running=running,
         ended=tuple({one.call_id: None for one in results if one.call_id not in running}),
-        tools=_names(*[call.name for call in item.calls]),
-        calls=tuple([CallTraits(call.id, call.name, hash(target_of(call))) for call in item.calls]),
+        tools=_common(*[call.name for call in item.calls]),
+        calls=tuple([CallTraits(call.id, call.name, n, hash(target_of(call))) for n, call in enumerate(item.calls)]),
         rejected=_shared([one.call_id for one in results if one.failed and is_rejection(one.text)]),
     )
     if item.role == Role.SYSTEM:
@@ -122,7 +133,7 @@ def _with_blocks(traits: Traits, item: Item) -> Traits:
         rule_topic=tuple(topic_of(*rules)),
         has_pins=traits.has_pins or any(pins(block.text) for block in typed if not block.in_result),
         subjects=_shared([block.subject for block in parts if block.kind is Kind.STANDING]),
-        kinds=_shared([block.kind for block in parts]),
+        kinds=_common(*{block.kind for block in parts}),
     )
 
 
@@ -140,6 +151,6 @@ def _shared(values: Sequence[Any]) -> frozenset[Any]:
 
 
 @lru_cache(1000)
-def _names(*tools: str) -> frozenset[str]:
-    """Few sets of tools occur, so messages share them."""
-    return frozenset(tools)
+def _common(*values: Any) -> frozenset[Any]:
+    """Few sets of tools or of kinds occur, so messages share them."""
+    return frozenset(values)

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Callable, Hashable, Sequence
-from itertools import compress
-from operator import not_, sub
+from operator import sub
 
 from transom.history.canonical import MESSAGE_OVERHEAD
 from transom.history.history import History
@@ -63,10 +62,9 @@ class Meter:
 
     def roughly(self, history: History, start: int) -> int:
         """The messages from `start` on, with its weight for each that has not been counted."""
-        sizes = list(map(self._known.get, history.facts.fingerprints[start:]))
         weights = history.facts.weights
         each = map(sub, weights[start + 1 :], weights[start:])
-        return sum(filter(None, sizes)) + sum(compress(each, map(not_, sizes)))
+        return sum(map(self._known.get, history.facts.fingerprints[start:], each))
 
     def fragments(self, texts: tuple[str | None, ...]) -> int:
         return sum(MESSAGE_OVERHEAD + self.constant(text) for text in texts if text)

@@ -1,7 +1,7 @@
 """The ledger: one line for each file or command that the tools touched, with its newest calls and their results."""
 
 import re
-from functools import lru_cache
+from bisect import bisect_right
 
 from transom.history.clients import any_of
 from transom.history.history import History
@@ -21,28 +21,28 @@ class Ledger:
 
     def __init__(self, cutter: Cutter, survey: Survey, stop: int) -> None:
         self._cutter = cutter
-        self._by_rank = _by_rank([use for use in survey.uses if use.at < stop])
+        self._by_rank = _by_rank(survey, stop)
         self._lines: list[str] = []
         """Those of the first ranks, as far as they have been needed."""
+        self._totals = [0]
+        """`_totals[n]` is the tokens of the first `n` lines."""
 
     def text(self, allowance: int) -> str:
         shown = self._fitting(allowance - 3 * FENCE_OVERHEAD)
-        in_order = sorted(range(shown), key=lambda rank: (self._by_rank[rank][0].at, self._by_rank[rank][0].number))
-        lines = [self._lines[rank] for rank in in_order]
+        places = [(uses[0].at, uses[0].call.number) for uses in self._by_rank[:shown]]
+        lines = [self._lines[rank] for rank in sorted(range(shown), key=places.__getitem__)]
         if (left_out := self._by_rank[shown:]) and allowance >= 3 * FENCE_OVERHEAD:
-            last = self._cutter.history.id_of(max(uses[0].at for uses in left_out))
+            last = self._cutter.history.id_of(max([uses[0].at for uses in left_out]))
             lines.insert(0, prompts().ledger_gap.format(n=len(left_out), last=last))
         return tagged("ledger", escape("\n".join(lines))) if lines else ""
 
     def _fitting(self, allowance: int) -> int:
         """How many lines have space."""
-        for rank, uses in enumerate(self._by_rank):
-            if rank == len(self._lines):
-                self._lines.append(self._line(uses))
-            allowance -= self._cutter.meter.constant(self._lines[rank]) + 1
-            if allowance < 0:
-                return rank
-        return len(self._by_rank)
+        lines, totals = self._lines, self._totals
+        while totals[-1] <= allowance and len(lines) < len(self._by_rank):
+            lines.append(self._line(self._by_rank[len(lines)]))
+            totals.append(totals[-1] + self._cutter.meter.constant(lines[-1]) + 1)
+        return max(0, bisect_right(totals, allowance) - 1)
 
     def _line(self, uses: list[Use]) -> str:
         newest_by_tool: dict[str, Use] = {}
@@ -50,7 +50,7 @@ class Ledger:
             newest_by_tool.setdefault(use.call.name, use)
         calls = map(self._call, reversed(list(newest_by_tool.values())[:_TOOLS_IN_A_LINE]))
         targets = self._cutter.history.derived(_targets, uses[0].at, TARGET_CHARACTERS)
-        return f"{', '.join(calls)}: {targets[uses[0].number]}"
+        return f"{', '.join(calls)}: {targets[uses[0].call.number]}"
 
     def _call(self, use: Use) -> str:
         history = self._cutter.history
@@ -80,17 +80,14 @@ def _outcome(result: Result) -> str:
     return ""
 
 
-def _by_rank(uses: list[Use]) -> list[list[Use]]:
-    """The uses of each target. A file that was changed outlasts those that were only read."""
+def _by_rank(survey: Survey, stop: int) -> list[list[Use]]:
+    """The uses of each target before `stop`. A file that was changed outlasts those that were only read."""
+    changing = set(filter(_CHANGES.search, survey.tools))
     by_target: dict[int, list[Use]] = {}
     changed: set[int] = set()
-    for use in uses:
-        by_target.setdefault(use.call.target, []).append(use)
-        if _changes(use.call.name):
-            changed.add(use.call.target)
+    for use in survey.uses:
+        if use.at < stop:
+            by_target.setdefault(use.call.target, []).append(use)
+            if use.call.name in changing:
+                changed.add(use.call.target)
     return [by_target[target] for target in sorted(by_target, key=changed.__contains__, reverse=True)]
-
-
-@lru_cache(1000)
-def _changes(tool: str) -> bool:
-    return bool(_CHANGES.search(tool))

@@ -18,7 +18,6 @@ from transom.window.rollover.quotes import (
     Quote,
     exchange_quotes,
     fitted,
-    has_attachments,
     size_of,
 )
 from transom.window.rollover.sections import EDITED_MESSAGES, MOST_TRAIL_TOKENS, Section, most_for, percent, share_out
@@ -114,7 +113,7 @@ class Writer:
             media,
             tuple(kept.before),
             tuple(kept.after),
-            tuple(sorted({one.at for one in quotes if len(one.text) >= len(history[one.at].text.strip()) > 0})),
+            tuple(sorted({one.at for one in quotes if len(one.text) >= kept.traits[one.at].length > 0})),
             tuple(sorted({*(one.at for one in quotes), *range(kept.start, start), *self._edited_positions()})),
         )
         return opening, cutter.cuts((*kept.before, *kept.after), shape.kept_level) if shape.kept_level else ()
@@ -196,7 +195,7 @@ class Writer:
             following = at + 1
             for quote in by_index.get(at, ()):
                 place = "below" if at in media else "left out"
-                yield quote.written(history, f' attachments="{place}"' if has_attachments(history[at]) else "")
+                yield quote.written(history, f' attachments="{place}"' if kept.traits[at].has_attachments else "")
 
     def _gap(self, first: int, last: int) -> str:
         id_of = self._cutter.history.id_of

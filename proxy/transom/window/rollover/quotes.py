@@ -148,10 +148,6 @@ def exchange_quotes(history: History, start: int, stop: int) -> list[Quote]:
     return quotes
 
 
-def has_attachments(item: Item) -> bool:
-    return item.role == Role.USER and bool(item.media) and not item.results
-
-
 def _quotes(history: History, at: int, chosen: Iterable[Block]) -> list[Quote]:
     """Neighbouring blocks from the same source make one quote."""
     item = history[at]

@@ -39,7 +39,9 @@ class Trail:
         self._kept = kept
         self._typed = self._without_repeats()
         self._untyped = self._answers() | self._system_messages()
-        self._offered = {*(at for at in self._typed if not kept.has_typed(at)), *self._untyped}
+        self._held = set(filter(kept.has_typed, (*kept.quotes, *kept.before, *kept.after)))
+        """The window has what was typed in these anyway."""
+        self._offered = set(self._typed).difference(self._held).union(self._untyped)
         self._rules = self._explicit_rules()
         self._rarest_words = {word for rule in self._rules for word in rule.rarest_words}
         self._briefs: _Chosen = {}
@@ -110,7 +112,7 @@ class Trail:
     def _answers(self) -> _Chosen:
         history, kept = self._cutter.history, self._kept
         answers: _Chosen = {}
-        for call, asked, result, at, _ in exchanges(history, kept.traits, kept.start, all_clients().answer_tools):
+        for call, asked, result, at, _ in exchanges(history, kept.survey, kept.start, all_clients().answer_tools):
             if at is not None and at < kept.start and at not in (*kept.before, *kept.after):
                 text = f"Asked in #{history.id_of(asked)}: {call.arguments}\n{result}"
                 answers.setdefault(at, []).insert(0, Quote(at, "user_answer", text))
@@ -141,13 +143,15 @@ class Trail:
         return _Rule({rule, next_typed, *later[:1], *later[-_MENTIONS_OF_A_RULE:]}, rarest)
 
     def _is_short(self, at: int) -> bool:
-        untyped = sum(len(quote.text.encode()) for quote in self._untyped.get(at, ()))
-        return self._kept.traits[at].typed + untyped <= SHORT_BYTES
+        size = self._kept.traits[at].typed
+        for quote in self._untyped.get(at, ()):
+            size += len(quote.text.encode())
+        return size <= SHORT_BYTES
 
     def _whole(self, at: int) -> list[Quote]:
         untyped = self._untyped.get(at, [])
         size = self._kept.traits[at].typed
-        if not size or self._kept.has_typed(at):
+        if not size or at in self._held:
             return untyped
         return untyped + self._cutter.history.derived(typed_in, at, size)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from itertools import islice, zip_longest
-from operator import attrgetter
 from typing import NamedTuple
 
 from transom.history.clients import all_clients
@@ -39,14 +38,12 @@ class _State(NamedTuple):
     tool: str = ""
 
 
-def exchanges(history: History, traits: list[Traits], stop: int, names: Collection[str]) -> Iterator[CallAndResult]:
+def exchanges(history: History, survey: Survey, stop: int, names: Collection[str]) -> Iterator[CallAndResult]:
     """The calls of these tools before `stop`, newest first."""
-    wanted = frozenset(names)
-    called = list(map(attrgetter("tools"), traits[:stop]))
-    # Few sets of tools occur, and most histories have none of these.
-    if all(map(wanted.isdisjoint, set(called))):
+    traits, wanted = survey.traits, survey.tools.intersection(names)
+    if not wanted:
         return
-    for at in reversed([at for at, tools in enumerate(called) if not wanted.isdisjoint(tools)]):
+    for at in reversed([at for at, one in enumerate(traits[:stop]) if not wanted.isdisjoint(one.tools)]):
         answers = _answers_to(history, traits, at)
         for call in reversed(history[at].calls):
             if call.name in wanted:
@@ -73,7 +70,7 @@ def working_state(cutter: Cutter, survey: Survey, stop: int, keep_tools: list[st
     names = (*known.state_tools, *known.keep_tools) if keep_tools is None else keep_tools
     parts: dict[object, _State] = {}
     for call, at, result, answered_at, failed in islice(
-        exchanges(history, traits, len(traits), names), MOST_CALLS_READ
+        exchanges(history, survey, len(traits), names), MOST_CALLS_READ
     ):
         called = history.id_of(at)
         answered = None if answered_at is None else history.id_of(answered_at)
