@@ -6,7 +6,7 @@ that a row knows to be typed or standing. The work is linear in a message's leng
 
 import re
 from collections.abc import Iterator
-from enum import IntEnum, auto
+from enum import IntEnum, StrEnum, auto
 from functools import cache
 from itertools import islice
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from transom.history.clients import all_clients, any_of
 from transom.history.history import History
-from transom.history.items import Item, Role
+from transom.history.items import Item, Result, Role
 
 # No client puts this many reminders or notices in one text. Any more are left together, as the program's.
 _MOST_PARTS = 200
@@ -29,6 +29,15 @@ class Kind(IntEnum):
     STANDING = auto()
     """A program's, of which every window holds the newest on each subject."""
     SKILL = auto()
+
+
+class Outcome(StrEnum):
+    """How a call ended, in the ledger's words."""
+
+    PLAIN = ""
+    REFUSED = "refused"
+    FAILED = "failed"
+    BACKGROUND = "went on in the background"
 
 
 class Block(NamedTuple):
@@ -70,6 +79,17 @@ def without_reminders(result: str) -> str:
 def is_rejection(result: str) -> bool:
     """Whether a known client says in this result that the user rejected the call, and why."""
     return bool(any_of("rejections").match(result))
+
+
+def outcome_of(result: Result) -> Outcome:
+    """Only one API can mark a result as an error. On the others, a known client's wording is the only sign."""
+    if any_of("refused_results").match(result.text):
+        return Outcome.REFUSED
+    if result.failed or any_of("failed_results").match(result.text):
+        return Outcome.FAILED
+    if any_of("background_results").match(result.text):
+        return Outcome.BACKGROUND
+    return Outcome.PLAIN
 
 
 def is_blanked(result: str) -> bool:

@@ -8,7 +8,7 @@ import msgspec
 
 from transom.history.history import History
 from transom.history.kinds import Kind
-from transom.history.traits import CallTraits, Traits, traits_of
+from transom.history.traits import CallTraits, traits_of
 
 MOST_CALLS_READ = 2000
 _PLAIN = frozenset([Kind.TYPED])

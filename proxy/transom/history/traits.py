@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from transom.history.history import History
 from transom.history.items import Item, Role
-from transom.history.kinds import Kind, blocks, is_rejection
+from transom.history.kinds import Kind, Outcome, blocks, is_rejection, outcome_of
 from transom.history.targets import target_of
 from transom.history.wording import Force, force_of, outer_sentences, pins, topic_of
 from transom.lru import Memo
@@ -26,12 +26,12 @@ class CallTraits(msgspec.Struct, frozen=True, gc=False):
     name: str
     number: int
     """Its place among the calls of its message."""
-    target: int
-    """Equal for calls that touched the same file, or ran the same command."""
+    target: str
+    """The file that it touched, or the command that it ran."""
 
 
 class Traits(msgspec.Struct, frozen=True, gc=False):
-    """What a rollover needs to know of every message. It holds no text."""
+    """What a rollover needs to know of every message. Of its text, it holds only subjects and targets."""
 
     length: int = 0
     """The characters of its text, without the white space at its ends."""
@@ -59,6 +59,8 @@ class Traits(msgspec.Struct, frozen=True, gc=False):
     running: frozenset[str] = frozenset()
     ended: tuple[str, ...] = ()
     """The ids of the calls that its results end."""
+    outcomes: tuple[Outcome, ...] = ()
+    """One for each of those."""
     tools: frozenset[str] = frozenset()
     calls: tuple[CallTraits, ...] = ()
     rejected: frozenset[str] = frozenset()
@@ -85,7 +87,7 @@ def traits_of(history: History, stop: int) -> list[Traits]:
 
 
 def clear_traits() -> None:
-    """A subject may be the path of a user's file, so these go when a conversation is forgotten."""
+    """Subjects and targets are a user's paths and commands, so these go when a conversation is forgotten."""
     _known.clear()
     _known_of_short.clear()
 
@@ -96,6 +98,10 @@ def _known_for(history: History) -> Memo[int, Traits]:
 
 def _traits(item: Item) -> Traits:
     results, running = item.results, _shared(item.running)
+    ended: dict[str, Outcome] = {}
+    for result in results:
+        if result.call_id not in running:
+            ended.setdefault(result.call_id, outcome_of(result))
     traits = Traits(
         length=len(item.text.strip()),
         has_attachments=item.role == Role.USER and bool(item.media) and not results,
@@ -103,9 +109,10 @@ def _traits(item: Item) -> Traits:
         changes_tools=item.changes_tools,
         compaction=item.compaction,
         running=running,
-        ended=tuple({one.call_id: None for one in results if one.call_id not in running}),
+        ended=tuple(ended),
+        outcomes=tuple(ended.values()),
         tools=_common(*[call.name for call in item.calls]),
-        calls=tuple([CallTraits(call.id, call.name, n, hash(target_of(call))) for n, call in enumerate(item.calls)]),
+        calls=tuple([CallTraits(call.id, call.name, n, target_of(call)) for n, call in enumerate(item.calls)]),
         rejected=_shared([one.call_id for one in results if one.failed and is_rejection(one.text)]),
     )
     if item.role == Role.SYSTEM:

@@ -3,11 +3,7 @@
 import re
 from bisect import bisect_right
 
-from transom.history.clients import any_of
-from transom.history.history import History
-from transom.history.items import Result
 from transom.history.survey import Survey, Use
-from transom.history.targets import TARGET_CHARACTERS, target_of
 from transom.window.cutter import Cutter
 from transom.window.prompts import escape, prompts, tagged
 from transom.window.rollover.work import FENCE_OVERHEAD
@@ -17,10 +13,9 @@ _CHANGES = re.compile("edit|write|patch|replace", re.IGNORECASE)
 
 
 class Ledger:
-    """It reads only the messages of the lines that it shows."""
-
     def __init__(self, cutter: Cutter, survey: Survey, stop: int) -> None:
         self._cutter = cutter
+        self._traits = survey.traits
         self._by_rank = _by_rank(survey, stop)
         self._lines: list[str] = []
         """Those of the first ranks, as far as they have been needed."""
@@ -49,42 +44,23 @@ class Ledger:
         for use in uses:
             newest_by_tool.setdefault(use.call.name, use)
         calls = map(self._call, reversed(list(newest_by_tool.values())[:_TOOLS_IN_A_LINE]))
-        targets = self._cutter.history.derived(_targets, uses[0].at, TARGET_CHARACTERS)
-        return f"{', '.join(calls)}: {targets[uses[0].call.number]}"
+        return f"{', '.join(calls)}: {uses[0].call.target}"
 
     def _call(self, use: Use) -> str:
-        history = self._cutter.history
-        called = f"{' '.join(use.call.name.split())} #{history.id_of(use.at)}"
+        id_of = self._cutter.history.id_of
+        called = f"{' '.join(use.call.name.split())} #{id_of(use.at)}"
         if use.answered_at is None:
             return f"{called} (no result yet)"
-        outcomes = history.derived(_outcomes, use.answered_at, TARGET_CHARACTERS)
-        return f"{called} → #{history.id_of(use.answered_at)}{outcomes[use.call.id]}"
-
-
-def _targets(history: History, at: int) -> list[str]:
-    return [target_of(call) for call in history.peek(at).calls]
-
-
-def _outcomes(history: History, at: int) -> dict[str, str]:
-    return {result.call_id: _outcome(result) for result in reversed(history.peek(at).results)}
-
-
-def _outcome(result: Result) -> str:
-    """Only one API can mark a result as an error. On the others, a known client's wording is the only sign."""
-    if any_of("refused_results").match(result.text):
-        return " (refused)"
-    if result.failed or any_of("failed_results").match(result.text):
-        return " (failed)"
-    if any_of("background_results").match(result.text):
-        return " (went on in the background)"
-    return ""
+        answer = self._traits[use.answered_at]
+        outcome = answer.outcomes[answer.ended.index(use.call.id)]
+        return f"{called} → #{id_of(use.answered_at)}" + (f" ({outcome})" if outcome else "")
 
 
 def _by_rank(survey: Survey, stop: int) -> list[list[Use]]:
     """The uses of each target before `stop`. A file that was changed outlasts those that were only read."""
     changing = set(filter(_CHANGES.search, survey.tools))
-    by_target: dict[int, list[Use]] = {}
-    changed: set[int] = set()
+    by_target: dict[str, list[Use]] = {}
+    changed: set[str] = set()
     for use in survey.uses:
         if use.at < stop:
             by_target.setdefault(use.call.target, []).append(use)
