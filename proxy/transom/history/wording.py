@@ -15,6 +15,7 @@ _READ_AT_EACH_END = 1500
 # Text without punctuation is taken in pieces, so that a part of it can be quoted.
 _SENTENCE = re.compile(r"(?=\S)(?:[^.!?\n。！？؟]|[.!?](?=\S)){1,300}\w{0,30}[.!?。！？؟]*")
 _CLAUSE_BEGINS = r"(?:^[\W\d]{0,8}|[,;:，；：—] ?| [-–] )"
+_EDGE = r"\b"
 _PIN = re.compile(r"<keep>((?:(?!<keep>).)*?)</keep>", re.DOTALL | re.IGNORECASE)
 
 
@@ -79,4 +80,8 @@ def _makes_a_request() -> re.Pattern[str]:
 def _row(name: str) -> str:
     """The phrases of every language, as one pattern."""
     languages = tomllib.loads((files("transom") / "data/rules.toml").read_text("utf-8")).values()
-    return "|".join(phrase for language in languages for phrase in language.get(name, ()))
+    phrases = [phrase for language in languages for phrase in language.get(name, ())]
+    # With one test for the edge of a word, these are not tried one by one at every character.
+    at_edge = "|".join(phrase.removeprefix(_EDGE) for phrase in phrases if phrase.startswith(_EDGE))
+    others = [phrase for phrase in phrases if not phrase.startswith(_EDGE)]
+    return "|".join([f"{_EDGE}(?:{at_edge})", *others] if at_edge else others)
