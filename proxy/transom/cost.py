@@ -35,7 +35,10 @@ class Prices(NamedTuple):
     """The seconds for which the request has its prompt cached. None leaves that to the provider."""
 
     def rates_at(self, prompt: int) -> Rates:
-        return next((rates for size, rates in reversed(self.rises) if prompt > size), self.rates)
+        for size, rates in reversed(self.rises):
+            if prompt > size:
+                return rates
+        return self.rates
 
     def uncached(self, prompt: int) -> float:
         """What a token weighs that the cache did not hold."""

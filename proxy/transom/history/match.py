@@ -5,6 +5,9 @@ from enum import StrEnum
 from itertools import groupby
 from typing import NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from transom.history.canonical import digest, extend
 from transom.history.diff import Diff, all_kept, diff
 from transom.history.history import History
@@ -36,7 +39,7 @@ class SharedReply(NamedTuple):
     has_random_id: bool
 
 
-class Match(NamedTuple):
+class Match(Struct, frozen=True):
     history: History
     step: Step
     echo: range
@@ -49,7 +52,7 @@ class Match(NamedTuple):
     proof: Proof = Proof.UNKNOWN
 
     def proved_by(self, proof: Proof) -> "Match":
-        return Match(self.history, self.step, self.echo, self.outline, self.diff, self.exact, proof)
+        return replace(self, proof=proof)
 
     def alters_messages(self) -> bool:
         changes = self.diff
@@ -66,6 +69,8 @@ class Match(NamedTuple):
         A reworded message is lacking too, even if its reply stands: a cache may have given that to somebody else.
         """
         lost = self.step.lineage.past.missing_user_digest
+        if self.exact:
+            return lost
         reworded = (old for old, new in self.diff.changed if self._is_reworded(old, new))
         for entry in map(self.outline.__getitem__, sorted([*self.diff.gone, *reworded])):
             if entry.author == Author.PERSON:

@@ -54,7 +54,7 @@ def number_next(sender: Sender, match: Match, near_miss: Match | None = None) ->
         at: entry_of(history, at, message_id, Author.MODEL if at in delivered else Author.CLIENT)
         for message_id, at in enumerate(fresh, first_id)
     }
-    after_echo = [entries[at] for at in range(match.echo.start, len(history))]
+    after_echo = list(entries.values())[: len(history) - match.echo.start]
     pieces = [*_pieces_before_echo(match, entries), packed(after_echo)]
     outline = match.outline.followed_by(pieces)
 
@@ -117,6 +117,8 @@ def lineage_of(
 
 def _pieces_before_echo(match: Match, fresh: dict[int, OutlineEntry]) -> list[Piece]:
     changes, outline = match.diff, match.outline
+    if match.exact:
+        return [(0, match.echo.start)]
     pieces: dict[int, Piece] = {run.new: (run.old, run.old + run.length) for run in changes.kept}
     for old, new in changes.moved:
         # A message that has moved past the reply is sent anew, like the input around it.

@@ -8,6 +8,7 @@ import struct
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import IntEnum
+from itertools import starmap
 from typing import NamedTuple
 
 from transom.history.items import Item, Role
@@ -58,13 +59,18 @@ class OutlineEntry(NamedTuple):
 
 def size_of(item: Item) -> int:
     """The characters of what a message says. Ids and names are left out, since their lengths differ between APIs."""
-    texts = item.text, *(call.arguments for call in item.calls), *(result.text for result in item.results)
-    media = _CHARACTERS_PER_TOKEN * sum(tokens for _, tokens in item.media)
-    return min(sum(len(text.strip()) for text in texts) + media, 0xFFFFFFFF)
+    size = len(item.text.strip())
+    for call in item.calls:
+        size += len(call.arguments.strip())
+    for result in item.results:
+        size += len(result.text.strip())
+    for _, tokens in item.media:
+        size += _CHARACTERS_PER_TOKEN * tokens
+    return min(size, 0xFFFFFFFF)
 
 
 def packed(entries: Iterable[OutlineEntry]) -> bytes:
-    return b"".join([_LAYOUT.pack(*entry) for entry in entries])
+    return b"".join(starmap(_LAYOUT.pack, entries))
 
 
 class Outline:

@@ -108,10 +108,11 @@ class HttpResponse:
         self._response = response
         self._origin = origin
         self.status = response.status
-        headers = ((name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in response.raw_headers)
-        self.headers = [
-            one for one in headers if one[0] not in _NOT_RELAYED and not one[0].startswith("access-control-")
-        ]
+        self.headers: Headers = []
+        for raw_name, value in response.raw_headers:
+            name = raw_name.decode("latin-1").lower()
+            if name not in _NOT_RELAYED and not name.startswith("access-control-"):
+                self.headers.append((name, value.decode("latin-1")))
         self.streamed = is_event_stream(self.headers)
 
     async def chunks(self) -> AsyncIterator[bytes]:
@@ -127,7 +128,9 @@ class HttpResponse:
             raise _problem(error, self._origin, "broke off its answer") from None
 
     def close(self) -> None:
-        self._response.close()
+        # An answer that has arrived whole has given its connection back already.
+        if not self._response.closed:
+            self._response.close()
 
 
 class Http:

@@ -95,7 +95,8 @@ class Models:
         """The model's prices, for the way in which this request uses the cache."""
         if known.prices is None:
             known.prices = await in_thread(listed_prices, *known.listed_as)
-        return known.prices._replace(lifetime=asked_lifetime(request))
+        lifetime = asked_lifetime(request)
+        return known.prices if lifetime is None else known.prices._replace(lifetime=lifetime)
 
     def doubt_window(self, known: ModelFacts) -> None:
         """Makes the next request ask the server for its window again."""

@@ -83,7 +83,10 @@ class Tool(StrEnum):
 
     def name_in(self, names: tuple[str, ...]) -> str:
         """Its name among a window's tools, or an empty string if the window does not have it."""
-        return next((name for name in names if name.endswith(self)), "")
+        for name in names:
+            if name.endswith(self):
+                return name
+        return ""
 
 
 _MEMORY_TOOLS = (Tool.NOTES, Tool.HISTORY)

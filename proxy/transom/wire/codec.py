@@ -9,6 +9,9 @@ Json = dict[str, Any]
 
 encode = msgspec.json.encode
 _any = msgspec.json.Decoder()
+_NUMBERS = (int, float)
+# A comprehension would cost a call in Python for each of the many short lists that a request has.
+_is_object = dict.__instancecheck__
 _ESCAPES = re.compile(rb"\\(?:\\|u(?i:d[89ab][\da-f]{2})\\u(?i:d[c-f][\da-f]{2})|(u(?i:d[89a-f][\da-f]{2})))")
 
 
@@ -39,11 +42,11 @@ def as_object(value: Any) -> Json:
 
 
 def as_count(value: Any) -> int:
-    return int(value) if isinstance(value, int | float) and 0 < value < 2**40 else 0
+    return int(value) if isinstance(value, _NUMBERS) and 0 < value < 2**40 else 0
 
 
 def objects(value: Any) -> list[Json]:
-    return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []
+    return list(filter(_is_object, value)) if isinstance(value, list) else []
 
 
 def parse_object(text: str) -> Json | None:

@@ -10,10 +10,11 @@ from array import array
 from collections.abc import Generator, Hashable, Iterator
 from itertools import compress, count, repeat
 from operator import not_
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from transom.errors import Problem, invalid
@@ -28,7 +29,7 @@ from transom.wire.rope import Rope
 
 MAX_MESSAGES = 250_000
 MAX_FIELDS = 1000
-_SMALLEST_CACHED = 4096
+_SMALLEST_CACHED = 1024
 _PROBE = 128
 _BUCKET = 8
 _KEPT_ITEMS = 16
@@ -49,7 +50,7 @@ _STAND_IN = secrets.token_hex(8)
 _Key = tuple[str, int, int]
 
 
-class _Split(NamedTuple):
+class _Split(Struct, frozen=True):
     body: Rope
     base: Parsed
     """The part that has been read."""
@@ -126,7 +127,7 @@ class Reader:
                 position = parsed.ends[-1] - (len(split.body) - len(split.text))
                 yield
             messages = split.messages[first : first + _MESSAGES_AT_ONCE]
-            part = split._replace(base=parsed, position=position, messages=messages)
+            part = replace(split, base=parsed, position=position, messages=messages)
             parsed = yield from self._add(api, part, loaded, total)
         return parsed
 

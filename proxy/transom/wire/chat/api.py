@@ -121,8 +121,7 @@ class ChatApi(Api):
                 **(request.value("stream_options", dict[str, Any]) or {}),
                 "include_usage": True,
             }
-        names = [name for name in _MAX_TOKENS if request.tokens(name) or request.value(name, float) == 0]
-        names = names or [_MAX_TOKENS[0 if is_openai_hosted(request.params.model) else 1]]
+        names = _max_tokens_names(request) if view.max_tokens or view.handoff else []
         choice = as_object(request.value("tool_choice", Any))
         if allowed := as_object(choice.get("allowed_tools")):
             own = [{"type": "function", "function": {"name": name}} for name in view.tools]
@@ -186,6 +185,12 @@ class ChatApi(Api):
             message["reasoning_content"] = message.get("reasoning_content") or ""
         elif calls and not any(call.get("extra_content") for call in calls):
             calls[0]["extra_content"] = _NO_SIGNATURE
+
+
+def _max_tokens_names(request: Request) -> list[str]:
+    """Those that the client has used, or else the one that its model is likely to take."""
+    names = [name for name in _MAX_TOKENS if request.tokens(name) or request.value(name, float) == 0]
+    return names or [_MAX_TOKENS[0 if is_openai_hosted(request.params.model) else 1]]
 
 
 def _less_reasoning(request: Request) -> Json:
