@@ -42,7 +42,7 @@ def test_a_body_that_shares_its_bucket():
 @pytest.mark.parametrize(("cache_bytes", "most"), [(300_000, 300_000), (10_000_000, 1_500_000)])
 def test_short_conversations_level_off_within_the_bound(cache_bytes, most):
     """A small cache is bounded by its bytes, and a larger one by its number of bodies, long before it is full."""
-    reader, text, held = Reader(cache_bytes), words(1200), []
+    reader, text, held = Reader(cache_bytes), words(1800), []
     tracemalloc.start()
     try:
         for numbers in range(200), range(200, 400):

@@ -22,7 +22,7 @@ def body_of(texts, **fields):
 
 def read(reader, body):
     known = reader.known_start(CHAT, Rope([body]))
-    return len(known.ends) if known else 0, reader.read(CHAT, body)
+    return len(known.start.ends) if known else 0, reader.read(CHAT, body)
 
 
 def facts(request):
@@ -59,7 +59,7 @@ def test_where_a_body_is_parted_changes_nothing(monkeypatch):
         body = body_of(texts := [*texts, f"Reply {turn}.", f"Question {turn}."], seed=turn)
         cuts = sorted([0, *dice.choices(range(len(body)), k=dice.choice([1, 9, 900])), len(body), len(body)])
         rope = Rope([body[start:stop] for start, stop in pairwise(cuts)])
-        assert turn % 3 != 1 or len(reader.known_start(CHAT, rope).ends) == len(texts) - 2
+        assert turn % 3 != 1 or len(reader.known_start(CHAT, rope).start.ends) == len(texts) - 2
         request = next(filter(None, reader.reading(CHAT, rope)))
         assert facts(request) == facts(Reader(0).read(CHAT, body))
         assert [request.history.load(n).text for n in range(len(texts))] == texts

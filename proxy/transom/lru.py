@@ -10,6 +10,7 @@ V = TypeVar("V")
 T = TypeVar("T")
 
 _MOST_ENTRIES, _FEWEST_ENTRIES = 20_000, 100
+_ABSENT = None, 0
 
 
 class Lru(Generic[K, V]):
@@ -26,11 +27,10 @@ class Lru(Generic[K, V]):
         self._lock = Lock()
 
     def get(self, key: K) -> V | None:
-        if (entry := self._entries.get(key)) is None:
-            return None
         with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
+            if (entry := self._entries.get(key)) is None:
+                return None
+            self._entries.move_to_end(key)
         return entry[0]
 
     def put(self, key: K, value: V, size: int = 1) -> None:
@@ -40,9 +40,8 @@ class Lru(Generic[K, V]):
             return
         with self._lock:
             entries = self._entries
-            self._size += size - (entries[key][1] if key in entries else 0)
+            self._size += size - entries.pop(key, _ABSENT)[1]
             entries[key] = value, size
-            entries.move_to_end(key)
             while self._size > self._capacity or len(entries) > self._most:
                 self._size -= entries.popitem(last=False)[1][1]
 
@@ -62,7 +61,7 @@ class Lru(Generic[K, V]):
         if key not in self._entries:
             return None
         with self._lock:
-            value, size = self._entries.pop(key, (None, 0))
+            value, size = self._entries.pop(key, _ABSENT)
             self._size -= size
             return value
 

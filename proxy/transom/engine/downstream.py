@@ -14,7 +14,8 @@ from transom.wire.joiner import Joiner
 
 _NO_BODY = (204, 304)
 _MOST_ERROR_BYTES = 100_000
-_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+_STREAM_HEADERS = (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")
+_REPLACED_IN_A_STREAM = FRAMING | {"content-type", "cache-control", "x-accel-buffering"}
 _PROBLEM_HEADERS = {
     401: [("www-authenticate", "Bearer")],
     429: [("x-should-retry", "false")],
@@ -48,13 +49,16 @@ class Downstream:
     async def start(self, status: int, framing: Framing | None, length: int | None = None) -> None:
         """`framing` is None for a body that is not a stream."""
         self.started, self.status = True, status
-        headers = [header for header in self.headers() if header[0] not in FRAMING] + self._fixed
+        replaced = _REPLACED_IN_A_STREAM if framing else FRAMING
+        raw = [
+            (name.encode("latin-1"), value.encode("latin-1"))
+            for name, value in (*self.headers(), *self._fixed)
+            if name not in replaced
+        ]
         if framing:
-            own = {"content-type": framing.content_type, **_STREAM_HEADERS}
-            headers = [*(header for header in headers if header[0] not in own), *own.items()]
+            raw += (b"content-type", framing.content_type.encode()), *_STREAM_HEADERS
         elif length is not None:
-            headers.append(("content-length", str(length)))
-        raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
+            raw.append((b"content-length", b"%d" % length))
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
 
     async def send(self, data: bytes) -> None:

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import filterfalse
 from typing import ParamSpec, TypeVar
 
 from msgspec.structs import replace
@@ -73,7 +74,8 @@ class Exchange:
         self._handover = Handover(
             services.handoffs, state, self._calls, situation.recognised.sender, writer, self._bookkeeper
         )
-        caller.headers = [*(header for header in caller.headers if header[0] != "content-type"), JSON]
+        if JSON not in caller.headers:
+            caller.headers = [*(header for header in caller.headers if header[0] != "content-type"), JSON]
         self._repairs: tuple[Cause, ...] = ()
         self._takes_no_tools = False
         self._answers: list[Answered] = []
@@ -359,6 +361,6 @@ class Exchange:
         theirs = with_costs(self._calls.headers, self._calls.billed)
         return [
             *theirs,
-            *(one for one in self._request.api.reply_headers if one not in theirs),
+            *filterfalse(theirs.__contains__, self._request.api.reply_headers),
             *report_headers(self._conversation, state.window.number, state.remaining, state.progress.events),
         ]

@@ -12,6 +12,7 @@ def quiet_because(target: Target, known: ModelFacts, caller: Caller) -> str:
     """It is empty if the window may have the tools, or if the settings have decided."""
     if target.route.settings.tools != "auto":
         return ""
-    if not target.replaces_key and any(_OAUTH_TOKEN in value for name, value in caller.headers if name in KEY_HEADERS):
-        return "the request has Anthropic's OAuth token, which a Claude subscription logs in with"
+    for name, value in () if target.replaces_key else caller.headers:
+        if name in KEY_HEADERS and _OAUTH_TOKEN in value:
+            return "the request has Anthropic's OAuth token, which a Claude subscription logs in with"
     return known.small_because and f"the model is treated as small, since {known.small_because}"

@@ -66,7 +66,7 @@ class Situation(Struct):
         new_system = state.inputs.system_changed and not (before and before.system_changed)
         part = SessionPart.WITH_TOOLS if state.params.tool_names else SessionPart.PLAIN
         return Origin(
-            end_user_of(self.request),
+            end_user_of(self.request) if self.recognised.sender.names_end_user else "",
             caller.parent_session or caller.session,
             SessionPart.SUB_AGENT if caller.parent_session or caller.sub_agent else part,
             self.known.listed_as,

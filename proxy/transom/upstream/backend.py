@@ -78,8 +78,11 @@ def key_headers(config: Config) -> tuple[str, ...]:
 
 
 def offered_keys(headers: Mapping[str, str], names: Sequence[str] = KEY_HEADERS) -> list[str]:
-    given = [(name, headers[name].strip()) for name in names if name in headers]
-    return [value.split(" ", 1)[-1].strip() if name == "authorization" else value for name, value in given]
+    keys = []
+    for name in filter(headers.__contains__, names):
+        value = headers[name].strip()
+        keys.append(value.split(" ", 1)[-1].strip() if name == "authorization" else value)
+    return keys
 
 
 def merged(headers: Headers, overrides: Headers) -> Headers:

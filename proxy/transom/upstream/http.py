@@ -3,7 +3,7 @@
 import os
 import re
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextvars import ContextVar
 from copy import copy
 from functools import cache, lru_cache
@@ -85,6 +85,11 @@ class _Pieces(aiohttp.Payload):
                 await writer.write(piece)
                 small = []
         await writer.write(b"".join(small))
+
+
+class _Request(aiohttp.ClientRequest):
+    def update_auto_headers(self, skip_auto_headers: Iterable[str] | None) -> None:
+        """The upstream sees the client's `User-Agent` and `Accept`, or none, and is asked for no compression."""
 
 
 class _Connector(aiohttp.TCPConnector):
@@ -253,7 +258,7 @@ class Http:
             timeout=aiohttp.ClientTimeout(
                 total=upstream.total_timeout, sock_connect=upstream.connect_timeout, sock_read=upstream.idle_timeout
             ),
-            skip_auto_headers=("Accept-Encoding", "User-Agent", "Accept"),
+            request_class=_Request,
             max_line_size=65536,
             max_field_size=65536,
         )

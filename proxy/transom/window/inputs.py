@@ -97,7 +97,7 @@ class Inputs(Struct, frozen=True):
         return limits_for(self.budget, context_window, base, self.params.max_tokens, self.price_tier)
 
     def client_base(self) -> int:
-        head = sum(self.meter.message(self.history, index) for index in range(self.history.head))
+        head = self.meter.messages(self.history, range(self.history.head), ())
         system = self.server_system if self.uses_server_system else self.params.system
         return self.saved_tokens + head + self.meter.constant(self.params.tools) + self.meter.constant(system or "")
 

@@ -52,8 +52,10 @@ _BY_MEDIA_TYPE = {framing.content_type.partition(";")[0]: framing for framing in
 
 def framing_of(content_type: str) -> Framing | None:
     """None if a body of this type is not a stream."""
-    content_type = content_type.lower()
-    return next((framing for name, framing in _BY_MEDIA_TYPE.items() if name in content_type), None)
+    for name, framing in _BY_MEDIA_TYPE.items():
+        if name in content_type.lower():
+            return framing
+    return None
 
 
 def frame(data: Json, name: str = "") -> bytes:

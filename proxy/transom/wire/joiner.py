@@ -236,7 +236,8 @@ def unreadable(data: bytes) -> Problem:
 
 def _refuses(message: Json) -> bool:
     """OpenAI marks a refusal in the message or in one of its parts, and gives it a normal finish."""
-    return any(holder.get("refusal") for holder in (message, *objects(message.get("content"))))
+    parts = objects(message.get("content"))
+    return bool(message.get("refusal") or (parts and any(part.get("refusal") for part in parts)))
 
 
 def _object(data: bytes) -> Json:

@@ -8,7 +8,7 @@ been seen are read.
 import secrets
 from array import array
 from collections.abc import Generator, Hashable, Iterator
-from itertools import compress, count, repeat
+from itertools import compress, count, repeat, takewhile
 from operator import not_
 from typing import Any
 
@@ -29,7 +29,8 @@ from transom.wire.rope import Rope
 
 MAX_MESSAGES = 250_000
 MAX_FIELDS = 1000
-_SMALLEST_CACHED = 1024
+# A smaller body is split again more quickly than it is found.
+_SMALLEST_CACHED = 8192
 _PROBE = 128
 _BUCKET = 8
 _KEPT_ITEMS = 16
@@ -62,6 +63,14 @@ class _Split(Struct, frozen=True):
     """The fields that follow the history."""
 
 
+class Known(Struct, frozen=True):
+    """As much of an earlier body's history as a new one repeats."""
+
+    start: Parsed
+    key: _Key
+    """The earlier body is cached under it."""
+
+
 def split_fields(body: bytes) -> dict[str, Raw]:
     if _is_a_flood(body):
         raise Problem(413, "too_many_values", f"A request may have at most {MAX_VALUES:,} JSON values.")
@@ -88,16 +97,19 @@ class Reader:
         for cache in (self._bodies, self._facts, self._derived):
             cache.clear()
 
-    def known_start(self, api: Api, body: Rope) -> Parsed | None:
-        """As much of an earlier body's history as this one repeats."""
+    def known_start(self, api: Api, body: Rope) -> Known | None:
         others = []
         for position in _grid(len(body)):
-            for parsed in self._bodies.get(_key(api, body, position)) or ():
+            key = _key(api, body, position)
+            for parsed in self._bodies.get(key) or ():
                 end = parsed.ends[-1]
                 if body.agrees(parsed.body, end - _PROBE, end) and body.agrees(parsed.body, 0, end):
-                    return parsed
-                others.append(parsed)
-        return next(filter(None, (_shared_start(parsed, body) for parsed in others)), None)
+                    return Known(parsed, key)
+                others.append((parsed, key))
+        for parsed, key in others:
+            if start := _shared_start(parsed, body):
+                return Known(start, key)
+        return None
 
     def read(self, api: Api, body: bytes) -> Request:
         return next(filter(None, self.reading(api, Rope([body]))))
@@ -105,31 +117,32 @@ class Reader:
     def reading(self, api: Api, body: Rope) -> Iterator[Request | None]:
         """Yields None after each fraction of a millisecond of work, and then the request."""
         known = self.known_start(api, body)
-        split = (known and _split_rest(api, body, known)) or (yield from _split_whole(api, body))
-        if len(split.base.starts) + len(split.messages) > MAX_MESSAGES:
+        split = _split_rest(api, body, known.start) if known else None
+        if split is None:
+            known = None
+            split = yield from _split_whole(api, body)
+        total = len(split.base.starts) + len(split.messages)
+        if total > MAX_MESSAGES:
             message = f"A history may have at most {MAX_MESSAGES:,} messages."
             raise Problem(413, "too_many_messages", message, api.history_field)
         loaded: dict[int, Item] = {}
-        parsed = yield from self._extend(api, split, loaded)
+        while len(split.messages) > _MESSAGES_AT_ONCE:
+            split = yield from self._add_slice(api, split, loaded, total)
+        parsed = yield from self._add(api, split, loaded, total)
         if parsed.ends and parsed.ends[-1] >= _SMALLEST_CACHED:
-            self._remember(api, parsed, known if split.base is known else None)
+            self._remember(api, parsed, known)
         fields = {**parsed.before, api.history_field: b"", **_copied(split.after)}
         request = Request(api, parsed, fields, loaded, self._derived)
         request.body = body
         yield request
 
-    def _extend(self, api: Api, split: _Split, loaded: dict[int, Item]) -> Generator[None, None, Parsed]:
-        """Even messages that have been seen before take too long together, so they are added in slices."""
-        parsed, position = split.base, split.position
-        total = len(parsed.starts) + len(split.messages)
-        for first in range(0, len(split.messages) or 1, _MESSAGES_AT_ONCE):
-            if first:
-                position = parsed.ends[-1] - (len(split.body) - len(split.text))
-                yield
-            messages = split.messages[first : first + _MESSAGES_AT_ONCE]
-            part = replace(split, base=parsed, position=position, messages=messages)
-            parsed = yield from self._add(api, part, loaded, total)
-        return parsed
+    def _add_slice(self, api: Api, split: _Split, loaded: dict[int, Item], total: int) -> Generator[None, None, _Split]:
+        """Returns what is left. Even messages that have been seen before take too long together."""
+        first, others = split.messages[:_MESSAGES_AT_ONCE], split.messages[_MESSAGES_AT_ONCE:]
+        parsed = yield from self._add(api, replace(split, messages=first), loaded, total)
+        yield
+        position = parsed.ends[-1] - (len(split.body) - len(split.text))
+        return replace(split, base=parsed, position=position, messages=others)
 
     def _add(self, api: Api, split: _Split, loaded: dict[int, Item], total: int) -> Generator[None, None, Parsed]:
         base, messages = split.base, split.messages
@@ -153,16 +166,16 @@ class Reader:
         starts, ends = _places(split)
         return Parsed(split.body, base.before, starts, ends, base.facts.plus(list(filter(None, facts))))
 
-    def _remember(self, api: Api, parsed: Parsed, known: Parsed | None) -> None:
+    def _remember(self, api: Api, parsed: Parsed, known: Known | None) -> None:
         """The new body takes the place of the one that it began with."""
-        if known:
-            for position in _grid(len(known.body)):
-                bucket = self._bodies.get(key := _key(api, known.body, position)) or ()
-                if len(others := [other for other in bucket if other.body is not known.body]) < len(bucket):
-                    self._put(key, others)
-                    break
         key = _key(api, parsed.body, _indexed_at(parsed))
-        self._put(key, [parsed, *(self._bodies.get(key) or ())])
+        if known and known.key != key:
+            self._put(known.key, self._others_under(known.key, known))
+        self._put(key, [parsed, *self._others_under(key, known)])
+
+    def _others_under(self, key: _Key, known: Known | None) -> list[Parsed]:
+        replaced = known and known.start.body
+        return [parsed for parsed in self._bodies.get(key) or () if parsed.body is not replaced]
 
     def _put(self, key: _Key, bucket: list[Parsed]) -> None:
         self._bodies.put_bucket(key, bucket[:_BUCKET], lambda one: len(one.body) + 64 * len(one.ends) + 3000)
@@ -193,7 +206,11 @@ def _split_whole(api: Api, body: Rope) -> Generator[None, None, _Split]:
         return (yield from rewritten({name: b"[]", **_copied(after)}))
     if api.takes_plain_text and memoryview(after[name])[0] == ord('"'):
         return (yield from rewritten({**_copied(after), name: b'[{"role":"user","content":%b}]' % bytes(after[name])}))
-    before = {key: bytes(after.pop(key)) for key in list(after)[: list(after).index(name)]}
+    before: Fields = {}
+    before_bytes = 0
+    for key in takewhile(name.__ne__, list(after)):
+        before[key] = raw = bytes(after.pop(key))
+        before_bytes += len(key) + len(raw)
     history = after.pop(name)
     if len(history) > _WORK_AT_ONCE:
         yield
@@ -201,8 +218,9 @@ def _split_whole(api: Api, body: Rope) -> Generator[None, None, _Split]:
         messages = decode(history, _array)
     except ValueError:
         raise invalid(f"Invalid '{name}': it must be an array.", name) from None
-    position = text.find(memoryview(history)[:256], sum(len(key) + len(raw) for key, raw in before.items()))
-    if position < 0 or not _stands_at(text, history, position, 0) or not _precede(before, text[:position]):
+    position = text.find(memoryview(history)[:256], before_bytes)
+    is_found = position >= 0 and _stands_at(text, history, position, 0)
+    if not is_found or (len(text) >= _SMALLEST_CACHED and not _precede(before, text[:position])):
         # A field came twice, or looks like the history. In first place, nothing can be taken for it.
         return (yield from rewritten({name: bytes(history), **before, **_copied(after)}))
     return _Split(body, Parsed(body, before, array("Q"), array("Q"), HistoryFacts()), text, position, messages, after)
@@ -266,8 +284,8 @@ def _indexed_at(parsed: Parsed) -> int:
 
 def _grid(length: int) -> Iterator[int]:
     """The offsets at which bodies are indexed, from `length` down to an eighth of it: eight to each doubling."""
-    position = length
-    while position >= max(_SMALLEST_CACHED, length // 8):
+    position, least = length, max(_SMALLEST_CACHED, length // 8)
+    while position >= least:
         coarse = position.bit_length() - 4
         position = position >> coarse << coarse
         yield position
@@ -293,7 +311,7 @@ def _precede(fields: Fields, start: bytes) -> bool:
 
 
 def _copied(fields: dict[str, Raw]) -> Fields:
-    return {name: bytes(raw) for name, raw in fields.items()}
+    return dict(zip(fields, map(bytes, fields.values()), strict=True))
 
 
 def _read_message(api: Api, raw: Raw, index: int, fingerprint: int) -> tuple[Item, MessageFacts]:

@@ -61,12 +61,11 @@ def render(request: Request, view: View, model: str) -> list[Piece]:
             for piece in _pieces(request, part, view):
                 messages += (piece, b",") if len(piece) > 2 else ()
 
-    pieces: list[Piece] = []
-    for name, raw in fields.items():
-        pieces += b"," if pieces else b"{", encode(name), b":"
-        pieces += (b"[", *messages[:-1], b"]") if name == api.history_field else (raw,)
-    pieces.append(b"}")
-    return pieces
+    # The history's own field has an empty value, so the messages go right after it.
+    members = [b"%b:%b" % (encode(name), raw) for name, raw in fields.items()]
+    place = list(fields).index(api.history_field) + 1
+    before, after = b",".join(members[:place]), b",".join([b"]", *members[place:]])
+    return [b"{", before, b"[", *messages[:-1], after, b"}"]
 
 
 @lru_cache(maxsize=64)

@@ -2,8 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Hashable
-from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -61,9 +60,10 @@ def field_value(fields: Fields, name: str, kind: Any) -> Any:
 
 def model_in(fields: Fields) -> str:
     """Empty if they name none, or none that can be read."""
-    with suppress(Problem):
+    try:
         return str(field_value(fields, "model", str) or "")
-    return ""
+    except Problem:
+        return ""
 
 
 def join_fields(fields: Fields) -> bytes:
@@ -86,20 +86,18 @@ class Request:
         self.history = history_of(api, parsed, loaded, derived)
         self.unread: Problem | None = None
         """Why its history could not be read."""
-        self._params: Params | None = None
         self._has_odd_field = False
 
-    @property
+    @cached_property
     def params(self) -> Params:
-        if self._params is None:
-            fields, history = self.fields, self.history
-            head = history.facts.fingerprints[: history.head]
-            key = self.api, *fields, *map(xxh3_64_intdigest, fields.values()), *head
-            try:
-                self._params = self.remembered(key, self._read_params, sum(map(len, fields.values())))
-            except Problem:
-                self._params, self._has_odd_field = Params(model_in(fields), False, None, ""), True
-        return self._params
+        fields, history = self.fields, self.history
+        head = history.facts.fingerprints[: history.head]
+        key = self.api, *fields, *map(xxh3_64_intdigest, fields.values()), *head
+        try:
+            return self.remembered(key, self._read_params, sum(map(len, fields.values())))
+        except Problem:
+            self._has_odd_field = True
+            return Params(model_in(fields), False, None, "")
 
     @property
     def is_readable(self) -> bool:

@@ -59,9 +59,10 @@ class _Choice:
             output = output or bool(value)
         return output
 
-    def takes_as_it_is(self, delta: Json) -> bool:
+    def takes_as_it_is(self, choice: Json) -> bool:
         """Adds a delta that has only more plain text, or only more arguments of a call that the client knows."""
-        if len(delta) != 1:
+        delta = as_object(choice.get("delta"))
+        if len(delta) != 1 or choice.get("finish_reason") or choice.get("index") != 0:
             return False
         text = delta.get("content")
         if isinstance(text, str) and "<" not in text and "content" in self.texts:
@@ -78,6 +79,8 @@ class _Choice:
         if not (self.sieve and isinstance(text, str)):
             return False
         if self.sieve.idle:
+            if "<" not in text:
+                return False
             # Plain chunks have gone around it.
             self.sieve.passed = next(filter(None, reversed(self.texts.get("content", ()))), "\n")
         if (kept := self.sieve.feed(text, ended)) != text:
@@ -121,18 +124,15 @@ class ChatJoiner(Joiner):
     def _event(self, raw: bytes, event: Json) -> None:
         if event.get("error") or event.get("object") == "error":
             return self._refuse(raw, event)
-        if self._flowing and not event.get("usage"):
-            match event.get("choices"):
-                case [{"index": 0, "delta": dict(delta)} as choice] if not choice.get("finish_reason"):
-                    if self._flowing.takes_as_it_is(delta):
-                        return self._out.append(raw)
+        choices, usage = objects(event.get("choices")), event.get("usage")
+        if self._flowing and not usage and len(choices) == 1 and self._flowing.takes_as_it_is(choices[0]):
+            return self._out.append(raw)
         changed = output = False
-        if usage := event.get("usage"):
+        if usage:
             self.usage = as_object(usage)
             if not self._wants_usage:
                 del event["usage"]
                 changed = True
-        choices = objects(event.get("choices"))
         if not self._envelope and choices:
             self._envelope = {name: event[name] for name in ("id", "object", "created", "model") if name in event}
         elif self._joined and (choices or usage):
@@ -193,8 +193,7 @@ class ChatJoiner(Joiner):
         told, drafts = [], message.calls.drafts
         while self._decided < len(drafts):
             draft = drafts[self._decided]
-            may_be_hidden = any(name.startswith(draft.name) for name in self.hidden)
-            if not ended and (may_be_hidden or not draft.arguments):
+            if not ended and (not draft.arguments or any(name.startswith(draft.name) for name in self.hidden)):
                 break
             self._decided += 1
             if draft.name not in self.hidden:
