@@ -11,6 +11,7 @@ from tests.harness import calls, model_app, serving, words
 from transom import Config, SetupError, Transom, TransomMiddleware
 
 NOTE = "The gate is on the north side."
+ADVICE = "Pass tenant= to TransomMiddleware"
 BODY = {"model": "any", "messages": [{"role": "user", "content": "Hi"}], "input": "Hi"}
 
 pytestmark = pytest.mark.usefixtures("no_traceback")
@@ -88,41 +89,38 @@ def test_a_mistake_in_the_paths_names_its_fix(paths):
         TransomMiddleware(None, paths=paths)
 
 
-def test_a_cookie_that_changes_on_each_request_does_not_end_the_conversation(site, model):
-    with site() as http:
+@pytest.mark.parametrize("remember", ["off", "tenant"])
+def test_other_cookies_get_nothing_even_for_the_whole_history(site, model, remember):
+    """A shared chat gives away its whole history. Its notes may hold what the app told the model about its owner."""
+    with site(remember) as http:
         history = []
         model.queue(calls("context_notes", action="write", name="plan", text=NOTE), words(100))
-        conversations = {say(http, history, f"user=ada; csrf={turn}") for turn in range(4)}
-        assert len(conversations) == 1
-        assert finds_the_note(http, model, history, "user=ada; csrf=last")
+        for _ in range(3):
+            say(http, history, "theme=dark; user=ada")
+        assert not finds_the_note(http, model, list(history), "theme=dark; user=bob")
+        assert finds_the_note(http, model, history, "theme=dark; user=ada")
 
 
-def test_other_cookies_get_nothing_for_a_short_history_or_a_part_of_one(site, model):
-    with site() as http:
+@pytest.mark.parametrize("options", [{}, {"tenant": lambda request: None}], ids=["no function", "no name"])
+def test_an_app_whose_users_have_only_cookies_is_told_once_what_to_do(site, caplog, options):
+    with site(**options) as http:
+        for headers in {}, {"cookie": "visit=0", "authorization": "Bearer own"}:
+            http.post("/v1/chat/completions", json=BODY, headers=headers)
+        assert ADVICE not in caplog.text
         history = []
-        model.queue(calls("context_notes", action="write", name="plan", text=NOTE), "Hello.", words(100))
-        for _ in range(2):
-            say(http, history, "user=ada")
-        assert not finds_the_note(http, model, history[:2], "user=bob")
-        assert not finds_the_note(http, model, history[2:], "user=eve")
-        assert not finds_the_note(http, model, [{"role": "system", "content": "Serve Max."}, *history], "user=max")
-        assert finds_the_note(http, model, history, "user=ada")
-
-
-def test_with_a_memory_other_cookies_get_nothing_even_for_the_whole_history(site, model):
-    with site(remember="tenant") as http:
-        history = []
-        model.queue(calls("context_notes", action="write", name="plan", text=NOTE), words(100))
-        say(http, history, "user=ada")
-        assert not finds_the_note(http, model, history, "user=bob")
-
-
-def test_an_app_that_names_its_tenants_keeps_them_whole_and_apart(site, model, reports):
-    with site(tenant=lambda request: request.cookies.get("user")) as http:
-        history = []
-        model.queue(calls("context_notes", action="write", name="plan", text=NOTE), "Hello.", words(100))
         for turn in range(3):
+            say(http, history, f"user=ada; visit={turn}")
+    assert caplog.text.count(ADVICE) == 1
+
+
+@pytest.mark.parametrize("remember", ["off", "tenant"])
+def test_an_app_that_names_its_tenants_keeps_them_whole_and_apart(site, model, reports, caplog, remember):
+    with site(remember, tenant=lambda request: request.cookies.get("user")) as http:
+        history = []
+        model.queue(calls("context_notes", action="write", name="plan", text=NOTE), "Hello.", words(100))
+        for turn in range(5):
             say(http, history, f"user=ada; csrf={turn}")
         assert not finds_the_note(http, model, list(history), "user=bob; csrf=2")
-        assert finds_the_note(http, model, history, "user=ada; csrf=last")
-    assert [report.tenant for report in reports] == ["ada", "ada", "ada", "bob", "ada"]
+        assert finds_the_note(http, model, history[2:], "user=ada; csrf=last")
+    assert [report.tenant for report in reports] == [*["ada"] * 5, "bob", "ada"]
+    assert ADVICE not in caplog.text

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -29,6 +30,11 @@ from transom.wire.request import Request
 
 _SDK_HEADERS = ("anthropic-version", "x-stainless-lang")
 _UNLISTED = "Its path is not among the middleware's paths."
+# Transom cannot tell a cookie that was renewed from another person's, and a history may have been shared.
+_ONLY_COOKIES = (
+    "A user is known only by their cookies, so their conversations lose their notes, handoffs and memory whenever any "
+    "cookie changes. Pass tenant= to TransomMiddleware, with a function that returns the user's id."
+)
 
 
 class TransomMiddleware:
@@ -52,6 +58,7 @@ class TransomMiddleware:
         self.app = app
         self._paths = Paths(paths)
         self._tenant = tenant
+        self._has_warned_of_cookies = False
         self.transom = engine_for(transom, dict(options))
         self._admission = Admission()
         self._detached = Detached()
@@ -134,8 +141,9 @@ class TransomMiddleware:
         caller = make_caller(str(name) if name else self.transom.tenant_of(headers), headers, scope["query_string"])
         if name:
             caller.known_by = KnownBy.NAME
-        elif self.transom.goes_by_cookies(headers):
-            caller.known_by = KnownBy.COOKIES
+        elif not self._has_warned_of_cookies and self.transom.goes_by_cookies(headers):
+            self._has_warned_of_cookies = True
+            logging.getLogger("transom").warning(_ONLY_COOKIES)
         return caller
 
     async def _manage(

@@ -20,8 +20,6 @@ class KnownBy(Enum):
     """Transom or the app knows who it is."""
     KEY = auto()
     """A key that Transom does not know, which may be a token that rotates."""
-    COOKIES = auto()
-    """Cookies, of which one may change with every request."""
 
 
 @dataclass(slots=True)

@@ -32,7 +32,7 @@ def senders_of(request: Request, caller: Caller, previous_step: int) -> tuple[Se
 def _sender(request: Request, caller: Caller, previous_step: int, user: str, names: tuple[str, ...]) -> Sender:
     session = digest(*names) if caller.session else 0
     owner = (user, caller.memory) if caller.memory else (user,)
-    may_rotate = caller.known_by is KnownBy.COOKIES or (session and caller.known_by is KnownBy.KEY)
+    may_rotate = session and caller.known_by is KnownBy.KEY
     return Sender(
         tenant=digest(caller.tenant, *owner),
         session=session,

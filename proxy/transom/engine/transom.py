@@ -142,9 +142,9 @@ class Transom:
         return hashlib.blake2b(secrets.encode(), key=salt.encode(), digest_size=12).hexdigest()
 
     def goes_by_cookies(self, headers: Mapping[str, str]) -> bool:
-        """Whether its conversation may go on under other cookies. In a memory, notes hold more than a history shows."""
+        """Whether `tenant_of` has only cookies to go by."""
         has_only_cookies = "cookie" in headers and not any(offered_keys(headers, self._key_headers))
-        return has_only_cookies and not self.config.server.single_tenant and self.config.store.remember == "off"
+        return has_only_cookies and not self.config.server.single_tenant
 
     async def read(self, api: Api, *pieces: bytes) -> Request:
         """Reads in slices on the event loop. A thread would take the interpreter from the loop at each system call."""

@@ -95,11 +95,8 @@ def _is_fork(sender: Sender, match: Match) -> bool:
 
 
 def _after_key_rotation(sender: Sender, match: Match) -> Proof:
-    """A session alone must not open another key's conversation."""
+    """Only the session found this step, and a session alone must not open another key's conversation."""
     line = match.step.lineage
-    # With no session, it is a cookie that has changed, and the request must show all that the state was made from.
-    if not (sender.session or holds_everything(sender, match)):
-        return Proof.UNKNOWN
     is_same = holds_everything(sender, match) and line.depth >= _REPLIES_AFTER_TRIMMING
     is_telling = _shares_user_message(match) and _shares_characters(match)
     if is_same or (is_telling and (not match.lacks_user_messages() or _looks_trimmed(sender, match))):
