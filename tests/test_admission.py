@@ -108,9 +108,23 @@ def test_running_out_of_memory_is_a_503_too(hasty, model, monkeypatch):
     assert (answer.status, answer.headers["retry-after"]) == (503, "5") and "memory" in answer.error("messages")
 
 
-@pytest.mark.parametrize(("messages", "admitted"), [(500, 10), (1, 6)], ids=["histories", "single messages"])
-def test_1_gib_admits_ten_histories_of_5_mb_with_slow_replies(monkeypatch, messages, admitted):
-    """The sizes are a quarter of those. One long message takes far more memory than a history of its size."""
+TEXT = "word " * 250_000
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * len(TEXT)}}
+# Each has the contents of its messages, and how many of ten are admitted.
+LARGE = {
+    "history": (["😀" + TEXT[:2500]] * 497, 10),
+    "image": ([[{"type": "text", "text": "Look 😀"}, IMAGE]], 10),
+    "file": ([TEXT], 10),
+    "file with a curly quote": (["”" + TEXT], 10),
+    "file with an emoji": (["😀" + TEXT], 5),
+    "five files with an emoji": (["😀" + TEXT[:250_000]] * 5, 5),
+}
+
+
+@pytest.mark.parametrize("escaped", [True, False], ids=["escaped", "UTF-8"])
+@pytest.mark.parametrize("kind", LARGE)
+def test_1_gib_admits_ten_requests_of_5_mb_with_slow_replies(monkeypatch, kind, escaped):
+    """The sizes are a quarter of those. One emoji makes Python hold four bytes for each character of a text."""
 
     async def slow_app(scope, receive, send):
         started.append(scope)
@@ -128,8 +142,9 @@ def test_1_gib_admits_ten_histories_of_5_mb_with_slow_replies(monkeypatch, messa
             return [answer.status_code for answer in await asyncio.gather(*sent)]
 
     monkeypatch.setattr("transom.config.memory._memory", lambda workers: 256 * MIB)
-    history = [{"role": "user", "content": "word " * (250_000 // messages)}] * messages
-    body, started, finish = json.dumps({"model": "m", "messages": history}), [], asyncio.Event()
+    contents, admitted = LARGE[kind]
+    history = [{"role": "user", "content": content} for content in contents]
+    body, started, finish = json.dumps({"model": "m", "messages": history}, ensure_ascii=escaped), [], asyncio.Event()
     with transom.Transom(transom.Config(server={"queue_seconds": 0.05}), store=":memory:", enabled=False) as engine:
         app = transom.TransomMiddleware(slow_app, engine)
         assert asyncio.run(all_at_once()) == [200] * admitted + [503] * (10 - admitted)

@@ -64,7 +64,7 @@ def test_the_default_bounds_follow_the_memory(monkeypatch):
         return memory.open_bytes(settings) >> 20, memory.cache_bytes(settings) >> 20
 
     assert bounds(64_000) == (512, 512)
-    assert bounds(1200) == bounds(2400, workers=2) == bounds(64_000, 2400 * 2**20) == (37, 300)
+    assert bounds(1200) == bounds(2400, workers=2) == bounds(64_000, 2400 * 2**20) == (31, 300)
     assert bounds(1200, max_open_bytes="1g", cache_bytes="512m") == (1024, 512)
 
 

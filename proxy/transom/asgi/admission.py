@@ -4,6 +4,7 @@ A request waits only while it holds nothing, so requests never wait for each oth
 """
 
 import asyncio
+import re
 import time
 from operator import sub
 
@@ -21,8 +22,11 @@ _PROMISE_SECONDS = 3
 _POLL_SECONDS = 0.05
 # Each of them holds the start of its body.
 _MOST_WAITING = 128
-# The default bound allows for one long message. A history of short ones takes under a third as much memory.
-_HISTORY_DISCOUNT = 3
+# The default bound allows for a long text with an emoji. Short messages, media and ASCII take a quarter as much.
+_DISCOUNT = 4
+_LONG_MESSAGE = 2**16
+# They come in UTF-8 or as an escape.
+_FOUR_BYTE_CHARACTERS = re.compile(rb"[\xf0-\xf4]"), re.compile(rb"\\u[dD][89abAB]")
 
 
 class Overloaded(Problem):
@@ -98,8 +102,9 @@ class Allowance:
         request, self._request = self._request, None
         if request:
             lengths = list(map(sub, request.parsed.ends, request.parsed.starts))
-            in_short_messages = sum(lengths) - max(lengths, default=0)
-            self.settle(self.size - in_short_messages + in_short_messages // _HISTORY_DISCOUNT)
+            short = sum(length for length in lengths if length <= _LONG_MESSAGE)
+            long = sum(_charge(request, at) for at, length in enumerate(lengths) if length > _LONG_MESSAGE)
+            self.settle(self.size - sum(lengths) + short // _DISCOUNT + long)
 
     def _others(self) -> set["Allowance"]:
         """A copy, since another thread may change the set."""
@@ -116,3 +121,15 @@ class Allowance:
                 if allowance._since < overdue:
                     allowance.size = allowance._arrived
         return sum(allowance.size for allowance in others) <= space
+
+
+def _charge(request: Request, index: int) -> int:
+    """What a long message counts for. Python holds its text several times, at the width of its widest character."""
+    message = bytes(request.span(index, index + 1))
+    least = len(message) // _DISCOUNT
+    if message.isascii() and b"\\u" not in message:
+        return least
+    # A weight is a quarter of the text's bytes, and next to nothing for an image.
+    text = min(len(message), 4 * request.history.weight(index, index + 1))
+    has_emoji = any(pattern.search(message) for pattern in _FOUR_BYTE_CHARACTERS)
+    return max(least, text if has_emoji else text // 2)

@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 from transom.config.schema import Server
 
 _MOST_BY_DEFAULT = 512 * 2**20
-# One long message with an emoji in it takes up to 17 times its size while it is cut. A history takes 3 times.
-_BODIES_SHARE = 32
+# One long message with an emoji in it takes up to 25 times its size while it is cut. That must fit beside full caches.
+_BODIES_SHARE = 38
 _CACHES_SHARE = 4
 
 

@@ -93,7 +93,7 @@ class Server(Table):
     """A request that is larger than this, before or after decompression, gets a 413."""
     max_open_bytes: Positive | None = None
     """How many bytes of large requests one process works on at once. A request is large if it has over 1 MiB. Default:
-    1/32 of the process's RAM, at most 512 MiB."""
+    1/38 of the process's RAM, at most 512 MiB."""
     queue_seconds: Seconds = 30
     """How long a large request waits for space under `max_open_bytes` before it gets a 503."""
     cache_bytes: Positive = 512 * 1024**2
