@@ -36,7 +36,7 @@ _LEAVING_SECONDS = 0.02
 def read_headers(scope: Scope) -> dict[str, str]:
     headers: dict[str, str] = {}
     for raw_name, raw_value in scope["headers"]:
-        name, value = raw_name.decode("latin-1"), raw_value.decode(errors="replace")
+        name, value = raw_name.decode("latin-1"), raw_value.decode("utf-8", "replace")
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
     return headers
 

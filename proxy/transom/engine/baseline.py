@@ -5,8 +5,8 @@ where the cache had expired, or the client sets no cache markers, sending everyt
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from transom.cost import Prices, sent_whole, weighed
@@ -22,7 +22,7 @@ _SAME_TOKENIZER = 0.02
 _CACHE_BLOCK = 256
 
 
-class Answered(NamedTuple):
+class Answered(Struct, frozen=True):
     """One upstream call whose reply went into the window."""
 
     usage: Usage

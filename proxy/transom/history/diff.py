@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from transom.history.history import History
 from transom.history.items import Role
 from transom.history.outline import SYSTEM_PROMPT, Outline
@@ -28,7 +30,7 @@ class Pair(NamedTuple):
     new: int
 
 
-class Diff(NamedTuple):
+class Diff(Struct, frozen=True):
     """`old` is a position in the outline, and `new` one in the request."""
 
     kept: list[Run]

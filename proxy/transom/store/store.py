@@ -174,11 +174,12 @@ class Store:
         """Returns once the step is safe to deliver. `window` and `outline` are what later requests read of it."""
         step = entry.step
         self._remember_outline(step.id, outline)
-        size = _STEP_BYTES + (_size(window) if step.holds_something else 0)
+        holds_something = step.holds_something
+        size = _STEP_BYTES + (_size(window) if holds_something else 0)
         for key in entry.keys:
             steps = (step, *(self._by_key.get(key) or ())[: STEPS_PER_KEY - 1])
             self._by_key.put(key, steps, size * len(steps))
-        if step.holds_something:
+        if holds_something:
             self._windows.put(step.id, window, size)
         size += len(entry.link.items) if entry.link else 0
         size += sum(map(len, entry.archived.texts.values())) if entry.archived else 0
@@ -188,7 +189,7 @@ class Store:
             self._unwritten.append((entry, size))
             self._unwritten_bytes += size
         is_urgent = entry.archived is not None and entry.archived.is_urgent
-        if self.shared or is_urgent or step.holds_something or step.rollover_asked or entry.link:
+        if self.shared or is_urgent or holds_something or step.rollover_asked or entry.link:
             await self.written()
         elif not (self._write_is_due or self.failure):
             self._write_is_due = True

@@ -102,8 +102,10 @@ class _Connector(aiohttp.TCPConnector):
     async def connect(self, *arguments: Any, **options: Any) -> Connection:
         _reused.set(False)
         connection = await super().connect(*arguments, **options)
-        _reused.set(connection.protocol in self._used)
-        self._used.add(connection.protocol)
+        if (protocol := connection.protocol) in self._used:
+            _reused.set(True)
+        else:
+            self._used.add(protocol)
         return connection
 
 

@@ -6,8 +6,6 @@ There are three sizes, and each may be unknown:
 - `shared_window` is known to bound the prompt and max tokens together. Only this one may lower max tokens.
 """
 
-from dataclasses import dataclass
-
 from msgspec import Struct
 
 from transom.history.steps import Gauge, Quirk, Window
@@ -33,8 +31,7 @@ class Fit(Struct, frozen=True):
         return max(MIN_QUIET_ROOM, int((self.limits.limit - gauge.overhead) / gauge.scale) - self.base)
 
 
-@dataclass(slots=True)
-class Capacity:
+class Capacity(Struct):
     inputs: Inputs
     carried: Carried
     """Two of its quirks say how this upstream treats its window."""

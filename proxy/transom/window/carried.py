@@ -1,6 +1,6 @@
 """What a request takes over from its parent step, besides the window and its sizes, and passes on to the next."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from transom.history.steps import Pause, Prepared, Quirk, Step
 from transom.window.actions import RolloverCause
@@ -8,8 +8,7 @@ from transom.window.inputs import Inputs
 from transom.window.start import wants_developer
 
 
-@dataclass(slots=True)
-class Carried:
+class Carried(Struct):
     # These start again when the conversation changes its model.
     quirks: tuple[Quirk, ...]
     developer: bool

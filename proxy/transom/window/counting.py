@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Hashable, Sequence
-from operator import sub
+from itertools import compress, repeat
+from operator import not_, sub
 
 from transom.history.canonical import MESSAGE_OVERHEAD
 from transom.history.history import History
@@ -55,8 +56,8 @@ class Meter:
         if not cuts and isinstance(indexes, range):
             # This looks up a whole window without a call in Python for each message.
             sizes = list(map(self._known.get, history.facts.fingerprints[indexes.start : indexes.stop]))
-            missing = (at for at, size in zip(indexes, sizes, strict=True) if size is None) if None in sizes else ()
-            return sum(filter(None, sizes)) + sum(self.message(history, at) for at in missing)
+            missing = compress(indexes, map(not_, sizes))
+            return sum(filter(None, sizes)) + sum(map(self.message, repeat(history), missing))
         cut_at = {cut.index: cut for cut in cuts}
         return sum(self.message(history, index, cut_at.get(index)) for index in indexes)
 

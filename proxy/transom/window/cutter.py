@@ -1,7 +1,8 @@
 """A history, with the means to measure its messages and cut them to size."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from transom.history.history import History
 from transom.history.steps import Cut, Turn
@@ -11,8 +12,7 @@ _MARKER_TOKENS = 35
 _LEAST_TEXT = _MARKER_TOKENS + 1
 
 
-@dataclass(slots=True)
-class Cutter:
+class Cutter(Struct):
     """Every size here is in unscaled tokens."""
 
     history: History
@@ -24,12 +24,13 @@ class Cutter:
     def size(self, indexes: range, cuts: tuple[Cut, ...], turns: tuple[Turn, ...] = ()) -> int:
         return self.meter.messages(self.history, indexes, cuts) + sum(map(self.meter.turn, turns))
 
-    def caps(self, indexes: range) -> tuple[Cut, ...]:
-        """The cuts that `tool_output_max_tokens` makes."""
+    def caps(self, indexes: range, made: tuple[Cut, ...] = ()) -> tuple[Cut, ...]:
+        """The cuts that `tool_output_max_tokens` makes, in the messages that have none of those `made` before."""
         if (most := self.tool_output_max) is None:
             return ()
+        cut_before = {cut.index for cut in made}
         # No text has more tokens than bytes, and a weight is a quarter of those.
-        large = (at for at in indexes if self.history.weight(at, at + 1) * 4 > most)
+        large = (at for at in indexes if self.history.weight(at, at + 1) * 4 > most and at not in cut_before)
         return tuple(filter(None, (self._cut(at, most, results_only=True) for at in large)))
 
     def cuts(self, indexes: Sequence[int], most: int) -> tuple[Cut, ...]:

@@ -4,15 +4,13 @@
 that `settled` is no longer the parent step's window, so that the step must store it whole.
 """
 
-from dataclasses import dataclass
-
+from msgspec import Struct
 from msgspec.structs import replace
 
 from transom.history.steps import Turn, Window
 
 
-@dataclass(slots=True)
-class Draft:
+class Draft(Struct):
     settled: Window
     turn: Turn
     window: Window

@@ -1,13 +1,12 @@
 """How far one request has come. All of it starts afresh with the next request."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from transom.window.actions import Event, NextWindow, RolloverCause
 from transom.window.form import Form
 
 
-@dataclass(slots=True)
-class Progress:
+class Progress(Struct):
     form: Form = Form.USUAL
     max_tokens: int | None = None
     """The max tokens that a repair has chosen for the next call."""

@@ -69,6 +69,7 @@ from transom.window.view import Layout, View, after_first_message
 TELLING_SIZE = 2000
 _MOST_MISSED_REPLIES = 3
 _COUNTED_AT_ONCE = 128
+_UNREPORTED = Gauge(unreported=True)
 
 
 class WindowState:
@@ -97,7 +98,7 @@ class WindowState:
         self.carried = Carried.after(parent, inputs)
         self.progress = Progress(Form.AS_SENT if Quirk.NO_OPENING in self.carried.quirks else Form.USUAL)
         self.capacity = Capacity(inputs, self.carried, inputs.client_base())
-        self.gauge = Gauge(unreported=True)
+        self.gauge = _UNREPORTED
         if parent and parent.model == inputs.model:
             self.capacity.ceiling = parent.ceiling
             self.capacity.accepted = parent.accepted
@@ -472,14 +473,13 @@ class WindowState:
         else:
             size, start = self.meter.additions(history, window), window.start or history.head
         cutter = self.cutter(window, self.fit, self.gauge.scale)
-        cut_before = {cut.index for cut in window.cuts}
         cuts: tuple[Cut, ...] = ()
         # Far past the model's window a rollover is certain, and the exact figure no longer matters.
         hard_window = self.capacity.hard_window
         enough = hard_window * 3 // 2 if hard_window and self.limits and self.last_reply else None
         for stop in range(len(history), start, -_COUNTED_AT_ONCE):
             span = range(max(start, stop - _COUNTED_AT_ONCE), stop)
-            new = tuple(cut for cut in cutter.caps(span) if cut.index not in cut_before)
+            new = cutter.caps(span, window.cuts)
             size += cutter.size(span, window.cuts + new)
             cuts = new + cuts
             if enough and size > enough:

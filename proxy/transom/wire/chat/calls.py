@@ -1,10 +1,13 @@
 """Tool calls in chat completions, and their assembly from deltas however untidy."""
 
 from collections.abc import Set
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from transom.history.items import Call
 from transom.wire.codec import Json, as_object, as_text, parse_object
+
+_USUAL = frozenset({"index", "id", "type", "function", "custom"})
 
 
 def payload_of(entry: Json) -> tuple[Json, str]:
@@ -19,8 +22,11 @@ def call_of(entry: Json) -> Call:
     return Call(as_text(entry.get("id")), as_text(payload.get("name")), as_text(payload.get(arguments)))
 
 
-@dataclass(slots=True)
-class Draft:
+def _extras(delta: Json) -> Json:
+    return {name: value for name, value in delta.items() if value is not None and name not in _USUAL}
+
+
+class Draft(Struct):
     id: str = ""
     name: str = ""
     custom: bool = False
@@ -61,9 +67,7 @@ class Assembly:
             self.drafts.append(draft)
         if isinstance(index, int):
             self._by_index[index] = draft
-        extras = {
-            k: v for k, v in delta.items() if v is not None and k not in ("index", "id", "type", "function", "custom")
-        }
+        extras = {} if _USUAL.issuperset(delta) else _extras(delta)
         more_name = call.name.removeprefix(draft.name)
         draft.id = draft.id or call.id
         draft.name += more_name

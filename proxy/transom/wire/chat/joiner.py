@@ -283,8 +283,7 @@ class ChatJoiner(Joiner):
         return entry
 
     def _finish(self, bill: Bill | None) -> bytes:
-        billed = [chunk for chunk in self._ending if isinstance(chunk.get("usage"), dict)]
-        if bill and billed:
+        if bill and (billed := [chunk for chunk in self._ending if isinstance(chunk.get("usage"), dict)]):
             billed[-1]["usage"] = bill.usage(billed[-1]["usage"])
         if self.streaming:
             return b"".join(map(frame, self._ending)) + b"data: [DONE]\n\n"
