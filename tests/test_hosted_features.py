@@ -80,6 +80,35 @@ def test_a_hosted_tool_cannot_run_in_the_ask(start, api, fields):
     assert all(turn.request.tools == ask.tools and "tool_choice" not in turn.request.body for turn in talk.turns)
 
 
+def update(how, definition):
+    return {"type": "configuration_update", "tools": {how: [{"definition": definition}]}}
+
+
+def addition(definition):
+    block = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": definition}}
+    return {"role": "system", "content": [block]}
+
+
+@pytest.mark.parametrize(
+    ("api", "item", "is_hosted"),
+    [
+        ("responses", update("add", MCP), True),
+        ("responses", update("replace", MCP), True),
+        ("responses", update("add", {"type": "function", "name": "a"}), False),
+        ("messages", addition({"type": "code_execution_20250825", "name": "code_execution"}), True),
+        ("messages", addition({"name": "a", "input_schema": {"type": "object"}}), False),
+    ],
+)
+def test_a_hosted_tool_that_was_added_in_mid_conversation_cannot_run_in_the_ask(start, api, item, is_hosted):
+    talk = start(SMALL, api, tools=["read"], headers={"anthropic-beta": "mid-conversation-system-2026-04-07"})
+    talk.add("user", "You have a new tool.")
+    talk.history.append(item)
+    talk.send()
+    [ask] = asks_at_a_rollover(talk)
+    assert item in ask.items
+    assert (ask.body.get("tool_choice") in ("none", {"type": "none"})) == is_hosted
+
+
 @pytest.mark.parametrize("others", [[], ["read"]])
 def test_an_upstream_that_takes_no_tool_choice_is_asked_without_the_hosted_tools(start, others):
     talk = start(SMALL, "responses", tools=[*others, MCP])

@@ -121,7 +121,7 @@ def test_configuration_updates_do_not_become_neighbours(start):
     talk = start(SMALL, "responses")
     updates = [
         {"type": "configuration_update", "reasoning": {"effort": "low"}},
-        {"type": "configuration_update", "tools": {"add": [{"type": "function", "name": "late_tool"}]}},
+        {"type": "configuration_update", "tools": {"add": [{"definition": {"type": "function", "name": "late_tool"}}]}},
         {"type": "configuration_update", "reasoning": {"effort": "high"}},
     ]
     for update in updates:

@@ -95,6 +95,13 @@ class Messages(Api):
             has_turn_token=bool(_resumption(request).get("token") or request.value("fallback_credit_token", Any)),
         )
 
+    def has_hosted_tools(self, request: Request) -> bool:
+        """A system message may define one that `tools` does not have."""
+        messages = map(request.message, request.history.backwards(Role.SYSTEM, len(request.history)))
+        additions = [block for message in messages for block in _blocks(message.get("content"), "tool_addition")]
+        added = [as_object(as_object(block.get("tool")).get("definition")) for block in additions]
+        return any(map(self.is_hosted, added)) or super().has_hosted_tools(request)
+
     def is_self_managed(self, request: Request) -> bool:
         """Clearing old thinking, which Claude Code asks for on every request, bounds nothing."""
         edits = objects(as_object(request.value("context_management", Any)).get("edits"))

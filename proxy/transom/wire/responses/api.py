@@ -62,7 +62,7 @@ class Responses(Api):
         """An item may add some, and a stored prompt may have some that the request does not show."""
         history = request.history
         items = map(request.message, history.backwards(Role.STANDING, len(history)))
-        added = [tool for item in items for tool in objects(item.get("tools"))]
+        added = [tool for item in items for tool in _tools_added_by(item)]
         is_stored = bool(request.value("prompt", Any))
         return is_stored or any(map(self.is_hosted, added)) or super().has_hosted_tools(request)
 
@@ -133,6 +133,13 @@ class Responses(Api):
         elif message.get("type") in ("message", "function_call", "custom_tool_call"):
             # By its id the server would look for the reasoning that came before it.
             message.pop("id", None)
+
+
+def _tools_added_by(item: Json) -> list[Json]:
+    """`additional_tools` lists them. In a `configuration_update`, each entry defines one or refers to a known one."""
+    update = as_object(item.get("tools"))
+    entries = objects(update.get("add")) + objects(update.get("replace"))
+    return objects(item.get("tools")) + [as_object(entry.get("definition")) for entry in entries]
 
 
 def _cache_options(request: Request) -> Json:
