@@ -90,3 +90,26 @@ def test_a_long_history_of_known_messages_is_read_in_slices():
     *pauses, request = reader.reading(CHAT, Rope([body_of(texts[1:] + texts[:1])]))
     assert len(pauses) >= 4
     assert [item.text for item in map(request.history.peek, range(len(texts)))] == texts[1:] + texts[:1]
+
+
+@pytest.mark.parametrize("lookalikes", [1, 20])
+@pytest.mark.parametrize("decoy", [{"messages": [{"role": "user", "content": "No."}]}, '"messages":[{}]'])
+def test_nothing_that_looks_like_the_history_is_taken_for_it(decoy, lookalikes):
+    others = {"before": [decoy] * lookalikes, 'a"messages': [{}], "after": decoy}
+    body = json.dumps({**others, "messages": [{"role": "user", "content": "Yes."}], "last": [decoy]}).encode()
+    request = Reader(0).read(CHAT, body)
+    assert [request.history[0].text, len(request.history)] == ["Yes.", 1]
+    assert {name: json.loads(raw) for name, raw in request.fields.items() if raw} == others | {"last": [decoy]}
+
+
+def test_of_two_histories_the_last_counts():
+    reader, first = Reader(2**24), body_of([words(50, seed=n) for n in range(101)])
+    both = first[:-1] + b"," + body_of(["Only this."])[1:]
+    for body in (both, first, both):
+        assert len(reader.read(CHAT, body).history) == (1 if body is both else 101)
+
+
+def test_the_fields_on_both_sides_of_the_history_count_toward_their_limit():
+    before, after = ({f"{side}{n}": 0 for n in range(module.MAX_FIELDS // 2)} for side in "ab")
+    with pytest.raises(Problem, match="fields"):
+        Reader(0).read(CHAT, json.dumps({**before, "messages": [], **after}).encode())

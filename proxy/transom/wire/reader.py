@@ -5,10 +5,12 @@ and then only the rest is parsed. Otherwise the body is split without being deco
 been seen are read.
 """
 
+import re
 import secrets
 from array import array
-from collections.abc import Generator, Hashable, Iterator
-from itertools import compress, count, repeat, takewhile
+from collections.abc import Generator, Hashable, Iterator, Sized
+from functools import cache
+from itertools import compress, count, islice, repeat
 from operator import not_
 from typing import Any
 
@@ -23,7 +25,7 @@ from transom.history.history import REFERS_BACK, SIGNED, HistoryFacts, MessageFa
 from transom.history.items import Item, Role
 from transom.lru import Lru, Memo
 from transom.wire.api import Api
-from transom.wire.codec import decode, encode, mend
+from transom.wire.codec import decode, encode
 from transom.wire.request import Fields, Parsed, Request, join_fields
 from transom.wire.rope import Rope
 
@@ -38,6 +40,9 @@ _KEPT_ITEMS = 16
 _REWRITTEN = 16
 _LONG_HISTORY, _LARGE_BODY = 64, 2**18
 _SCANNED_AT_ONCE = 2**20
+_SEARCHED_AT_ONCE, _OVERLAP = 2**16, 256
+# A tool's schema may have a field that is named like the history.
+_MOST_LOOKALIKES = 4
 # In bytes to decode.
 _WORK_OF_A_MESSAGE, _WORK_AT_ONCE = 4000, 160_000
 _MESSAGES_AT_ONCE = 4000
@@ -45,9 +50,9 @@ _BYTES_PER_FACT = 400
 _TYPICAL_BODY = 128 * 1024
 
 _object = msgspec.json.Decoder(dict[str, Raw])
-_array = msgspec.json.Decoder(list[Raw])
 
 _STAND_IN = secrets.token_hex(8)
+_OPENING = b'{"%b":[' % _STAND_IN.encode()
 _Key = tuple[str, int, int]
 
 
@@ -59,8 +64,6 @@ class _Split(Struct, frozen=True):
     """The end of the body, which has the other messages from `position` on."""
     position: int
     messages: list[Raw]
-    after: dict[str, Raw]
-    """The fields that follow the history."""
 
 
 class Known(Struct, frozen=True):
@@ -72,8 +75,7 @@ class Known(Struct, frozen=True):
 
 
 def split_fields(body: bytes) -> dict[str, Raw]:
-    if _is_a_flood(body):
-        raise Problem(413, "too_many_values", f"A request may have at most {MAX_VALUES:,} JSON values.")
+    _refuse_flood(body)
     try:
         fields: dict[str, Raw] = decode(body, _object)
     except msgspec.ValidationError:
@@ -82,8 +84,7 @@ def split_fields(body: bytes) -> dict[str, Raw]:
         raise invalid("The request body is nested too deeply.") from None
     except ValueError as error:
         raise invalid(f"The request body is not valid JSON: {error}.") from None
-    if len(fields) > MAX_FIELDS:
-        raise invalid(f"The request has more than {MAX_FIELDS:,} fields.")
+    _refuse_too_many(fields)
     return fields
 
 
@@ -94,8 +95,8 @@ class Reader:
         self._derived: Lru[Hashable, Any] = Lru(cache_bytes // 10)
 
     def clear(self) -> None:
-        for cache in (self._bodies, self._facts, self._derived):
-            cache.clear()
+        for held in (self._bodies, self._facts, self._derived):
+            held.clear()
 
     def known_start(self, api: Api, body: Rope) -> Known | None:
         others = []
@@ -117,10 +118,10 @@ class Reader:
     def reading(self, api: Api, body: Rope) -> Iterator[Request | None]:
         """Yields None after each fraction of a millisecond of work, and then the request."""
         known = self.known_start(api, body)
-        split = _split_rest(api, body, known.start) if known else None
+        split = _split_rest(api, body, known.start, known.start.ends[-1]) if known else None
         if split is None:
             known = None
-            split = yield from _split_whole(api, body)
+            split = _split_whole(api, body)
         total = len(split.base.starts) + len(split.messages)
         if total > MAX_MESSAGES:
             message = f"A history may have at most {MAX_MESSAGES:,} messages."
@@ -131,7 +132,8 @@ class Reader:
         parsed = yield from self._add(api, split, loaded, total)
         if parsed.ends and parsed.ends[-1] >= _SMALLEST_CACHED:
             self._remember(api, parsed, known)
-        fields = {**parsed.before, api.history_field: b"", **_copied(split.after)}
+        fields = {**parsed.before, api.history_field: b"", **_fields_after(split, parsed)}
+        _refuse_too_many(fields)
         request = Request(api, parsed, fields, loaded, self._derived)
         request.body = body
         yield request
@@ -181,49 +183,81 @@ class Reader:
         self._bodies.put_bucket(key, bucket[:_BUCKET], lambda one: len(one.body) + 64 * len(one.ends) + 3000)
 
 
-def _split_rest(api: Api, body: Rope, known: Parsed) -> _Split | None:
-    """What follows the known part of the history. None if that is not plainly the rest of a request."""
-    rest = bytes(body.part(known.ends[-1], len(body)))
-    # Under another name, so that a second history field shows.
+def _split_rest(api: Api, body: Rope, base: Parsed, position: int) -> _Split | None:
+    """The messages from `position` on. None if what stands there is not plainly the rest of a request."""
+    # The history gets another name, so that a second one shows. An empty object stands for the known messages.
+    opening = _OPENING + b"{}" if base.ends else _OPENING
+    text = b"".join([opening, *body.views(position, len(body))])
+    _refuse_flood(text)
     try:
-        after = split_fields(b'{"%b":[0%b' % (_STAND_IN.encode(), rest))
-    except Problem:
+        rest = decode(text, _rest_decoder(api.history_field))
+    except (ValueError, RecursionError):
         return None
-    history = after.pop(_STAND_IN)
-    if api.history_field in after or rest[:1] not in b", ]\n\r\t" or not _stands_at(rest, history, -2, 2):
+    if rest.second_history:
         return None
-    return _Split(body, known, rest, 0, decode(history, _array)[1:], after)
+    return _Split(body, base, text, len(opening), rest.history[1:] if base.ends else rest.history)
 
 
-def _split_whole(api: Api, body: Rope) -> Generator[None, None, _Split]:
-    def rewritten(fields: Fields) -> Generator[None, None, _Split]:
-        return _split_whole(api, Rope([join_fields(fields)]))
+def _split_whole(api: Api, body: Rope) -> _Split:
+    """The history's start is found by a search, so that a long history is parsed only once."""
+    for name_at, position in islice(_history_starts(api, body), _MOST_LOOKALIKES):
+        # The name is the request's own if the body, cut off there and closed, has a field in its place.
+        try:
+            before = split_fields(b'%b"%b":0}' % (bytes(body.part(0, name_at)), _STAND_IN.encode()))
+        except Problem:
+            continue
+        if before.pop(_STAND_IN, None) is None or api.history_field in before:
+            continue
+        base = Parsed(body, _copied(before), array("Q"), array("Q"), HistoryFacts())
+        if split := _split_rest(api, body, base, position):
+            return split
+        break
+    return _split_whole(api, Rope([join_fields(_plain_fields(api, bytes(body)))]))
 
-    name, after = api.history_field, split_fields(text := bytes(body))
-    if name not in after:
+
+def _history_starts(api: Api, body: Rope) -> Iterator[tuple[int, int]]:
+    """Where the history's name may stand, and where its first message would begin."""
+    pattern = _name_pattern(api.history_field)
+    for start in range(0, len(body), _SEARCHED_AT_ONCE):
+        for found in pattern.finditer(body.part(start, start + _SEARCHED_AT_ONCE + _OVERLAP)):
+            yield start + found.start(), start + found.end()
+
+
+@cache
+def _name_pattern(name: str) -> re.Pattern[bytes]:
+    return re.compile(rb'"%b"[ \t\r\n]*:[ \t\r\n]*\[' % name.encode())
+
+
+@cache
+def _rest_decoder(name: str) -> msgspec.json.Decoder[Any]:
+    class Rest(Struct, rename={"history": _STAND_IN, "second_history": name}):
+        history: list[Raw]
+        second_history: Raw = Raw()
+
+    return msgspec.json.Decoder(Rest)
+
+
+def _plain_fields(api: Api, body: bytes) -> Fields:
+    """The same request with one history, which is an array. Raises Problem if there is no such request."""
+    name, fields = api.history_field, _copied(split_fields(body))
+    if name not in fields:
         if not api.takes_plain_text:
             raise invalid(f"Missing required parameter: '{name}'.", name)
-        return (yield from rewritten({name: b"[]", **_copied(after)}))
-    if api.takes_plain_text and memoryview(after[name])[0] == ord('"'):
-        return (yield from rewritten({**_copied(after), name: b'[{"role":"user","content":%b}]' % bytes(after[name])}))
-    before: Fields = {}
-    before_bytes = 0
-    for key in takewhile(name.__ne__, list(after)):
-        before[key] = raw = bytes(after.pop(key))
-        before_bytes += len(key) + len(raw)
-    history = after.pop(name)
-    if len(history) > _WORK_AT_ONCE:
-        yield
-    try:
-        messages = decode(history, _array)
-    except ValueError:
-        raise invalid(f"Invalid '{name}': it must be an array.", name) from None
-    position = text.find(memoryview(history)[:256], before_bytes)
-    is_found = position >= 0 and _stands_at(text, history, position, 0)
-    if not is_found or (len(text) >= _SMALLEST_CACHED and not _precede(before, text[:position])):
-        # A field came twice, or looks like the history. In first place, nothing can be taken for it.
-        return (yield from rewritten({name: bytes(history), **before, **_copied(after)}))
-    return _Split(body, Parsed(body, before, array("Q"), array("Q"), HistoryFacts()), text, position, messages, after)
+        return {name: b"[]", **fields}
+    if api.takes_plain_text and fields[name].startswith(b'"'):
+        return {**fields, name: b'[{"role":"user","content":%b}]' % fields[name]}
+    if not fields[name].startswith(b"["):
+        raise invalid(f"Invalid '{name}': it must be an array.", name)
+    # The history came twice, or too much looks like it. In first place, nothing can be taken for it.
+    return {name: b"", **fields}
+
+
+def _fields_after(split: _Split, parsed: Parsed) -> Fields:
+    """Where the history ends is known only once its messages have their places."""
+    end = parsed.ends[-1] - (len(split.body) - len(split.text)) if split.messages else split.position
+    after = split_fields(_OPENING + split.text[end:])
+    del after[_STAND_IN]
+    return _copied(after)
 
 
 def _places(split: _Split) -> tuple["array[int]", "array[int]"]:
@@ -236,6 +270,16 @@ def _places(split: _Split) -> tuple["array[int]", "array[int]"]:
         starts.append(offset + position - length)
         ends.append(offset + position)
     return starts, ends
+
+
+def _refuse_too_many(fields: Sized) -> None:
+    if len(fields) > MAX_FIELDS:
+        raise invalid(f"The request has more than {MAX_FIELDS:,} fields.")
+
+
+def _refuse_flood(body: bytes) -> None:
+    if _is_a_flood(body):
+        raise Problem(413, "too_many_values", f"A request may have at most {MAX_VALUES:,} JSON values.")
 
 
 def _is_a_flood(body: bytes) -> bool:
@@ -294,20 +338,6 @@ def _grid(length: int) -> Iterator[int]:
 
 def _key(api: Api, body: Rope, position: int) -> _Key:
     return api.name, position, xxh3_64_intdigest(body.part(position - 4 * _PROBE, position))
-
-
-def _stands_at(body: bytes, raw: Raw, position: int, skip: int) -> bool:
-    text = memoryview(raw)[skip:]
-    position += skip
-    return body.startswith(text, position) or mend(body[position : position + len(text)]) == text
-
-
-def _precede(fields: Fields, start: bytes) -> bool:
-    """Only what is really in the bytes before the history may be cached with them: another tenant may send the same."""
-    try:
-        return list(_copied(split_fields(start + b"[]}")).items())[:-1] == list(fields.items())
-    except Problem:
-        return False
 
 
 def _copied(fields: dict[str, Raw]) -> Fields:
