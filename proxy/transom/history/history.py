@@ -1,9 +1,10 @@
 """The messages that a client sent, seen through facts that are worked out once for each."""
 
+import struct
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NewType, TypeVar
 
 from transom.history.canonical import extend
 from transom.history.days import Days, earlier_day
@@ -15,19 +16,20 @@ T = TypeVar("T")
 SIGNED, REFERS_BACK = 1, 2
 _MOST_STANDING = 16
 _REPLYING = bytes([Role.ASSISTANT, Role.ASIDE])
+# `HistoryFacts.plus` reads its columns from this layout by their offsets.
+_LAYOUT = struct.Struct("=QQQB?B?4x")
+
+MessageFacts = NewType("MessageFacts", bytes)
 
 
-class MessageFacts(NamedTuple):
-    role: int
-    digest: int
-    weight: int
-    fingerprint: int
-    """A hash of the message's exact bytes."""
-    calling: bool
-    signed: int
-    """SIGNED, else REFERS_BACK, else 0."""
-    marked: bool
-    """It holds a cache marker."""
+def message_facts(
+    role: Role, digest: int, weight: int, fingerprint: int, calling: bool, signed: int = 0, marked: bool = False
+) -> MessageFacts:
+    """`fingerprint` is a hash of the message's exact bytes, and `marked` says that it holds a cache marker.
+
+    `signed` is SIGNED, else REFERS_BACK, else 0.
+    """
+    return MessageFacts(_LAYOUT.pack(digest, weight, fingerprint, role, calling, signed, marked))
 
 
 class HistoryFacts:
@@ -49,17 +51,19 @@ class HistoryFacts:
     def plus(self, facts: list[MessageFacts]) -> "HistoryFacts":
         if not facts:
             return self
-        roles, digests, weights, fingerprints, calling, signed, marked = zip(*facts, strict=True)
+        data = b"".join(facts)
+        numbers = array("Q", data)
+        digests, weights = numbers[0::4], numbers[1::4]
         new = HistoryFacts.__new__(HistoryFacts)
-        new.roles = self.roles + bytes(roles)
-        new.calling = self.calling + bytes(calling)
-        new.signed = self.signed + bytes(signed)
-        new.marked = self.marked + bytes(marked)
-        new.digests = self.digests + array("Q", digests)
-        new.fingerprints = self.fingerprints + array("Q", fingerprints)
+        new.digests = self.digests + digests
+        new.fingerprints = self.fingerprints + numbers[2::4]
+        new.roles = self.roles + data[24::32]
+        new.calling = self.calling + data[25::32]
+        new.signed = self.signed + data[26::32]
+        new.marked = self.marked + data[27::32]
         new.head = len(new.roles) - len(new.roles.lstrip(bytes([Role.SYSTEM, Role.STANDING])))
         in_head = max(0, new.head - len(self.roles))
-        chained = (0,) * in_head + digests[in_head:]
+        chained = [0] * in_head + digests[in_head:].tolist()
         new.chain = self.chain + array("Q", accumulate(chained, extend, initial=self.chain[-1]))[1:]
         new.weights = self.weights + array("Q", accumulate(weights, initial=self.weights[-1]))[1:]
         return new

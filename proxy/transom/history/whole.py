@@ -4,7 +4,7 @@ from bisect import bisect_left
 from operator import attrgetter
 
 from transom.history.archive import Archived, ArchivedLine, item_from
-from transom.history.history import History, HistoryFacts, MessageFacts
+from transom.history.history import History, HistoryFacts, MessageFacts, message_facts
 from transom.lru import Lru
 
 _BYTES_PER_TOKEN = 4
@@ -34,4 +34,4 @@ class Whole:
 def _facts(message: Archived, data: bytes) -> MessageFacts:
     item = item_from(data)
     weight = len(data) // _BYTES_PER_TOKEN
-    return MessageFacts(item.role, message.digest, weight, message.key, bool(item.calls), signed=0, marked=False)
+    return message_facts(item.role, message.digest, weight, message.key, bool(item.calls))

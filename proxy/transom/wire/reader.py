@@ -21,7 +21,7 @@ from xxhash import xxh3_64_intdigest
 
 from transom.errors import Problem, invalid
 from transom.history.canonical import MAX_VALUES, measure
-from transom.history.history import REFERS_BACK, SIGNED, HistoryFacts, MessageFacts
+from transom.history.history import REFERS_BACK, SIGNED, HistoryFacts, MessageFacts, message_facts
 from transom.history.items import Item, Role
 from transom.lru import Lru, Memo
 from transom.wire.api import Api
@@ -354,4 +354,4 @@ def _read_message(api: Api, raw: Raw, index: int, fingerprint: int) -> tuple[Ite
         param = f"{api.history_field}[{index}]"
         raise invalid(f"Invalid '{param}': {error}.", param) from None
     signed = SIGNED if item.signed else REFERS_BACK if item.refers_back else 0
-    return item, MessageFacts(item.role, *measure(item), fingerprint, bool(item.calls), signed, marked)
+    return item, message_facts(item.role, *measure(item), fingerprint, bool(item.calls), signed, marked)
