@@ -7,7 +7,8 @@ so the time grows with the number of messages and not with its square.
 from array import array
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -113,24 +114,36 @@ def _common_length(one: "array[int]", other: "array[int]") -> int:
 
 def _anchors(old: "array[int]", new: "array[int]", stretch: _Stretch) -> list[Run]:
     """The most messages that occur once on each side and have kept their order."""
-    times_before = Counter(old[stretch.old.start : stretch.old.stop])
-    times_after = Counter(new[stretch.new.start : stretch.new.stop])
-    places = {old[at]: at for at in stretch.old if times_before[old[at]] == 1 == times_after.get(old[at])}
-    pairs = [Pair(places[new[at]], at) for at in stretch.new if new[at] in places]
+    before = _single(old, stretch.old)
+    after = _single(new, stretch.new)
+    new_of = {before[digest]: at for digest, at in after.items() if digest in before}
+    olds = _longest_rising(new_of)
+    news = [new_of[at] for at in olds]
+    firsts = [n for n in range(len(olds)) if not n or olds[n] != olds[n - 1] + 1 or news[n] != news[n - 1] + 1]
+    return [Run(olds[first], news[first], stop - first) for first, stop in pairwise([*firsts, len(olds)])]
 
-    # This finds the longest increasing subsequence. `ends[n]` is the lowest end of one that has n + 1 pairs.
-    ends: list[Pair] = []
-    earlier: dict[Pair, Pair | None] = {}
-    for pair in pairs:
-        length = bisect_left(ends, pair)
-        earlier[pair] = ends[length - 1] if length else None
-        ends[length : length + 1] = [pair]
-    anchors = []
+
+def _single(digests: "array[int]", span: range) -> dict[int, int]:
+    """The position of each digest that occurs once in the span, in their order."""
+    part = digests[span.start : span.stop].tolist()
+    times = Counter(part)
+    return {digest: at for at, digest in zip(span, part, strict=True) if times[digest] == 1}
+
+
+def _longest_rising(numbers: Iterable[int]) -> list[int]:
+    """The longest increasing subsequence. `ends[n]` is the lowest end of one that has n + 1 numbers."""
+    ends: list[int] = []
+    earlier: dict[int, int | None] = {}
+    for number in numbers:
+        length = bisect_left(ends, number)
+        earlier[number] = ends[length - 1] if length else None
+        ends[length : length + 1] = [number]
+    rising = []
     last = ends[-1] if ends else None
-    while last:
-        anchors.append(Run(last.old, last.new, 1))
+    while last is not None:
+        rising.append(last)
         last = earlier[last]
-    return _joined(anchors[::-1])
+    return rising[::-1]
 
 
 def _joined(runs: list[Run]) -> list[Run]:
