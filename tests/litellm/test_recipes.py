@@ -38,8 +38,8 @@ for question in questions:
     messages.append(litellm.completion("anthropic/claude-opus-5", messages, client=handler).choices[0].message)
 """,
 }
-# An async HTTP client cannot move to another event loop, with Transom or without.
-ONE_LOOP = "import asyncio; asyncio.run = asyncio.Runner().run\n"
+# An async HTTP client cannot move to another event loop, with Transom or without. LiteLLM leaves a task to cancel.
+ONE_LOOP = "import asyncio, atexit; loop = asyncio.Runner(); asyncio.run = loop.run; atexit.register(loop.close)\n"
 QUESTIONS = """
 questions = [f"Question {number}: " + "ships sail past tall walls " * 200 for number in range(12)]
 """
@@ -79,29 +79,109 @@ def test_a_recipe_prints_what_the_page_shows_and_goes_through_rollovers(run, mod
     assert len({request.opening for request in model.requests}) >= 3
 
 
-def test_each_provider_in_the_table_for_litellm_is_managed_sync_and_async(run, model):
-    rows = re.findall(r"^\| (`.*?) \| (.*) \|$", section("### LiteLLM's SDK"), re.MULTILINE)
-    providers = {name: "HTTPHandler" in client for names, client in rows for name in re.findall(r"`(\w+)`", names)}
-    assert len(providers) > 10
-    run(f"""
-import asyncio, os, httpx, litellm, openai
-from litellm.llms.custom_httpx.http_handler import AsyncHTTPHandler, HTTPHandler
-from transom import wrap
+def test_langchains_recipe_covers_streams_and_the_responses_api(run, model):
+    [(code, _)] = examples_in(section("### LangChain"))
+    more = """
+async def stream():
+    return [chunk async for chunk in model.astream(question)]
+
+for model.use_responses_api in False, True:
+    model.invoke(question), list(model.stream(question)), asyncio.run(model.ainvoke(question)), asyncio.run(stream())
+"""
+    run(ONE_LOOP + code + more)
+    assert [request.api for request in model.requests] == ["chat"] * 6 + ["responses"] * 4
+    assert all(request.tools == list(OWN_TOOLS) for request in model.requests)
+
+
+def litellm_verdicts(run, model, asked):
+    """For each call, sync and then async: whether Transom managed it, and whether the recipe's check passed it."""
+    [(code, _)] = examples_in(section("### LiteLLM's SDK"))
+    more = f"""
+import os
+
+litellm.suppress_debug_info = True
+
+def check(reply):
+    try:
+        print(managed(reply) is reply)
+    except RuntimeError:
+        print(False)
+    return reply
 
 async def main():
-    handlers = HTTPHandler(client=wrap(httpx.Client())), AsyncHTTPHandler(client=wrap(httpx.AsyncClient()))
-    clients = wrap(openai.OpenAI()), wrap(openai.AsyncOpenAI())
-    for provider, takes_handler in {providers}.items():
-        base = os.environ["ANTHROPIC_BASE_URL" if provider in ("anthropic", "ollama_chat") else "OPENAI_BASE_URL"]
-        call = dict(model=provider + "/any", api_base=base, api_key=os.environ["OPENAI_API_KEY"])
-        call["messages"] = [dict(role="user", content="Hi")]
-        blocking, awaited = handlers if takes_handler else clients
-        litellm.completion(**call, client=blocking)
-        await litellm.acompletion(**call, client=awaited)
+    for call in {asked}:
+        blocking, awaited = (handler, async_handler) if call.pop("takes_handler") else (None, None)
+        is_at_root = call["model"].startswith(("anthropic", "ollama"))
+        base = os.environ["ANTHROPIC_BASE_URL" if is_at_root else "OPENAI_BASE_URL"]
+        call |= dict(messages=messages, max_tokens=100, api_base=base, api_key=os.environ["OPENAI_API_KEY"])
+        first = check(litellm.completion(**call, client=blocking))
+        call.get("stream") and list(first)
+        second = check(await litellm.acompletion(**call, client=awaited))
+        call.get("stream") and [chunk async for chunk in second]
 
 asyncio.run(main())
-""")
-    assert [request.tools for request in model.requests] == [list(OWN_TOOLS)] * 2 * len(providers)
+"""
+    passed = run(ONE_LOOP + code + more).stdout.splitlines()[3:]
+    seen = zip(model.requests[3:], passed, strict=True)
+    return [(set(OWN_TOOLS) <= set(request.tools), verdict == "True") for request, verdict in seen]
+
+
+def test_each_provider_in_the_table_for_litellm_is_managed_sync_and_async(run, model):
+    rows = re.findall(r"^\| (`.*?) \| (.*) \|$", section("### LiteLLM's SDK"), re.MULTILINE)
+    providers = {name: "handler" in client for names, client in rows for name in re.findall(r"`(\w+)`", names)}
+    assert len(providers) > 10
+    asked = [
+        {"model": f"{name}/any", "takes_handler": takes_handler, "stream": stream}
+        for name, takes_handler in providers.items()
+        for stream in (False, True)
+    ]
+    assert litellm_verdicts(run, model, asked) == [(True, True)] * 2 * len(asked)
+
+
+def test_the_recipes_check_catches_each_way_in_which_litellm_goes_past(run, model):
+    managed, caught, unchecked = (True, True), (False, False), (True, False)
+    reasoning = {"tools": [{"type": "function", "function": {"name": "read"}}], "reasoning_effort": "low"}
+    cases = [
+        ({"model": "anthropic/any", "takes_handler": False}, [caught, caught]),
+        ({"model": "deepseek/any", "takes_handler": False, "stream": True}, [caught, caught]),
+        ({"model": "cloudflare/any", "takes_handler": True}, [caught, caught]),
+        ({"model": "openai/gpt-6.2-sol", "takes_handler": False, **reasoning}, [caught, caught]),
+        ({"model": "openai/gpt-6.2-sol", "takes_handler": True, **reasoning}, [managed, caught]),
+        ({"model": "openai/gpt-5-codex", "takes_handler": True}, [managed, caught]),
+        ({"model": "ollama_chat/any", "takes_handler": True}, [unchecked, unchecked]),
+    ]
+    assert litellm_verdicts(run, model, [call for call, _ in cases]) == [one for _, pair in cases for one in pair]
+
+
+def test_a_framework_that_ignores_a_wrapped_client_gives_it_no_chance_to_warn(run, model):
+    """`isinstance` reads `__class__`, and so does much code that goes on to use a client."""
+    program = """
+import os, litellm, openai, transom
+from langchain_openai import ChatOpenAI
+
+def watched(target):
+    class Watched(type(target)):
+        def __getattribute__(self, name):
+            touched.add(name)
+            return super().__getattribute__(name)
+
+    target.__class__ = Watched
+    return target
+
+litellm.suppress_debug_info = True
+touched = set()
+completions, client = watched(transom.wrap(openai.OpenAI()).chat.completions), watched(transom.wrap(openai.OpenAI()))
+for given in completions, client:
+    asyncio.run(ChatOpenAI(model="any", client=given).ainvoke("Hi"))
+print(touched)
+call = dict(messages=[dict(role="user", content="Hi")], api_key=os.environ["OPENAI_API_KEY"], client=client)
+litellm.completion("deepseek/any", **call, api_base=os.environ["OPENAI_BASE_URL"])
+litellm.completion("anthropic/any", **call, max_tokens=100)
+print(touched)
+"""
+    ran = run(ONE_LOOP + program)
+    assert ran.stdout.splitlines() == ["set()", "{'__class__'}"]
+    assert [request.tools for request in model.requests] == [[]] * 4
 
 
 def test_litellms_gemini_and_a_websocket_each_get_a_warning(run):
