@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import compress, count
 from operator import not_
@@ -26,12 +26,12 @@ class CallTraits(msgspec.Struct, frozen=True, gc=False):
     name: str
     number: int
     """Its place among the calls of its message."""
-    target: str
-    """The file that it touched, or the command that it ran."""
+    target: int
+    """Equal for calls that touched the same file, or ran the same command."""
 
 
 class Traits(msgspec.Struct, frozen=True, gc=False):
-    """What a rollover needs to know of every message. Of its text, it holds only subjects and targets."""
+    """What a rollover needs to know of every message. It holds no text."""
 
     length: int = 0
     """The characters of its text, without the white space at its ends."""
@@ -59,8 +59,8 @@ class Traits(msgspec.Struct, frozen=True, gc=False):
     running: frozenset[str] = frozenset()
     ended: tuple[str, ...] = ()
     """The ids of the calls that its results end."""
-    outcomes: tuple[Outcome, ...] = ()
-    """One for each of those."""
+    outcomes: Mapping[str, Outcome] | None = None
+    """By the same ids, unless all are plain."""
     tools: frozenset[str] = frozenset()
     calls: tuple[CallTraits, ...] = ()
     rejected: frozenset[str] = frozenset()
@@ -87,7 +87,7 @@ def traits_of(history: History, stop: int) -> list[Traits]:
 
 
 def clear_traits() -> None:
-    """Subjects and targets are a user's paths and commands, so these go when a conversation is forgotten."""
+    """A subject may be the path of a user's file, so these go when a conversation is forgotten."""
     _known.clear()
     _known_of_short.clear()
 
@@ -110,9 +110,9 @@ def _traits(item: Item) -> Traits:
         compaction=item.compaction,
         running=running,
         ended=tuple(ended),
-        outcomes=tuple(ended.values()),
+        outcomes=ended if any(ended.values()) else None,
         tools=_common(*[call.name for call in item.calls]),
-        calls=tuple([CallTraits(call.id, call.name, n, target_of(call)) for n, call in enumerate(item.calls)]),
+        calls=tuple([CallTraits(call.id, call.name, n, hash(target_of(call))) for n, call in enumerate(item.calls)]),
         rejected=_shared([one.call_id for one in results if one.failed and is_rejection(one.text)]),
     )
     if item.role == Role.SYSTEM:

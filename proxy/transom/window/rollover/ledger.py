@@ -3,7 +3,9 @@
 import re
 from bisect import bisect_right
 
+from transom.history.history import History
 from transom.history.survey import Survey, Use
+from transom.history.targets import TARGET_CHARACTERS, target_of
 from transom.window.cutter import Cutter
 from transom.window.prompts import escape, prompts, tagged
 from transom.window.rollover.work import FENCE_OVERHEAD
@@ -13,6 +15,8 @@ _CHANGES = re.compile("edit|write|patch|replace", re.IGNORECASE)
 
 
 class Ledger:
+    """It reads only the calls of the lines that it shows."""
+
     def __init__(self, cutter: Cutter, survey: Survey, stop: int) -> None:
         self._cutter = cutter
         self._traits = survey.traits
@@ -44,23 +48,28 @@ class Ledger:
         for use in uses:
             newest_by_tool.setdefault(use.call.name, use)
         calls = map(self._call, reversed(list(newest_by_tool.values())[:_TOOLS_IN_A_LINE]))
-        return f"{', '.join(calls)}: {uses[0].call.target}"
+        targets = self._cutter.history.derived(_targets, uses[0].at, TARGET_CHARACTERS)
+        return f"{', '.join(calls)}: {targets[uses[0].call.number]}"
 
     def _call(self, use: Use) -> str:
         id_of = self._cutter.history.id_of
         called = f"{' '.join(use.call.name.split())} #{id_of(use.at)}"
         if use.answered_at is None:
             return f"{called} (no result yet)"
-        answer = self._traits[use.answered_at]
-        outcome = answer.outcomes[answer.ended.index(use.call.id)]
+        outcomes = self._traits[use.answered_at].outcomes
+        outcome = outcomes and outcomes[use.call.id]
         return f"{called} → #{id_of(use.answered_at)}" + (f" ({outcome})" if outcome else "")
+
+
+def _targets(history: History, at: int) -> list[str]:
+    return [target_of(call) for call in history.peek(at).calls]
 
 
 def _by_rank(survey: Survey, stop: int) -> list[list[Use]]:
     """The uses of each target before `stop`. A file that was changed outlasts those that were only read."""
     changing = set(filter(_CHANGES.search, survey.tools))
-    by_target: dict[str, list[Use]] = {}
-    changed: set[str] = set()
+    by_target: dict[int, list[Use]] = {}
+    changed: set[int] = set()
     for use in survey.uses:
         if use.at < stop:
             by_target.setdefault(use.call.target, []).append(use)
