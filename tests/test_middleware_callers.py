@@ -11,6 +11,7 @@ from tests.harness import calls, model_app, serving, words
 from transom import Config, SetupError, Transom, TransomMiddleware
 
 NOTE = "The gate is on the north side."
+ADA, BOB = "k3Jx9QvT27mWbZ5rLp08", "Yh61cNd4RuE8sA2fGt7o"
 ADVICE = "Pass tenant= to TransomMiddleware"
 BODY = {"model": "any", "messages": [{"role": "user", "content": "Hi"}], "input": "Hi"}
 
@@ -99,6 +100,37 @@ def test_other_cookies_get_nothing_even_for_the_whole_history(site, model, remem
             say(http, history, "theme=dark; user=ada")
         assert not finds_the_note(http, model, list(history), "theme=dark; user=bob")
         assert finds_the_note(http, model, history, "theme=dark; user=ada")
+
+
+def test_a_cookie_that_changes_beside_a_login_does_not_end_the_conversation(site, model):
+    with site() as http:
+        history = []
+        model.queue(calls("context_notes", action="write", name="plan", text=NOTE), words(100))
+        conversations = {say(http, history, f"csrf={turn}{BOB}; login={ADA}") for turn in range(4)}
+        assert len(conversations) == 1
+        assert not finds_the_note(http, model, list(history), f"csrf=new; login={BOB}")
+        assert finds_the_note(http, model, history, f"csrf=new; login={ADA}")
+
+
+@pytest.mark.parametrize("session", [{}, {"x-transom-session": BOB}], ids=["no session", "another session"])
+def test_a_random_cookie_that_people_share_opens_nothing_without_the_whole_history(site, model, session):
+    """A load balancer sets such a cookie."""
+    with site() as http:
+        history = []
+        model.queue(calls("context_notes", action="write", name="plan", text=NOTE), *[words(100)] * 6)
+        for _ in range(6):
+            say(http, history, f"route={ADA}; user=ada")
+        http.headers.update(session)
+        assert not finds_the_note(http, model, history[2:], f"route={ADA}; user=bob")
+        other_prompt = {"role": "system", "content": "Serve Max."}
+        assert not finds_the_note(http, model, [other_prompt, *history], f"route={ADA}; user=max")
+
+
+def test_with_a_memory_a_changed_cookie_always_makes_another_tenant(site, model):
+    with site("tenant") as http:
+        history = []
+        model.queue(words(100))
+        assert len({say(http, history, f"csrf={turn}; login={ADA}") for turn in range(3)}) == 3
 
 
 @pytest.mark.parametrize("options", [{}, {"tenant": lambda request: None}], ids=["no function", "no name"])

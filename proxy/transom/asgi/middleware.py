@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Unpack
 
-from starlette.requests import ClientDisconnect, HTTPConnection
+from starlette.requests import ClientDisconnect, HTTPConnection, cookie_parser
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from transom.asgi.admission import Admission, Allowance, Overloaded, TooSlow
@@ -24,15 +24,16 @@ from transom.engine.downstream import Downstream
 from transom.engine.transom import Transom, engine_for
 from transom.engine.unmanaged import why_no_model_call
 from transom.errors import Problem, host_errors
+from transom.history.keys import is_random
 from transom.upstream.backend import Target
 from transom.wire.apis import RESPONSES, Place, api_at, is_model_call
 from transom.wire.request import Request
 
 _SDK_HEADERS = ("anthropic-version", "x-stainless-lang")
 _UNLISTED = "Its path is not among the middleware's paths."
-# Transom cannot tell a cookie that was renewed from another person's, and a history may have been shared.
+_MOST_COOKIES = 8
 _ONLY_COOKIES = (
-    "A user is known only by their cookies, so their conversations lose their notes, handoffs and memory whenever any "
+    "A user is known only by their cookies, so their conversations may lose their notes, handoffs and memory when a "
     "cookie changes. Pass tenant= to TransomMiddleware, with a function that returns the user's id."
 )
 
@@ -141,10 +142,19 @@ class TransomMiddleware:
         caller = make_caller(str(name) if name else self.transom.tenant_of(headers), headers, scope["query_string"])
         if name:
             caller.known_by = KnownBy.NAME
-        elif not self._has_warned_of_cookies and self.transom.goes_by_cookies(headers):
-            self._has_warned_of_cookies = True
-            logging.getLogger("transom").warning(_ONLY_COOKIES)
+        elif self.transom.goes_by_cookies(headers):
+            caller.cookies = self._random_cookies(headers["cookie"])
+            if not self._has_warned_of_cookies:
+                self._has_warned_of_cookies = True
+                logging.getLogger("transom").warning(_ONLY_COOKIES)
         return caller
+
+    def _random_cookies(self, header: str) -> tuple[str, ...]:
+        """There are none with a memory, since notes may then hold more than the history shows."""
+        if self.transom.config.store.remember != "off":
+            return ()
+        pairs = [f"{name}={value}" for name, value in sorted(cookie_parser(header).items()) if is_random(value)]
+        return tuple(self.transom.tenant_of({"cookie": pair}) for pair in pairs[:_MOST_COOKIES])
 
     async def _manage(
         self, scope: Scope, receive: Receive, send: Send, place: Place, request: Request, caller: Caller

@@ -48,6 +48,8 @@ class Caller:
     may_reach_stored: bool = True
     """It may use the conversations that the provider stores under the upstream's key."""
     known_by: KnownBy = KnownBy.KEY
+    cookies: tuple[str, ...] = ()
+    """A salted digest of each random cookie, if its conversations may go on when another cookie changes."""
     trace: Trace | None = None
     began: float = field(default_factory=time.perf_counter)
 

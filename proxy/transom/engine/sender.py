@@ -41,6 +41,7 @@ def _sender(request: Request, caller: Caller, previous_step: int, user: str, nam
         names_end_user=bool(user),
         previous_step=previous_step,
         keyless=digest(*owner, session) if may_rotate else 0,
+        cookies=tuple([digest(*owner, cookie) for cookie in caller.cookies]) if caller.cookies else (),
     )
 
 

@@ -139,7 +139,8 @@ class StepSearch:
         issuers = {step.id for key in keys.calls for step in steps[key]}
         judged: dict[int, Match | None] = {}
         proved: list[Match] = []
-        for group in ((keys.exact, *keys.sessions, *keys.calls), (keys.history, keys.reply), keys.without_ids):
+        telling = keys.exact, *keys.sessions, *keys.cookies, *keys.calls
+        for group in (telling, (keys.history, keys.reply), keys.without_ids):
             for step in (step for key in group for step in steps[key]):
                 if step.id not in judged:
                     judged[step.id] = await self._judged(step, position, step.id in issuers)

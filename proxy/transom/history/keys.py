@@ -31,6 +31,8 @@ class Sender(Struct, frozen=True):
     """The step that a `previous_response_id` names."""
     keyless: int = 0
     """The end user and the session without the key, if the key may rotate."""
+    cookies: tuple[int, ...] = ()
+    """The end user with each random cookie, if the tenant is made from cookies. Any one of them may change."""
 
 
 class Keys(Struct, frozen=True):
@@ -40,17 +42,18 @@ class Keys(Struct, frozen=True):
     reply: int
     sessions: tuple[int, ...]
     """A step is stored under the first. The second finds those that were stored while keys could not rotate."""
+    cookies: tuple[int, ...]
     calls: tuple[int, ...]
     without_ids: tuple[int, ...]
     """Within a session, a reply's calls are also found without their ids, which some clients shorten."""
 
     def all(self) -> list[int]:
-        return [self.exact, self.history, self.reply, *self.sessions, *self.calls, *self.without_ids]
+        return [self.exact, self.history, self.reply, *self.sessions, *self.cookies, *self.calls, *self.without_ids]
 
     def stored(self, ends_in_random_call: bool) -> list[int]:
         """Such a call's id finds its step wherever the reply or the history would."""
         by_text = () if ends_in_random_call and len(self.calls) < _MOST_CALL_KEYS else (self.history, self.reply)
-        return [self.exact, *by_text, *self.sessions[:1], *self.calls, *self.without_ids]
+        return [self.exact, *by_text, *self.sessions[:1], *self.cookies, *self.calls, *self.without_ids]
 
 
 def keys_of(sender: Sender, history_digest: int, last: Item, last_digest: int, call_ids: Iterable[str]) -> Keys:
@@ -70,6 +73,7 @@ def keys_of(sender: Sender, history_digest: int, last: Item, last_digest: int, c
         digest(tenant, history_digest),
         digest(tenant, "reply", last_digest),
         sessions,
+        tuple([digest(cookie, last_digest) for cookie in sender.cookies]) if sender.cookies else (),
         tuple([digest(tenant, call_id) for call_id in sorted(set(call_ids))[:_MOST_CALL_KEYS]]),
         without_ids,
     )

@@ -95,8 +95,11 @@ def _is_fork(sender: Sender, match: Match) -> bool:
 
 
 def _after_key_rotation(sender: Sender, match: Match) -> Proof:
-    """Only the session found this step, and a session alone must not open another key's conversation."""
+    """Only the session or a cookie found this step, and that alone must not open another tenant's conversation."""
     line = match.step.lineage
+    # A load balancer gives many people one random cookie, so the request must show all that the state was made from.
+    if not (line.session == sender.session != 0 or holds_everything(sender, match)):
+        return Proof.UNKNOWN
     is_same = holds_everything(sender, match) and line.depth >= _REPLIES_AFTER_TRIMMING
     is_telling = _shares_user_message(match) and _shares_characters(match)
     if is_same or (is_telling and (not match.lacks_user_messages() or _looks_trimmed(sender, match))):
