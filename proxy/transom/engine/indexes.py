@@ -3,10 +3,11 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
-from threading import Lock, RLock, Thread
+from threading import Lock, RLock
 from typing import TypeVar
 
 from transom.history.history import History
@@ -80,6 +81,11 @@ class Indexes:
         self._oversized: Lru[_Key, _Indexed] = Lru(1)
         """The newest index that the cache cannot hold, which would otherwise be made again for every message."""
         self._lock = Lock()
+        # The C allocator keeps a pool for each thread, and each pool that indexes pass through grows to hold them all.
+        self._indexer = ThreadPoolExecutor(1, "transom-index")
+
+    def close(self) -> None:
+        self._indexer.shutdown(wait=False, cancel_futures=True)
 
     def held(self) -> set[str]:
         return {owner for owner in self._owners() if isinstance(owner, str)}
@@ -110,7 +116,9 @@ class Indexes:
 
     def prepare_ahead(self, owner: Owner, history: History) -> None:
         """Indexes in a thread, so that the next question does not wait for it."""
-        Thread(target=self.prepare, args=(owner, history), daemon=True).start()
+        # No work is taken once the main thread has ended, and a host's other threads may go on.
+        with suppress(RuntimeError):
+            self._indexer.submit(self.prepare, owner, history)
 
     def prepare(self, owner: Owner, history: History) -> None:
         with self._index(owner, history):

@@ -49,6 +49,7 @@ class Services:
     async def close(self) -> None:
         """The caller must be on the background loop."""
         self.handoffs.timers.clear()
+        self.indexes.close()
         await self.store.close()
 
     def _forget(self) -> None:
