@@ -68,7 +68,7 @@ sys.exit(7)
     assert not is_up(seen["ANTHROPIC_BASE_URL"])
 
     first, own, *summary = done.stderr.splitlines()
-    assert first.startswith("transom: Set OPENAI_BASE_URL, OPENAI_API_BASE, ANTHROPIC_BASE_URL, for openai at ")
+    assert "in OPENAI_BASE_URL, OPENAI_API_BASE, ANTHROPIC_BASE_URL, and passes requests on to openai at " in first
     assert server.url.split("/")[2] in first
     assert own == "its own stderr"
     assert all(line.startswith("transom: ") for line in summary)
@@ -131,6 +131,18 @@ for n in range(3):
         assert done.stdout.split() == ["Done.", "Done.", "429"]
         assert "1 request failed: 429 rollout_limit_exceeded" in done.stderr
         assert "No limit was known for scripted" in done.stderr
+
+
+def test_the_last_lines_say_when_the_system_prompt_fills_the_models_window(run, server):
+    model = server.model()
+    script = f"""{CHAT}
+chat([{{"role": "system", "content": "{words(5000)}"}}, {{"role": "user", "content": "Hello."}}])
+"""
+    done = transom(*run, "--context-window", "4000", sys.executable, "-c", script, env={"KEY": model.key})
+
+    assert "scripted takes 4,000 tokens, and the system prompt and tools leave too few" in done.stderr
+    for untrue in ("No limit was known", "Resume it only", "favours Transom"):
+        assert untrue not in done.stderr
 
 
 def test_a_command_that_is_missing_or_killed_has_the_status_that_a_shell_gives(run):

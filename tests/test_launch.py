@@ -233,7 +233,15 @@ def test_the_first_line_says_where_requests_go_and_what_will_happen(launch):
         "After about 100,000 tokens, or sooner if space runs out, the conversation goes on in a fresh context window, "
         "with a summary."
     )
-    assert "For this run, codex has its own compaction as a last resort." in launch("codex").first_line
+    assert "For this run, codex compacts only as a last resort." in launch("codex").first_line
+
+
+def test_the_first_line_says_that_a_small_budget_is_raised(launch):
+    config = settings_from(None, work_budget="100").config
+    least = limits_for(config.budget, None, 0, None).room
+    line = launch("claude", config=config).first_line
+    assert f"After about {least:,} tokens" in line
+    assert "The budget is at least 2 times the size of the system prompt and tools." in line
 
 
 THREAD = "01a2d741-e586-7e83-9595-effa1492db69"
@@ -266,8 +274,8 @@ def test_the_resume_command_has_the_last_session_and_the_flags_that_choose_a_pro
 
 def test_of_an_unknown_command_the_line_says_only_which_variables_are_set(launch):
     assert launch("agent").first_line == (
-        "Set OPENAI_BASE_URL, OPENAI_API_BASE, ANTHROPIC_BASE_URL, for openai and anthropic. "
-        "Transom does not know whether agent reads them."
+        "Transom has put its address in OPENAI_BASE_URL, OPENAI_API_BASE, ANTHROPIC_BASE_URL, and passes requests on "
+        "to openai and anthropic. It does not know whether agent reads those variables."
     )
     assert "does not know whether gemini.py" in launch("./gemini.py").first_line
     assert "ANTHROPIC" not in launch("agent", env={"ANTHROPIC_BASE_URL": "${ELSEWHERE}"}).first_line

@@ -57,12 +57,13 @@ def summarise(log: Iterable[str], store: schema.Store, flags: Mapping[str, objec
 
 
 def _outgrows_client(record: Record, compacts_at: int | None) -> bool:
-    return any(limit and record["received"] > limit for limit in (record["context_window"], compacts_at))
+    limits = (record["context_window"], compacts_at) if record["limit"] else ()
+    return any(limit and record["received"] > limit for limit in limits)
 
 
 def _troubles(records: list[Record], requests: list[Record], answered: list[Record]) -> Iterator[str]:
-    if unknown := next((record["model"] for record in answered if record["limit"] is None), None):
-        yield f"No limit was known for {unknown}, so nothing could roll over. `transom doctor` says why."
+    if without_limit := next((record for record in answered if record["limit"] is None), None):
+        yield _why_no_limit(without_limit)
     faults = Counter(
         f"{record['status']} {record.get('error', 'from the upstream')}"
         for record in requests
@@ -72,6 +73,16 @@ def _troubles(records: list[Record], requests: list[Record], answered: list[Reco
         yield f"{counted(number, 'request')} failed: {fault}."
     errors = dict.fromkeys(record["message"] for record in records if record["level"] == "error")
     yield from list(errors)[:_MOST_LISTED]
+
+
+def _why_no_limit(record: Record) -> str:
+    model, window = record["model"], record["context_window"]
+    if window is None:
+        return f"No limit was known for {model}, so nothing could roll over. `transom doctor` says why."
+    return (
+        f"{model} takes {window:,} tokens, and the system prompt and tools leave too few of them for a conversation. "
+        "So nothing could roll over. Give the model a larger context window."
+    )
 
 
 def _refused_additions(requests: list[Record]) -> Iterator[str]:
@@ -94,7 +105,7 @@ def _outgrown(outcome: RunSummary, answered: list[Record]) -> Iterator[str]:
     last = next(record for record in reversed(answered) if record["conversation"] == outcome.conversation)
     size = last["received"]
     window = last["context_window"]
-    if window and size > window:
+    if window and size > window and last["limit"]:
         yield (
             f"This session has about {size:,} tokens, and the model takes {window:,}. "
             "Resume it only through Transom: the client alone would send it all."

@@ -30,7 +30,7 @@ class Launch:
         self.folders = Folders(Path(environment.get("HOME") or Path.home()), Path.cwd())
         self.providers = Providers(config, address, environment)
         self.changes: list[str] = []
-        """The first line lists these, after "with"."""
+        """The first line lists these after the client's name, so each begins with a verb."""
         self.first_line = ""
         self.compacts_at: int | None = None
         """The client may compact a prompt of this many tokens, whatever it is told."""

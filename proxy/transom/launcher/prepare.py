@@ -62,7 +62,7 @@ def _claim(launch: Launch) -> str:
     providers = ", ".join(launch.providers.reached)
     claim = f"{launch.name} runs through Transom, which passes its requests on to {providers}. {_when_it_acts(budget)}"
     if launch.changes:
-        claim += f" For this run, {launch.name} has {' and '.join(launch.changes)}."
+        claim += f" For this run, {launch.name} {' and '.join(launch.changes)}."
     # Only a request shows whether the client uses a login, which may be in the system's keychain.
     if budget.tools == "auto" and any(name.split()[0] == "anthropic" for name in launch.providers.reached):
         claim += " On a Claude subscription login, Transom is quiet: it adds no tools or reminders."
@@ -71,9 +71,14 @@ def _claim(launch: Launch) -> str:
 
 def _when_it_acts(budget: Budget) -> str:
     goes_on = "goes on in a fresh context window, with a summary"
-    if budget.work_budget:
-        return f"After about {budget.work_budget:,} tokens, or sooner if space runs out, the conversation {goes_on}."
-    return f"There is no work budget, so when space runs out, the conversation {goes_on}."
+    if not budget.work_budget:
+        return f"There is no work budget, so when space runs out, the conversation {goes_on}."
+    tokens = max(budget.work_budget, budget.min_absolute_work_room)
+    when = f"After about {tokens:,} tokens, or sooner if space runs out, the conversation {goes_on}."
+    if tokens < DEFAULT_WORK_BUDGET and budget.min_work_multiple:
+        # The first request has yet to show their size.
+        when += f" The budget is at least {budget.min_work_multiple:g} times the size of the system prompt and tools."
+    return when
 
 
 def _why_missed(launch: Launch) -> str:

@@ -38,7 +38,7 @@ def redirect(launch: Launch) -> None:
     # The config's list may hold keys, so it is kept off the command line.
     launch.variables["AIDER_SET_ENV"] = json.dumps(listed)
     command.replace("--max-chat-history-tokens", value=str(NEVER))
-    launch.changes.append("its own compaction off")
+    launch.changes.append("does not compact")
 
 
 def _redirect_providers(

@@ -50,7 +50,7 @@ def redirect(launch: Launch) -> None:
     if not (given or launch.providers.has_named_upstream):
         launch.variables["ENABLE_TOOL_SEARCH"] = launch.environment.get("ENABLE_TOOL_SEARCH") or "true"
     launch.compacts_at = _COMPACTS_AT
-    launch.changes += ["its own compaction as a last resort", "background sessions off"]
+    launch.changes += ["compacts only as a last resort", "has no background sessions"]
 
 
 def _flagged_settings(launch: Launch) -> Document:

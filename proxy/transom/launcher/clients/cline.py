@@ -44,7 +44,7 @@ def redirect(launch: Launch) -> None:
     # Its shared background hub has the user's own file, and would outlive the proxy.
     launch.variables["CLINE_SESSION_BACKEND_MODE"] = "local"
     launch.command.replace("--compaction", value="off")
-    launch.changes += ["its own compaction off", "a copy of its provider's settings that is not saved"]
+    launch.changes += ["does not compact", "uses a temporary copy of its provider's settings"]
 
 
 def _check_run_can_be_managed(launch: Launch) -> None:

@@ -30,7 +30,7 @@ def redirect(launch: Launch) -> None:
     window = config.get("model_context_window")
     assumed = min(window, _ASSUMED_WINDOW) if isinstance(window, int) and window > 0 else _ASSUMED_WINDOW
     launch.compacts_at = assumed * 90 // 100
-    launch.changes.append("its own compaction as a last resort")
+    launch.changes.append("compacts only as a last resort")
 
 
 def _config(launch: Launch) -> Document:

@@ -33,7 +33,7 @@ def redirect(launch: Launch) -> None:
     # JSON is valid YAML.
     copy = json.dumps(config, ensure_ascii=False, default=str, indent=1)
     launch.command.replace("--config", value=launch.write("config.yaml", copy))
-    launch.changes.append("its own compaction off")
+    launch.changes.append("does not compact")
 
 
 def _config_file(launch: Launch) -> Path:

@@ -17,4 +17,4 @@ def redirect(launch: Launch) -> None:
     launch.set_url(launch.providers.redirect(kind, given, _USUAL[kind]), _ADDRESS)
     launch.variables["COPILOT_PROVIDER_TRANSPORT"] = "http"
     launch.variables["COPILOT_PROVIDER_MAX_PROMPT_TOKENS"] = str(NEVER)
-    launch.changes.append("its own compaction off")
+    launch.changes.append("does not compact")

@@ -35,7 +35,7 @@ def redirect(launch: Launch) -> None:
     launch.variables[_INLINE] = json.dumps(inline)
     launch.variables["OPENCODE_DISABLE_AUTOCOMPACT"] = "1"
     launch.variables["OPENCODE_DISABLE_PRUNE"] = "1"
-    launch.changes.append("its own compaction off")
+    launch.changes.append("does not compact")
 
 
 def _redirect_built_in(launch: Launch, providers: Document) -> dict[str, str | None]:

@@ -43,4 +43,4 @@ def redirect(launch: Launch) -> None:
             moves[name] = {"from": given or usual, "to": url}
     script = f"const providers = {json.dumps(moves)};{_EXTENSION}"
     launch.command.add("--extension", value=launch.write("transom.js", script))
-    launch.changes.append("an extension that cancels its own compaction")
+    launch.changes.append("has an extension that stops it from compacting")

@@ -56,7 +56,7 @@ def redirect(launch: Launch) -> None:
     if defaults:
         launch.variables[_DEFAULTS] = str(defaults)
     launch.variables["QWEN_COMPACT_SCREENSHOT_TRIGGER"] = "0"
-    launch.changes.append("its own compaction off")
+    launch.changes.append("does not compact")
 
 
 def _installed(launch: Launch, name: str) -> list[Path]:

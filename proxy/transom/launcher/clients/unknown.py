@@ -18,4 +18,7 @@ def first_line(launch: Launch) -> str:
     names = (*_OF_OPENAI, _OF_ANTHROPIC)
     changed = ", ".join(name for name in names if launch.variables.get(name) != launch.environment.get(name))
     providers = " and ".join(launch.providers.reached)
-    return f"Set {changed}, for {providers}. Transom does not know whether {launch.name} reads them."
+    return (
+        f"Transom has put its address in {changed}, and passes requests on to {providers}. "
+        f"It does not know whether {launch.name} reads those variables."
+    )
