@@ -112,6 +112,20 @@ def test_a_cookie_that_changes_beside_a_login_does_not_end_the_conversation(site
         assert finds_the_note(http, model, history, f"csrf=new; login={ADA}")
 
 
+def test_cookies_that_come_in_several_headers_stay_apart(site, model):
+    """HTTP/2 lets a browser send each cookie in a header of its own."""
+    with site() as http:
+        history, conversations = [], set()
+        model.queue(words(100))
+        for turn in range(3):
+            history.append({"role": "user", "content": f"Question {turn}."})
+            cookies = [("cookie", f"csrf={turn}"), ("cookie", f"login={ADA}")]
+            answer = http.post("/v1/chat/completions", json={"model": "any", "messages": history}, headers=cookies)
+            history.append(answer.json()["choices"][0]["message"])
+            conversations.add(answer.headers["x-transom-conversation"])
+    assert len(conversations) == 1
+
+
 @pytest.mark.parametrize("session", [{}, {"x-transom-session": BOB}], ids=["no session", "another session"])
 def test_a_random_cookie_that_people_share_opens_nothing_without_the_whole_history(site, model, session):
     """A load balancer sets such a cookie."""

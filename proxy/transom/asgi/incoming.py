@@ -37,7 +37,10 @@ def read_headers(scope: Scope) -> dict[str, str]:
     headers: dict[str, str] = {}
     for raw_name, raw_value in scope["headers"]:
         name, value = raw_name.decode("latin-1"), raw_value.decode("utf-8", "replace")
-        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+        if name in headers:
+            # HTTP/2 may send each cookie in a header of its own, and a comma would make them all one cookie.
+            value = headers[name] + ("; " if name == "cookie" else ", ") + value
+        headers[name] = value
     return headers
 
 
