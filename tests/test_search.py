@@ -1,10 +1,14 @@
 import asyncio
 import json
 import random
+import subprocess
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import cycle
+from pathlib import Path
 
 import pytest
 import Stemmer
@@ -12,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench import recall as bench
+from tests.plain import eventually
 from transom.engine.indexes import Indexes
 from transom.history.history import History
 from transom.history.items import Call, Item, Role
@@ -294,6 +299,78 @@ def test_threads_share_one_index():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(indexes.prepare, [1] * 4, [history] * 4))
     assert loaded == list(range(1, 801))
+
+
+@contextmanager
+def busy(indexes, owner="busy"):
+    """The thread that indexes ahead is held up in this owner's history. Afterwards it does all that has waited."""
+    began, may_end, history = threading.Event(), threading.Event(), history_of(FILLER)
+
+    def load(at):
+        began.set()
+        may_end.wait()
+        return history.load(at)
+
+    indexes.prepare_ahead(owner, History(history.facts, load, {}, Lru(0)), 0)
+    try:
+        assert began.wait(30)
+        yield
+        last = []
+        indexes.prepare_ahead("last", history_of(FILLER, loaded=last), 0)
+        may_end.set()
+        eventually(lambda: last)
+    finally:
+        may_end.set()
+        indexes.close()
+
+
+def test_a_conversation_that_is_forgotten_before_its_index_is_ready_gets_none():
+    indexes = Indexes(10**7)
+    with busy(indexes, "under way"):
+        for owner in "waiting", "kept", 1:
+            indexes.prepare_ahead(owner, history_of(FILLER), 0)
+        assert indexes.held() == {"under way", "waiting", "kept"}
+        indexes.drop(["under way", "waiting"])
+        indexes.clear()
+    assert indexes.held() == {"kept", "last"}
+    loaded = []
+    indexes.prepare(1, history_of(FILLER, loaded=loaded))
+    assert len(loaded) == len(FILLER)
+
+
+def test_the_histories_that_wait_to_be_indexed_are_bounded_by_their_bytes():
+    indexes = Indexes(10**7)
+    with busy(indexes):
+        for owner in "abcde":
+            indexes.prepare_ahead(owner, history_of(FILLER), 4 * 10**6)
+    assert indexes.held() == {"busy", "d", "e", "last"}
+
+
+def test_a_history_that_has_waited_does_not_undo_a_newer_index():
+    indexes, loaded, newer = Indexes(10**7), [], [*FILLER, "Question?", "Answer."]
+    with busy(indexes):
+        indexes.prepare_ahead(1, history_of(FILLER), 0)
+        indexes.prepare(1, history_of(newer))
+    indexes.prepare(1, history_of(newer, loaded=loaded))
+    assert loaded == []
+
+
+def test_indexing_ahead_goes_on_after_an_error_and_ends_when_it_is_closed():
+    indexes, others = Indexes(10**7), set(threading.enumerate())
+    with busy(indexes):
+        indexes.prepare_ahead(1, History(history_of(FILLER).facts, {}.__getitem__, {}, Lru(0)), 0)
+        [thread] = [one for one in set(threading.enumerate()) - others if one.name == "transom-index"]
+    eventually(lambda: not thread.is_alive())
+
+
+def test_a_program_exits_without_waiting_for_an_index():
+    program = """
+import time
+from tests.test_search import FILLER, History, Indexes, Lru, history_of
+endless = History(history_of(FILLER).facts, lambda at: time.sleep(600), {}, Lru(0))
+Indexes(10**7).prepare_ahead(1, endless, 0)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True, timeout=60)
 
 
 GATE, ASK = "The code of the gate is 4417.", "What is the code of the gate?"

@@ -154,7 +154,7 @@ class Exchange:
             return await downstream.end(200, joiner.finish(calls.bill()), joiner.streaming)
         finally:
             if is_indexed_ahead:
-                self._services.indexes.prepare_ahead(self._situation.index_owner, searched)
+                self._services.indexes.prepare_ahead(self._situation.index_owner, searched, len(request.body))
             if self._embedder and is_embedded_ahead:
                 self._embedder.catch_up(searched)
             # A client may hang up as soon as it has the last event.

@@ -3,11 +3,10 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
-from threading import Lock, RLock
+from threading import Event, Lock, RLock, Thread
 from typing import TypeVar
 
 from transom.history.history import History
@@ -81,26 +80,44 @@ class Indexes:
         self._oversized: Lru[_Key, _Indexed] = Lru(1)
         """The newest index that the cache cannot hold, which would otherwise be made again for every message."""
         self._lock = Lock()
+        self._waiting: Lru[Owner, History] = Lru(cache_bytes, _TYPICAL_INDEX)
+        """The histories to index ahead. One that loses its place here is indexed when a question needs it."""
+        self._preparing: set[Owner] = set()
+        """The owner whose history is being indexed ahead, unless that owner has been dropped since."""
+        self._wake = Event()
+        self._is_closed = False
         # The C allocator keeps a pool for each thread, and each pool that indexes pass through grows to hold them all.
-        self._indexer = ThreadPoolExecutor(1, "transom-index")
+        # An executor would not do, since Python finishes all of an executor's work before it exits.
+        self._indexer = Thread(target=self._prepare_waiting, name="transom-index", daemon=True)
 
     def close(self) -> None:
-        self._indexer.shutdown(wait=False, cancel_futures=True)
+        self._is_closed = True
+        self._waiting.clear()
+        self._wake.set()
 
     def held(self) -> set[str]:
         return {owner for owner in self._owners() if isinstance(owner, str)}
 
     def drop(self, conversations: Iterable[Owner]) -> None:
-        for key in ((owner, fork) for owner in conversations for fork in range(_FORKS_PER_OWNER)):
-            self._cache.pop(key)
-            self._oversized.pop(key)
+        for owner in conversations:
+            with self._lock:
+                self._waiting.pop(owner)
+                self._preparing.discard(owner)
+            self._drop_indexes(owner)
+
+    def _drop_indexes(self, owner: Owner) -> None:
+        for fork in range(_FORKS_PER_OWNER):
+            self._cache.pop((owner, fork))
+            self._oversized.pop((owner, fork))
 
     def clear(self) -> None:
         """Drops the indexes that name no conversation. The others wait for `drop`, as their vectors were paid for."""
         self.drop(self._owners() - self.held())
 
     def _owners(self) -> set[Owner]:
-        return {owner for owner, _ in (*self._cache.snapshot(), *self._oversized.snapshot())}
+        with self._lock:
+            ahead = self._preparing.union(self._waiting.snapshot())
+        return ahead.union(owner for owner, _ in (*self._cache.snapshot(), *self._oversized.snapshot()))
 
     async def run(self, owner: Owner, history: History, work: Callable[[], T]) -> T:
         """Runs work that needs the index: at once if that is small and no thread has it, or else in a thread."""
@@ -114,11 +131,37 @@ class Indexes:
                 indexed.lock.release()
         return await in_thread(work)
 
-    def prepare_ahead(self, owner: Owner, history: History) -> None:
+    def prepare_ahead(self, owner: Owner, history: History, body_bytes: int) -> None:
         """Indexes in a thread, so that the next question does not wait for it."""
-        # No work is taken once the main thread has ended, and a host's other threads may go on.
-        with suppress(RuntimeError):
-            self._indexer.submit(self.prepare, owner, history)
+        # No thread may start once the main thread has ended, and a host's other threads may go on.
+        with self._lock, suppress(RuntimeError):
+            if self._indexer.ident is None:
+                self._indexer.start()
+            self._waiting.put(owner, history, min(body_bytes, self._cache_bytes))
+            self._wake.set()
+
+    def _prepare_waiting(self) -> None:
+        while not self._is_closed:
+            if not self._prepare_oldest():
+                self._wake.wait()
+                self._wake.clear()
+
+    def _prepare_oldest(self) -> bool:
+        """Returns whether a history was waiting."""
+        with self._lock:
+            if (oldest := next(iter(self._waiting.snapshot().items()), None)) is None:
+                return False
+            owner, history = oldest
+            self._waiting.pop(owner)
+            self._preparing.add(owner)
+        # The question that needs this index will meet the same error, and report it.
+        with suppress(Exception):
+            self.prepare(owner, history)
+        with self._lock:
+            if owner not in self._preparing:
+                self._drop_indexes(owner)
+            self._preparing.clear()
+        return True
 
     def prepare(self, owner: Owner, history: History) -> None:
         with self._index(owner, history):
@@ -171,6 +214,8 @@ class Indexes:
 
     @contextmanager
     def _index(self, owner: Owner, history: History) -> Iterator[_Indexed]:
+        # A history that still waits is older, and would take the newest messages and their vectors out again.
+        self._waiting.pop(owner)
         indexed = self._entry(key := self._key(owner, history))
         with indexed.lock:
             indexed.follow(history)
