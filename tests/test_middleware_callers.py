@@ -140,6 +140,16 @@ def test_a_random_cookie_that_people_share_opens_nothing_without_the_whole_histo
         assert not finds_the_note(http, model, [other_prompt, *history], f"route={ADA}; user=max")
 
 
+def test_a_tenant_function_keeps_a_shared_chats_notes_from_people_with_a_cookie_in_common(site, model):
+    with site(tenant=lambda request: request.cookies["user"]) as http:
+        history = []
+        model.queue(calls("context_notes", action="write", name="plan", text=NOTE), words(100))
+        for _ in range(3):
+            say(http, history, f"route={ADA}; user=ada")
+        assert not finds_the_note(http, model, list(history), f"route={ADA}; user=bob")
+        assert finds_the_note(http, model, history, f"route={ADA}; user=ada")
+
+
 def test_with_a_memory_a_changed_cookie_always_makes_another_tenant(site, model):
     with site("tenant") as http:
         history = []
@@ -157,6 +167,7 @@ def test_an_app_whose_users_have_only_cookies_is_told_once_what_to_do(site, capl
         for turn in range(3):
             say(http, history, f"user=ada; visit={turn}")
     assert caplog.text.count(ADVICE) == 1
+    assert "a shared chat may give away its notes" in caplog.text
 
 
 @pytest.mark.parametrize("remember", ["off", "tenant"])

@@ -34,7 +34,8 @@ _UNLISTED = "Its path is not among the middleware's paths."
 _MOST_COOKIES = 8
 _ONLY_COOKIES = (
     "A user is known only by their cookies, so their conversations may lose their notes, handoffs and memory when a "
-    "cookie changes. Pass tenant= to TransomMiddleware, with a function that returns the user's id."
+    "cookie changes. If people have a cookie in common, such as a load balancer's, a shared chat may give away its "
+    "notes. Pass tenant= to TransomMiddleware, with a function that returns the user's id."
 )
 
 
