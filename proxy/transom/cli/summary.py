@@ -78,10 +78,10 @@ def _troubles(records: list[Record], requests: list[Record], answered: list[Reco
 def _why_no_limit(record: Record) -> str:
     model, window = record["model"], record["context_window"]
     if window is None:
-        return f"No limit was known for {model}, so nothing could roll over. `transom doctor` says why."
+        return f"No limit was known for {model}, so its conversations could not roll over. `transom doctor` says why."
     return (
         f"{model} takes {window:,} tokens, and the system prompt and tools leave too few of them for a conversation. "
-        "So nothing could roll over. Give the model a larger context window."
+        "So its conversations could not roll over. Give the model a larger context window."
     )
 
 
