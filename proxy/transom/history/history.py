@@ -3,7 +3,7 @@
 import struct
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, islice, product
 from typing import Any, NewType, TypeVar
 
 from transom.history.canonical import extend
@@ -16,6 +16,7 @@ T = TypeVar("T")
 SIGNED, REFERS_BACK = 1, 2
 _MOST_STANDING = 16
 _REPLYING = bytes([Role.ASSISTANT, Role.ASIDE])
+_TWO_REPLYING = frozenset(map(bytes, product(_REPLYING, repeat=2)))
 # `HistoryFacts.plus` reads its columns from this layout by their offsets.
 _LAYOUT = struct.Struct("=QQQB?B?4x")
 
@@ -230,7 +231,7 @@ class History:
 
     def _joins_next(self, index: int) -> bool:
         """Two plain messages in a row are two replies, unless they may share a reasoning item."""
-        if not (self.is_reply(index) and self.is_reply(index + 1)):
+        if self.roles[index : index + 2] not in _TWO_REPLYING:
             return False
         return (
             any(self.facts.calling[index : index + 2]) or self.roles.find(Role.ASIDE, max(0, index - 8), index + 2) >= 0

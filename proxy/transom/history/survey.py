@@ -2,16 +2,15 @@
 
 from collections import defaultdict
 from functools import cached_property
+from itertools import compress, count
 from operator import attrgetter
 
 import msgspec
 
 from transom.history.history import History
-from transom.history.kinds import Kind
-from transom.history.traits import CallTraits, traits_of
+from transom.history.traits import CallTraits, Traits, traits_of
 
 MOST_CALLS_READ = 2000
-_PLAIN = frozenset([Kind.TYPED])
 
 
 class Use(msgspec.Struct, gc=False):
@@ -27,13 +26,8 @@ class Survey:
 
     def __init__(self, history: History, horizon: int) -> None:
         self.traits = traits = traits_of(history, horizon)
-        self.unusual = [
-            at
-            for at, one in enumerate(traits)
-            if not one.kinds <= _PLAIN or one.running or one.changes_tools or one.compaction or one.rejected
-        ]
-        """All but the plain requests, replies, calls and results, which are most of a long history."""
-        self.typed = [at for at in range(history.head, len(traits)) if traits[at].typed]
+        self.unusual = _where("is_unusual", traits, 0)
+        self.typed = _where("typed", traits, history.head)
         """The messages that hold something which the user typed."""
         self.standing = {subject: at for at in self.unusual if at >= history.head for subject in traits[at].subjects}
         """Where the newest block on each subject is."""
@@ -58,3 +52,8 @@ class Survey:
                 if len(uses) >= MOST_CALLS_READ:
                     break
         return uses[:MOST_CALLS_READ]
+
+
+def _where(trait: str, traits: list[Traits], start: int) -> list[int]:
+    """The messages from `start` on that have this trait. It runs no Python code for each."""
+    return list(compress(count(start), map(attrgetter(trait), traits[start:])))

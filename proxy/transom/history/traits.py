@@ -65,6 +65,8 @@ class Traits(msgspec.Struct, frozen=True, gc=False):
     calls: tuple[CallTraits, ...] = ()
     rejected: frozenset[str] = frozenset()
     """The ids of the calls that the user rejected with a reason."""
+    is_unusual: bool = False
+    """It is more than a plain request, reply, call or result, as most of a long history is."""
 
 
 # It holds the longest history that is allowed, which one rollover reads several times.
@@ -118,8 +120,9 @@ def _traits(item: Item) -> Traits:
     if item.role == Role.SYSTEM:
         traits = replace(traits, beginning=hash(_beginning(item.text)), has_pins=bool(pins(item.text)))
     if item.role in (Role.USER, Role.TOOL, Role.SYSTEM):
-        return _with_blocks(traits, item)
-    return traits
+        traits = _with_blocks(traits, item)
+    is_unusual = traits.kinds - {Kind.TYPED} or running or item.changes_tools or item.compaction or traits.rejected
+    return replace(traits, is_unusual=True) if is_unusual else traits
 
 
 def _with_blocks(traits: Traits, item: Item) -> Traits:

@@ -240,8 +240,7 @@ class ChatJoiner(Joiner):
         else:
             messages = [{**choice["message"], "role": "assistant"} for choice in ends]
         message, entries = messages[0], objects(messages[0].get("tool_calls"))
-        calls = list(map(call_of, entries))
-        theirs = [entry for entry, call in zip(entries, calls, strict=True) if call.name not in self.hidden]
+        theirs = [entry for entry in entries if payload_of(entry)[0].get("name") not in self.hidden]
         self.altered = len(theirs) < len(entries) or bool(self._earlier) or self._copied
         self.shown = [self._join(message, theirs, ends), *messages[1:]] if self.altered else messages
         self._earlier.append(message)
@@ -249,6 +248,7 @@ class ChatJoiner(Joiner):
         finish = next(filter(None, (end.get("finish_reason") for end in ends)), None)
         if not self.altered:
             return self._reply([_sent_back(message, entries)], _usage(self.usage), finish)
+        calls = list(map(call_of, entries))
         unrun = self._unrun(calls, finish == "length", last)
         run = [n for n in range(len(calls)) if n not in unrun]
         reply = self._reply(
