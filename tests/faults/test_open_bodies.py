@@ -56,8 +56,11 @@ def test_sixteen_bodies_of_22_mb(rude, tmp_path, messages, form, cap):
     with Capped(cap, f"http://127.0.0.1:{rude.server_address[1]}", tmp_path, config) as proxy:
         with ThreadPoolExecutor(AT_ONCE) as threads:
             answers = list(threads.map(lambda one: call(proxy, "chat", one[0], headers=one[1]), requests))
-        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{proxy.process.pid}/status").read_text())[1]
+        status = Path(f"/proc/{proxy.process.pid}/status").read_text()
+        peak, reserved = (re.search(rf"{field}:\s*(\d+)", status)[1] for field in ("VmHWM", "VmPeak"))
         statuses = Counter(answer.status for answer in answers)
         print(f"{dict(statuses)}, peak {int(peak) // 1024} MiB")
         check_no_traceback(proxy.log)
-        assert statuses[200] and all(one.status == 200 or "max_open_bytes" in one.error() for one in answers)
+        errors = {one.error() for one in answers if one.status != 200}
+        assert statuses[200] and all("max_open_bytes" in error for error in errors), errors
+        assert cap != "as" or int(reserved) * 1024 < MEMORY_CAP * 3 // 4

@@ -1,11 +1,13 @@
 """Listening, in one process or several."""
 
 import asyncio
+import ctypes
 import errno
 import gc
 import logging
 import multiprocessing
 import os
+import platform
 import signal
 import socket
 import sys
@@ -35,6 +37,7 @@ log = logging.getLogger("transom")
 # A worker thread that reads a long history must hand the interpreter back at once when a small request needs it.
 _SWITCH_SECONDS = 0.0001
 _RESPAWN_SECONDS = 5
+_M_ARENA_MAX = -8
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -95,6 +98,7 @@ def _uvicorn_config(make_app: Callable[[], ASGIApp], settings: schema.Server) ->
 async def open_server(
     settings: Settings, front: Callable[[App], AbstractAsyncContextManager[ASGIApp]] = nullcontext
 ) -> AsyncIterator[SignalFreeServer]:
+    _share_memory_pools()
     app = App(settings, os.environ)
     async with app.opened(), front(app) as outermost:
         yield SignalFreeServer(_uvicorn_config(lambda: outermost, settings.config.server), app)
@@ -143,6 +147,12 @@ def _has_lost_its_terminal() -> bool:
     return False
 
 
+def _share_memory_pools() -> None:
+    """glibc would reserve 64 MiB for each thread, which only that thread can use. Call it before any thread starts."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
+
+
 def tune_process() -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()
@@ -167,6 +177,7 @@ def _worker_app(settings: Settings, read: Callable[[], Settings], address: str, 
         loop.remove_reader(sentinel)
         signal.raise_signal(signal.SIGTERM)
 
+    _share_memory_pools()
     set_up_logging(settings.config.server.log_level)
     try:
         app = App(settings, os.environ, metrics_folder)
