@@ -228,7 +228,7 @@ def test_claude_code_cannot_move_to_the_background_and_the_user_is_told(home, mo
         terminal.type("/exit")
         assert "Move to background" not in terminal.wait_for("Stay")
         terminal.tmux("send-keys", "Enter")
-        assert "background sessions off" in terminal.ended()
+        assert "has no background sessions" in terminal.ended()
 
     home.run(["transom", "run", "--", "claude", "--bg", TASK], status=2)
     assert "would outlive the proxy" in home.stderr

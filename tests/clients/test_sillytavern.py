@@ -78,6 +78,11 @@ def field_under(page, heading):
     return page.get_by_text(named(heading)).filter(visible=True).locator("xpath=following::input").first
 
 
+def chat_requests(tap):
+    """It also asks for the list of models, at any time."""
+    return sum(1 for visit in tap.visits if visit.api)
+
+
 def toggle(page, drawer):
     page.get_by_title(drawer, exact=True).click()
 
@@ -119,15 +124,23 @@ def open_a_chat(page, path):
 @pytest.mark.parametrize("post_processing", ["", "strict"], ids=["plain", "strict"])
 def test_three_rollovers(post_processing, page, server, tap, tmp_path):
     model = server.model(8000)
-    model.script = lambda request: f"{words(250, seed=len(model.requests))} End {len(tap.visits)}."
+    model.script = lambda request: f"{words(250, seed=len(model.requests))} End {chat_requests(tap)}."
     follow_the_recipe(page, tap.url, model.key)
     toggle(page, "API Connections")
     page.select_option("#custom_prompt_post_processing", value=post_processing)
     open_a_chat(page, tmp_path / "keeper.json")
 
     def press(button):
-        seen = len(tap.visits)
-        page.click(button)
+        seen = chat_requests(tap)
+
+        def has_sent():
+            """The page ignores a click while it is saving the last reply."""
+            if not page.locator("body[data-generating]").count() and chat_requests(tap) == seen:
+                page.click(button)
+                page.wait_for_timeout(500)
+            return chat_requests(tap) > seen
+
+        wait_for(has_sent)
         expect(page.locator("#chat .last_mes")).to_contain_text(f"End {seen + 1}.")
         expect(page.locator("#send_but")).to_be_visible()
 
