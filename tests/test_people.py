@@ -160,6 +160,48 @@ def test_an_app_that_unwraps_each_question_keeps_all_but_its_first_notes(site, a
     assert secrets_shown(talk) == {"acct-1"}
 
 
+FILE = "Use this file:\nThe account holder is away.\n"
+
+
+@pytest.mark.parametrize("wrapped", [FILE + "{}", "{}\n\n" + FILE], ids=["before", "after"])
+def test_an_app_that_moves_a_file_to_each_new_question_keeps_its_first_notes(site, api, wrapped):
+    talk = site.talk(Model(6000), "m", api)
+    talk.model.queue(calls("context_notes", action="write", name="account", text="acct-1"))
+    for question in BUTTONS:
+        talk.model.queue(answer_to(question) + words(60))
+        talk.say(wrapped.format(question))
+        talk.edit(json.dumps(wrapped.format(question))[1:-1], question)
+    assert secrets_shown(talk) == {"acct-1"}
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+def test_a_note_that_moves_from_the_system_prompt_into_the_chat_costs_no_notes(site, is_merged):
+    talk = site.talk(Model(6000), "m", "chat", system="Be brief.\nThe keeper limps.")
+    confide_in_a_question(talk, "acct-1")
+    ask(talk, "Help")
+    talk.set_system("Be brief.")
+    if is_merged:
+        talk.edit('"Help"', '"Help\\nThe keeper limps."')
+    else:
+        talk.history.insert(2, {"role": "system", "content": "The keeper limps."})
+    assert secrets_shown(talk) == {"acct-1"}
+
+
+@pytest.mark.parametrize("in_system_prompt", [False, True])
+def test_a_cached_answer_brings_nothing_to_a_chat_that_lacks_one_line(site, api, in_system_prompt):
+    ada = site.talk(Model(6000), "m", api, system="Be brief.")
+    bo = ada.fork()
+    secret, answer = "The account is acct-1.\n", words(200)
+    if in_system_prompt:
+        ada.set_system(f"{secret}Be brief.")
+    ada.model.queue(calls("context_notes", action="write", name="account", text="acct-1"), answer)
+    ada.say(FILE + secret * (not in_system_prompt) + "How do I close it?")
+    bo.add("user", "How do I close it?")
+    bo.add("assistant", answer)
+    assert secrets_shown(bo, f"{FILE}And now?") == set()
+    assert secrets_shown(ada) == {"acct-1"}
+
+
 @pytest.mark.parametrize("cached", [1, 3])
 @pytest.mark.parametrize("has_own_start", [False, True])
 def test_answers_from_a_cache_bring_nothing(site, api, cached, has_own_start):

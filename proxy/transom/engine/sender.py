@@ -7,7 +7,7 @@ from transom.engine.caller import Caller, KnownBy
 from transom.errors import Problem
 from transom.history.canonical import digest
 from transom.history.clients import lasting_user
-from transom.history.keys import Sender, is_random
+from transom.history.keys import Sender, is_random, system_digest
 from transom.wire.codec import as_object, as_text
 from transom.wire.request import Request
 
@@ -36,7 +36,7 @@ def _sender(request: Request, caller: Caller, previous_step: int, user: str, nam
     return Sender(
         tenant=digest(caller.tenant, *owner),
         session=session,
-        system=digest(request.params.system.strip(), request.history.head_digest),
+        system=system_digest(request.params.system, request.history.head_digest),
         session_is_random=bool(session) and caller.session != caller.affinity and is_random(caller.session),
         names_end_user=bool(user),
         previous_step=previous_step,

@@ -56,6 +56,11 @@ class Keys(Struct, frozen=True):
         return [self.exact, *by_text, *self.sessions[:1], *self.cookies, *self.calls, *self.without_ids]
 
 
+def system_digest(field: str, head_digest: int) -> int:
+    """A system prompt may stand in a field of the request, in its leading messages, or in both."""
+    return digest(field.strip(), head_digest)
+
+
 def keys_of(sender: Sender, history_digest: int, last: Item, last_digest: int, call_ids: Iterable[str]) -> Keys:
     """`history_digest` includes the reply, and `last` is the reply's last message."""
     tenant = sender.tenant

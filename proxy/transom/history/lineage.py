@@ -4,6 +4,9 @@ from msgspec import Struct
 
 from transom.history.days import Days
 
+REPLIES_AFTER_TRIMMING = 3
+"""A request that lacks some of the user's messages must share this many replies."""
+
 
 class Past(Struct, frozen=True, array_like=True, gc=False):
     """What has happened on a line, up to one step's request."""
@@ -55,3 +58,5 @@ class Lineage(Struct, frozen=True, array_like=True, gc=False):
     """
     has_outline: bool = True
     """The steps of older store formats have none."""
+    lines: bytes = b""
+    """The `packed_lines` of the step's request, while the line has too few replies to be recognised by those."""

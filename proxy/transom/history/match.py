@@ -14,6 +14,7 @@ from transom.history.history import History
 from transom.history.items import Item, Role
 from transom.history.keys import random_ids
 from transom.history.kinds import Kind, text_of
+from transom.history.lines import holds_lines
 from transom.history.outline import Author, Outline, OutlineEntry
 from transom.history.steps import Step
 
@@ -69,13 +70,17 @@ class Match(Struct, frozen=True):
         A reworded message is lacking too, even if its reply stands: a cache may have given that to somebody else.
         """
         lost = self.step.lineage.past.missing_user_digest
-        if self.exact:
+        if self.exact or self.holds_every_line():
             return lost
         reworded = (old for old, new in self.diff.changed if self._is_reworded(old, new))
         for entry in map(self.outline.__getitem__, sorted([*self.diff.gone, *reworded])):
             if entry.author == Author.PERSON:
                 lost = extend(lost, entry.digest)
         return lost
+
+    def holds_every_line(self) -> bool:
+        """Whether each line of the step's system and user messages is still there, in whichever of those messages."""
+        return holds_lines(self.history, self.step.lineage.lines)
 
     def _is_reworded(self, old: int, new: int) -> bool:
         """Whether a person's own words have changed."""

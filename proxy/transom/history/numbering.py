@@ -11,7 +11,8 @@ from transom.history.entries import entry_of, first_user, replies_are_examples
 from transom.history.history import History
 from transom.history.items import Item, Role
 from transom.history.keys import Sender, is_random, keys_of, random_ids, session_key
-from transom.history.lineage import Lineage, Past
+from transom.history.lineage import REPLIES_AFTER_TRIMMING, Lineage, Past
+from transom.history.lines import packed_lines
 from transom.history.match import Match
 from transom.history.outline import Author, Outline, OutlineEntry, Piece, StoredOutline, packed
 
@@ -108,6 +109,7 @@ def lineage_of(
         depth=depth,
         past=past,
         provisional=provisional,
+        lines=packed_lines(history) if depth < REPLIES_AFTER_TRIMMING and not sender.session_is_random else b"",
     )
     keys = keys_of(sender, with_reply, said[-1], last, ids).stored(bool(of_calls)) if said else []
     if sender.session_is_random:

@@ -13,6 +13,7 @@ that the same person is asking. Each rule has a `Proof`. Strongest first, the re
      replies have 400 characters and the request has one of these: an end user, half of the step's messages, 200 typed
      characters.
    - If the system prompt differs, it has the line's first user message, and a random call id or 4,000 bytes of replies.
+   - A step with under three replies knows its lines. If all are still there, the call id or 400 characters suffice.
 
 Two cases have tests of their own in place of rule 4: a session that differs (`_is_fork`), and a key that differs
 (`_after_key_rotation`).
@@ -22,15 +23,15 @@ from collections.abc import Iterable
 from itertools import accumulate, islice
 
 from transom.history.entries import first_user
-from transom.history.keys import Sender
+from transom.history.keys import Sender, system_digest
 from transom.history.kinds import Kind, text_of
+from transom.history.lineage import REPLIES_AFTER_TRIMMING
 from transom.history.match import Match, Proof, is_unedited
 
 _RULE = {Proof.RESPONSE_ID: 1, Proof.SESSION: 2, Proof.HISTORY: 3, Proof.CALL_ID: 4, Proof.REPLIES: 4}
 _REPLY_CHARACTERS = 400
 # This is counted in bytes of UTF-8, because Chinese says as much in a third of the characters.
 _REPLY_BYTES_UNDER_OTHER_SYSTEM = 4000
-_REPLIES_AFTER_TRIMMING = 3
 _TYPED_CHARACTERS = 200
 # Reading every reply of a long chat that has no call ids would cost more than it could show.
 _MOST_REPLIES_READ = 256
@@ -65,28 +66,34 @@ def rule_of(match: Match) -> int:
 
 
 def _shares_enough(sender: Sender, match: Match) -> bool:
-    if not _shares_user_message(match):
+    if not (_shares_user_message(match) or match.holds_every_line()):
         return False
     if not (_shares_characters(match) or _shares_random_ids(match, 1)):
         return False
     if match.lacks_user_messages() and not _looks_trimmed(sender, match):
         return False
-    if match.step.lineage.system != sender.system:
+    if match.step.lineage.system != sender.system and not _holds_system_prompt(match):
         sizes = (len(reply.text.encode(errors="replace")) for reply in match.shared_replies())
         is_telling = _reach(sizes, _REPLY_BYTES_UNDER_OTHER_SYSTEM) or _shares_random_ids(match, 1)
         return is_telling and _has_first_user(match)
     return True
 
 
+def _holds_system_prompt(match: Match) -> bool:
+    """A step knows the lines of its system prompt only if all of that stood in messages."""
+    line = match.step.lineage
+    return line.system == system_digest("", line.head) and match.holds_every_line()
+
+
 def _looks_trimmed(sender: Sender, match: Match) -> bool:
     """A client trims a little at a time, while a copied example or a cached answer is a small part of its source."""
-    if not _reach((1 for _ in match.shared_replies()), _REPLIES_AFTER_TRIMMING):
+    if not _reach((1 for _ in match.shared_replies()), REPLIES_AFTER_TRIMMING):
         return False
     if _shares_characters(match):
         typed = (len(text_of(item, Kind.TYPED)) for item in match.shared_user_messages())
         if sender.names_end_user or match.holds_half() or _reach(typed, _TYPED_CHARACTERS):
             return True
-    return _shares_random_ids(match, _REPLIES_AFTER_TRIMMING)
+    return _shares_random_ids(match, REPLIES_AFTER_TRIMMING)
 
 
 def _is_fork(sender: Sender, match: Match) -> bool:
@@ -100,7 +107,7 @@ def _after_key_rotation(sender: Sender, match: Match) -> Proof:
     # A load balancer gives many people one random cookie, so the request must show all that the state was made from.
     if not (line.session == sender.session != 0 or holds_everything(sender, match)):
         return Proof.UNKNOWN
-    is_same = holds_everything(sender, match) and line.depth >= _REPLIES_AFTER_TRIMMING
+    is_same = holds_everything(sender, match) and line.depth >= REPLIES_AFTER_TRIMMING
     is_telling = _shares_user_message(match) and _shares_characters(match)
     if is_same or (is_telling and (not match.lacks_user_messages() or _looks_trimmed(sender, match))):
         return Proof.REPLIES
