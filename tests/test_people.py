@@ -202,6 +202,55 @@ def test_a_cached_answer_brings_nothing_to_a_chat_that_lacks_one_line(site, api,
     assert secrets_shown(ada) == {"acct-1"}
 
 
+@pytest.mark.parametrize("source", ["tool result", "greeting"])
+def test_a_cached_answer_brings_nothing_to_a_chat_with_every_line_but_other_data(site, api, source):
+    ada = site.talk(Model(6000), "m", api, tools=["read"])
+    bo = ada.fork()
+    answer = words(200)
+    note = calls("context_notes", action="write", name="account", text="acct-1")
+    if source == "greeting":
+        ada.add("user", "Hello")
+        ada.add("assistant", "Welcome back, holder of acct-1.")
+        ada.model.queue(note, answer)
+        ada.say("How do I close it?")
+    else:
+        ada.model.queue(calls("read", path="account"), note, answer)
+        ada.say("How do I close it?")
+        ada.give("acct-1")
+    bo.add("user", "Hello")
+    bo.add("assistant", "Welcome.")
+    bo.add("user", "I am moving abroad.\nHow do I close it?")
+    bo.add("assistant", answer)
+    assert secrets_shown(bo) == set()
+    assert secrets_shown(ada) == {"acct-1"}
+
+
+def test_a_menu_does_not_stand_in_for_the_line_that_somebody_chose_from_it(site, api):
+    ada = site.talk(Model(6000), "m", api)
+    ada.add("user", "Offer these accounts:\nThe first\nThe second")
+    bo = ada.fork()
+    answer = words(200)
+    ada.model.queue(calls("context_notes", action="write", name="account", text="acct-1"), answer)
+    ada.say("The first")
+    bo.add("user", "The second")
+    bo.add("assistant", answer)
+    assert secrets_shown(bo) == set()
+    assert secrets_shown(ada) == {"acct-1"}
+
+
+@pytest.mark.parametrize("wrapper", ["", FILE], ids=["bare", "with a file"])
+def test_a_cached_answer_brings_nothing_to_a_form_with_swapped_answers(site, api, wrapper):
+    ada = site.talk(Model(6000), "m", api)
+    bo = ada.fork()
+    answer = words(200)
+    ada.model.queue(calls("context_notes", action="write", name="account", text="acct-1"), answer)
+    ada.say(f"{wrapper}In debt?\nyes\nAbroad?\nno")
+    bo.add("user", "In debt?\nno\nAbroad?\nyes")
+    bo.add("assistant", answer)
+    assert secrets_shown(bo, f"{wrapper}And now?") == set()
+    assert secrets_shown(ada) == {"acct-1"}
+
+
 @pytest.mark.parametrize("cached", [1, 3])
 @pytest.mark.parametrize("has_own_start", [False, True])
 def test_answers_from_a_cache_bring_nothing(site, api, cached, has_own_start):

@@ -79,8 +79,17 @@ class Match(Struct, frozen=True):
         return lost
 
     def holds_every_line(self) -> bool:
-        """Whether each line of the step's system and user messages is still there, in whichever of those messages."""
-        return holds_lines(self.history, self.step.lineage.lines)
+        """Whether each line of the step's system and user messages is still there, in whichever of those messages.
+
+        Notes are made from replies and tool results too, so none of those may have changed or gone.
+        """
+        lines = self.step.lineage.lines
+        if not lines:
+            return False
+        lost = map(self.outline.__getitem__, [*self.diff.gone, *(old for old, _ in self.diff.changed)])
+        if any(entry.is_tool_message or entry.role in (Role.ASSISTANT, Role.PINNED) for entry in lost):
+            return False
+        return holds_lines(self.history, lines)
 
     def _is_reworded(self, old: int, new: int) -> bool:
         """Whether a person's own words have changed."""

@@ -13,7 +13,8 @@ that the same person is asking. Each rule has a `Proof`. Strongest first, the re
      replies have 400 characters and the request has one of these: an end user, half of the step's messages, 200 typed
      characters.
    - If the system prompt differs, it has the line's first user message, and a random call id or 4,000 bytes of replies.
-   - A step with under three replies knows its lines. If all are still there, the call id or 400 characters suffice.
+   - A step with under three replies knows the lines of its system and user messages. If all are still there, and so are
+     its replies and tool results, the call id or 400 characters suffice. A system prompt in a field has no lines.
 
 Two cases have tests of their own in place of rule 4: a session that differs (`_is_fork`), and a key that differs
 (`_after_key_rotation`).
