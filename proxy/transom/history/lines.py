@@ -15,6 +15,7 @@ from transom.history.items import Role
 _DIGEST = struct.Struct("<I")
 _END_OF_MESSAGE = 0
 _MOST_STORED = 200
+_MOST_COMPARED = 2000
 _MOST_TOKENS_READ = 20_000
 
 _Message = tuple[int, ...]
@@ -40,6 +41,8 @@ def holds_lines(history: History, packed: bytes) -> bool:
     runs = groupby(stored, lambda line: line == _END_OF_MESSAGE)
     before = Counter(tuple(lines) for is_end, lines in runs if not is_end)
     after = Counter(_messages(history))
+    if sum(map(len, after)) > _MOST_COMPARED:
+        return False
     gone, added = before - after, after - before
     if not Counter(chain(*gone.elements())) <= Counter(chain(*added.elements())):
         return False
