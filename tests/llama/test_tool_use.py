@@ -20,6 +20,8 @@ def test_the_model_calls_get_context_remaining_and_the_client_sees_only_its_answ
             temperature=0,
             stream=True,
             stream_options={"include_usage": True},
+            # With the server's penalty, the model leaves out a line break by which llama.cpp knows a call.
+            extra_body={"repeat_penalty": 1},
         )
         chunks = list(stream)
     choices = [choice for chunk in chunks for choice in chunk.choices]
