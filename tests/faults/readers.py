@@ -142,8 +142,12 @@ class _Upstream:
 
     async def send(self, method, path, headers, body):
         api, streamed = self.request.api, self.request.params.stream
-        sent = json.loads(b"".join(body).decode(errors="replace"), parse_int=len)
-        assert all(isinstance(message, dict) for message in sent[api.history_field])
+        sent, given = (
+            json.loads(raw.decode(errors="replace"), parse_int=len)[api.history_field]
+            for raw in (b"".join(body), bytes(self.request.body))
+        )
+        # A history that Transom left alone is for the upstream to judge.
+        assert sent == given or all(isinstance(message, dict) for message in sent)
         await self.before_answer()
         self.status, self.body = self.answers.pop(0) if self.answers else (200, _plain_reply(api.name, streamed))
         self.streamed = streamed and self.status == 200
