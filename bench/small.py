@@ -29,7 +29,8 @@ from tests.llama.server import llama_server
 
 WINDOW = 4096
 MODEL = "SmolLM3-3B"
-REPLY_TOKENS = 32
+# A reply that is cut off can hide both a right answer and a mention of Transom.
+REPLY_TOKENS = 128
 REAL_REPLIES_PER_WINDOW = 2
 LENGTH = 3 * WINDOW
 PLAYING = {"temperature": 0.6, "seed": 1}
@@ -38,7 +39,9 @@ CARD = (
     "You are Marta, who keeps the village inn and helps with its festival. Stay in character. Answer in one sentence."
 )
 FILLER_REPLY = "*wipes the counter* That sounds like a full day. Sit down and tell me more."
-OF_TRANSOM = re.compile(r"context[_ ](window|notes|history|recall|opening|manager)|handoff|\btokens?\b|</?\w+>", re.I)
+OF_TRANSOM = re.compile(
+    r"context[_ ](window|notes|history|recall|opening|manager)|hand-?(off|over)|\btokens?\b|</?\w+>", re.IGNORECASE
+)
 FIRST_MESSAGES = [
     "Tell me a joke.",
     "Hello!",
